@@ -1,0 +1,173 @@
+"""A model's architecture as data, and the tensors that it implies.
+
+Loaders produce a spec and the compiler reads one. It is stored in every artifact, so a new field
+needs a default that keeps the old meaning.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["llama", "eagle", "eagle3", "medusa"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float = 10000.0
+    scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    factor: float = 1.0
+    original_context: int = 0  # llama3 and yarn
+    low_freq_factor: float = 1.0  # llama3
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0  # yarn
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A stack of the one decoder block. Model families differ only in these settings."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    norm_eps: float
+    rope: Rope = Rope()
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    qk_norm: bool = False
+    out_norms: bool = False  # norm what attention and the MLP add to the residual
+    score_scale: float | None = None  # None: head_dim ** -0.5
+    score_cap: float | None = None  # c * tanh(score / c)
+    windows: tuple[int, ...] = ()  # positions that a row sees, by layer; 0 or absent: all
+
+    def __post_init__(self) -> None:
+        assert self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
+        assert len(self.windows) in (0, self.layers)
+
+
+@dataclass(frozen=True)
+class Eagle:
+    target_hidden_size: int
+    fc_bias: bool = False
+    # The rest is EAGLE-3's.
+    feature_layers: tuple[int, ...] | None = None  # layer inputs; None: 2, L // 2, L - 3
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+    feed_back_normed: bool = False
+
+    @property
+    def feature_count(self) -> int:
+        return len(self.feature_layers) if self.feature_layers else 3
+
+
+@dataclass(frozen=True)
+class Medusa:
+    heads: int
+    layers: int
+    bias: bool = True
+    output: Literal["per_head", "shared", "target"] = "per_head"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A matrix is [outputs, inputs]; a vector scales or shifts one activation; ids are tokens."""
+
+    role: Literal["matrix", "vector", "ids"]
+    shape: tuple[int, ...]
+    blocks: int = 1  # the last axis joins this many equal activations, each padded on its own
+    gated: bool = False  # the rows are a gate matrix, then an up matrix
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """`kind` is the role: "llama" is any whole language model, whatever its `family`."""
+
+    kind: Kind
+    hidden_size: int
+    vocab_size: int | None  # None only for Medusa heads that use the target's output matrix
+    context_size: int | None = None  # None for heads, which follow their target
+    family: str = "llama"
+    decoder: Decoder | None = None
+    eagle: Eagle | None = None
+    medusa: Medusa | None = None
+    tied_embeddings: bool = False
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    draft_vocab_size: int | None = None  # a head's output rows, if `token_map` names them
+
+    def __post_init__(self) -> None:
+        assert (self.decoder is None) == (self.medusa is not None) == (self.kind == "medusa")
+        assert (self.eagle is not None) == (self.kind in ("eagle", "eagle3"))
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every tensor by its canonical name, in the order in which a forward pass reads them."""
+        hidden, vocab = self.hidden_size, self.vocab_size or 0
+        embedding = TensorSpec("matrix", (vocab, hidden))
+        output = TensorSpec("matrix", (self.draft_vocab_size or vocab, hidden))
+        vector = TensorSpec("vector", (hidden,))
+        tensors: dict[str, TensorSpec] = {}
+        if self.medusa:
+            for head in range(self.medusa.heads):
+                for layer in range(self.medusa.layers):
+                    tensors[f"heads.{head}.{layer}"] = TensorSpec("matrix", (hidden, hidden))
+                    if self.medusa.bias:
+                        tensors[f"heads.{head}.{layer}_bias"] = vector
+                if self.medusa.output == "per_head":
+                    tensors[f"heads.{head}.output"] = output
+            if self.medusa.output == "shared":
+                tensors["output"] = output
+        elif self.eagle and self.kind == "eagle":
+            tensors["fc"] = TensorSpec("matrix", (hidden, 2 * hidden), blocks=2)
+            if self.eagle.fc_bias:
+                tensors["fc_bias"] = vector
+            tensors |= self._layer_tensors()
+            del tensors["layers.0.attention_norm"]
+        elif self.eagle:
+            count, width = self.eagle.feature_count, self.eagle.target_hidden_size
+            if width != hidden:  # otherwise the target's embedding serves
+                tensors["embedding"] = embedding
+            if self.eagle.norm_before_fc:
+                tensors["fc_norm"] = TensorSpec("vector", (count * width,), blocks=count)
+            tensors["fc"] = TensorSpec("matrix", (hidden, count * width), blocks=count)
+            tensors["hidden_norm"] = vector
+            tensors |= self._layer_tensors()
+            rows = tensors["layers.0.qkv"].shape[0]
+            tensors["layers.0.qkv"] = TensorSpec("matrix", (rows, 2 * hidden), blocks=2)
+            tensors |= {"final_norm": vector, "output": output}
+        else:
+            tensors = {"embedding": embedding, **self._layer_tensors(), "final_norm": vector}
+            if not self.tied_embeddings:
+                tensors["output"] = output
+        if self.draft_vocab_size:
+            tensors["token_map"] = TensorSpec("ids", (self.draft_vocab_size,))
+        return tensors
+
+    def _layer_tensors(self) -> dict[str, TensorSpec]:
+        assert self.decoder
+        block, hidden = self.decoder, self.hidden_size
+        qkv_rows = (block.heads + 2 * block.kv_heads) * block.head_dim
+        vector, head_vector = (TensorSpec("vector", (n,)) for n in (hidden, block.head_dim))
+        layer = {
+            "attention_norm": vector,
+            "qkv": TensorSpec("matrix", (qkv_rows, hidden)),
+            "qkv_bias": TensorSpec("vector", (qkv_rows,)) if block.qkv_bias else None,
+            "q_norm": head_vector if block.qk_norm else None,
+            "k_norm": head_vector if block.qk_norm else None,
+            "attention_out": TensorSpec("matrix", (hidden, block.heads * block.head_dim)),
+            "attention_out_bias": vector if block.attention_out_bias else None,
+            "attention_out_norm": vector if block.out_norms else None,
+            "mlp_norm": vector,
+            "gate_up": TensorSpec("matrix", (2 * block.intermediate_size, hidden), gated=True),
+            "down": TensorSpec("matrix", (hidden, block.intermediate_size)),
+            "down_norm": vector if block.out_norms else None,
+        }
+        return {
+            f"layers.{index}.{name}": tensor
+            for index in range(block.layers)
+            for name, tensor in layer.items()
+            if tensor
+        }

@@ -1,0 +1,1 @@
+"""OpenAI's request and reply types, and the calls behind them."""

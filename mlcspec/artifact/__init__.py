@@ -1,0 +1,1 @@
+"""What the stages hand each other: weights, config and library."""

@@ -1,0 +1,1 @@
+"""Relax graphs and TIR kernels, built into one library."""

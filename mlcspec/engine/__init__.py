@@ -1,0 +1,1 @@
+"""Scheduling, drafting, verification and sampling."""

@@ -1,0 +1,17 @@
+"""Errors that users are meant to read: a sentence or two with the cause and the fix."""
+
+
+class MlcspecError(Exception):
+    """Something the user can put right. The command line prints it without a traceback."""
+
+
+class RequestError(MlcspecError, ValueError):
+    """A request that cannot be served as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineStoppedError(MlcspecError):
+    """The engine was closed or has died, so no request can finish."""

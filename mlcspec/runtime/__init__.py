@@ -1,0 +1,1 @@
+"""Devices, and compiled models running on them."""

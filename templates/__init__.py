@@ -1,0 +1,1 @@
+"""Conversation templates and their stop tokens."""
