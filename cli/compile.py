@@ -1,0 +1,78 @@
+"""`mlcspec compile`: the third stage."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlcspec.cli.terminal import suggest
+from mlcspec.errors import MlcspecError
+
+_CONFIG = "mlc-chat-config.json"
+_DEVICES = ("cpu", "cuda", "opencl", "vulkan")
+
+
+def compile(
+    model: Annotated[str, typer.Argument(help=f"{_CONFIG}, its folder, or HF://id.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The library to write: NAME.so.")],
+    device: Annotated[str, typer.Option(help=f"auto, {', '.join(_DEVICES)}.")] = "auto",
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="CUDA architectures (sm_80,sm_90), or one CPU path: avx512vnni, avx2, portable "
+            "or aarch64. Default: this machine's."
+        ),
+    ] = None,
+    quantization: Annotated[str | None, typer.Option(help="Default: the config's.")] = None,
+    debug_dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the Relax, TIR and kernel source.")
+    ] = None,
+    overrides: Annotated[str | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Compile a model into a library for one kind of device."""
+    from mlcspec.artifact.config import ChatConfig
+    from mlcspec.engine.options import Overrides
+
+    kind = device.partition(":")[0]
+    if kind not in ("auto", *_DEVICES):
+        raise MlcspecError(
+            f"Compiling for {device} is not there yet. The devices are {', '.join(_DEVICES)}."
+        )
+    if output.suffix != ".so":
+        raise MlcspecError(
+            f"The output must be a file named NAME.so, not {output}. Libraries for Android, "
+            "Apple systems, Windows and the web are not there yet."
+        )
+    if Overrides.parse(overrides) != Overrides():
+        logging.getLogger("mlcspec").info(
+            "--overrides has no effect here: one library serves every size. Give them to serve."
+        )
+    config = ChatConfig.open(_config_path(model))
+
+    from mlcspec.compiler.build import compile_model
+    from mlcspec.runtime.device import open_device
+
+    kind = open_device(device).kind if kind == "auto" else kind
+    output = output.expanduser()
+    compile_model(
+        config.spec,
+        quantization or config.quantization,
+        kind,
+        output,
+        arch=[name for names in arch or () for name in names.replace(",", " ").split()],
+        debug_dump=debug_dump and debug_dump.expanduser(),
+    )
+    folder = Path(model).parent if Path(model).name == _CONFIG else model
+    if config.spec.kind == "llama":
+        suggest("serve", folder, "--model-lib", output, "--device", kind)
+    else:
+        draft = ("--additional-models", f"{folder},{output}")
+        suggest("serve", "MODEL", *draft, "--device", kind, lead="Next, with this head's MODEL")
+
+
+def _config_path(model: str) -> Path:
+    from mlcspec.loaders.source import Source
+
+    on_hub = Source.find(model).file(_CONFIG) if model.startswith("HF://") else None
+    return on_hub or Path(model).expanduser()

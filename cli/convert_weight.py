@@ -1,0 +1,37 @@
+"""`mlcspec convert_weight`: the first stage."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlcspec.cli.stage_flags import Checkpoint, ModelType, OutputFolder, Quantization
+from mlcspec.cli.terminal import suggest
+from mlcspec.errors import MlcspecError
+
+
+def convert_weight(
+    model: Checkpoint,
+    quantization: Quantization,
+    output: OutputFolder,
+    model_type: ModelType = "auto",
+    source: Annotated[str, typer.Option(hidden=True)] = "auto",
+) -> None:
+    """Check a checkpoint and quantize its weights."""
+    from mlcspec.artifact import convert
+    from mlcspec.loaders.source import Source
+
+    if source != "auto" and _folder(source) != _folder(model):
+        raise MlcspecError(
+            f"--source {source} cannot be used: weights are read from the folder of config.json. "
+            "Put the two in one folder, and give that."
+        )
+    output = output.expanduser()
+    convert.convert_weight(Source.find(model), quantization, output, model_type)
+    stated_type = [] if model_type == "auto" else ["--model-type", model_type]
+    suggest("gen_config", model, "--quantization", quantization, "-o", output, *stated_type)
+
+
+def _folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    return (path.parent if path.is_file() else path).resolve()

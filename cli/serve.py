@@ -1,0 +1,65 @@
+"""`mlcspec serve`: the fourth stage."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from mlcspec.cli.model_flags import ModelFlags
+from mlcspec.errors import MlcspecError
+from mlcspec.server.settings import Settings
+
+
+def _option(*names: str, **details: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Server", **details)
+
+
+def serve(
+    flags: ModelFlags,
+    host: Annotated[str, _option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    port: Annotated[int, _option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, _option(envvar="MLCSPEC_API_KEY", help="Required of all but /health.")
+    ] = None,
+    max_queue_size: Annotated[
+        int, _option(min=1, help="Answers waiting or running; more get a 429.")
+    ] = Settings.max_queue_size,
+    max_body_bytes: Annotated[
+        int, _option(min=1, help="A larger request gets a 413.")
+    ] = Settings.max_body_bytes,
+    allow_origins: Annotated[
+        str, _option(metavar="LIST", help="Web origins that may call: a JSON list, or commas.")
+    ] = "",
+    allow_methods: Annotated[str, _option(metavar="LIST", help="For those origins.")] = "*",
+    allow_headers: Annotated[str, _option(metavar="LIST", help="For those origins.")] = "*",
+    allow_credentials: Annotated[
+        bool, _option("--allow-credentials", help="Let those origins send cookies.")
+    ] = False,
+    enable_debug: Annotated[bool, _option("--enable-debug", help="Add the /debug routes.")] = False,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from mlcspec.server.run import reserve, run
+
+    if api_key == "":
+        raise MlcspecError("--api-key is empty. Give a key, or leave the flag out to need none.")
+    settings = Settings(
+        api_key=api_key,
+        max_queue_size=max_queue_size,
+        max_body_bytes=max_body_bytes,
+        allow_origins=_list("--allow-origins", allow_origins),
+        allow_methods=_list("--allow-methods", allow_methods),
+        allow_headers=_list("--allow-headers", allow_headers),
+        allow_credentials=allow_credentials,
+        enable_debug=enable_debug,
+    )
+    with reserve(host, port) as address, flags.open() as engine:
+        run(engine.core, address, settings)
+
+
+def _list(flag: str, text: str) -> list[str]:
+    if not text.lstrip().startswith("["):
+        return text.replace(",", " ").split()
+    try:
+        return [str(item) for item in json.loads(text)]
+    except ValueError:
+        raise MlcspecError(f"""{flag} is not JSON. Write it as '["a", "b"]' or as a,b.""") from None

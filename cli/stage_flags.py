@@ -1,0 +1,15 @@
+"""The flags that convert_weight and gen_config share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Checkpoint = Annotated[
+    str, typer.Argument(help="A checkpoint: its folder, its config.json, a hub id or HF://id.")
+]
+Quantization = Annotated[str, typer.Option(help="q4f16_1, q8f16_1, q0f16, q0bf16 or q0f32.")]
+OutputFolder = Annotated[
+    Path, typer.Option("--output", "-o", help="The model's folder, created if it is missing.")
+]
+ModelType = Annotated[str, typer.Option(help="auto (told by the tensors), llama, eagle or medusa.")]

@@ -1,0 +1,3 @@
+from mlcspec.cli import main
+
+main()

@@ -1,0 +1,16 @@
+"""Who may call the server, and how much they may ask at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    api_key: str | None = None
+    max_queue_size: int = 1024  # answers waiting or running; a request asks for prompts x n
+    max_body_bytes: int = 8 * 2**20
+    allow_origins: Sequence[str] = ()
+    allow_methods: Sequence[str] = ("*",)
+    allow_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+    enable_debug: bool = False
