@@ -1,6 +1,5 @@
 """`mlcspec compile`: the third stage."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +31,7 @@ def compile(
 ) -> None:
     """Compile a model into a library for one kind of device."""
     from mlcspec.artifact.config import ChatConfig
-    from mlcspec.engine.options import Overrides
+    from mlcspec.engine.options import check_compile_overrides
 
     kind = device.partition(":")[0]
     if kind not in ("auto", *_DEVICES):
@@ -44,10 +43,7 @@ def compile(
             f"The output must be a file named NAME.so, not {output}. Libraries for Android, "
             "Apple systems, Windows and the web are not there yet."
         )
-    if Overrides.parse(overrides) != Overrides():
-        logging.getLogger("mlcspec").info(
-            "--overrides has no effect here: one library serves every size. Give them to serve."
-        )
+    check_compile_overrides(overrides)
     config = ChatConfig.open(_config_path(model))
 
     from mlcspec.compiler.build import compile_model

@@ -1,7 +1,6 @@
 """The flags of every command that runs a model. Take them as one parameter: `flags: ModelFlags`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -76,8 +75,8 @@ class ModelFlags:
             "model": self.model,
             "device": self.device,
             "model_lib": self.model_lib or self.model_lib_path,
-            "additional_models": [_with_comma(draft) for draft in self.additional_models or ()],
-            "speculative_mode": self.speculative_mode.lower(),
+            "additional_models": self.additional_models or (),
+            "speculative_mode": self.speculative_mode,
             "mode": self.mode,
             "quantization": self.quantization,
             "conv_template": self.conv_template,
@@ -90,10 +89,3 @@ class ModelFlags:
         from mlcspec.engine.engine import Engine
 
         return Engine(**self.engine_arguments() | changes)
-
-
-def _with_comma(draft: str) -> str:
-    """The older PATH:LIB, as PATH,LIB."""
-    path, colon, library = draft.rpartition(":")
-    is_older = colon and "," not in draft and Path(library).suffix == ".so"
-    return f"{path},{library}" if is_older else draft

@@ -7,6 +7,7 @@ import typer
 
 from mlcspec.cli.model_flags import ModelFlags
 from mlcspec.errors import MlcspecError
+from mlcspec.server.address import reserve
 from mlcspec.server.settings import Settings
 
 
@@ -38,8 +39,6 @@ def serve(
     enable_debug: Annotated[bool, _option("--enable-debug", help="Add the /debug routes.")] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from mlcspec.server.run import reserve, run
-
     if api_key == "":
         raise MlcspecError("--api-key is empty. Give a key, or leave the flag out to need none.")
     settings = Settings(
@@ -52,8 +51,10 @@ def serve(
         allow_credentials=allow_credentials,
         enable_debug=enable_debug,
     )
-    with reserve(host, port) as address, flags.open() as engine:
-        run(engine.core, address, settings)
+    with reserve(host, port) as reserved, flags.open() as engine:
+        from mlcspec.server.run import run
+
+        run(engine.core, reserved, settings)
 
 
 def _list(flag: str, text: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""OpenAI's request and reply types, and the calls behind them."""
+"""OpenAI's API over an engine, apart from any transport; and MLC-LLM's Python interface."""

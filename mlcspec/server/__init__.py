@@ -1,1 +1,1 @@
-"""HTTP routes and metrics."""
+"""The HTTP server: routes, guards, metrics and shutdown."""

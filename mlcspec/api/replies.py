@@ -1,0 +1,80 @@
+"""OpenAI's reply bodies. A text completion has the same shape whole as in chunks."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mlcspec.engine.request import FinishReason
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class CompletionUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    extra: dict[str, int | float]
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[ChosenLogprob]
+
+
+class TextLogprobs(BaseModel):
+    """Nothing predicts a prompt's first token, so its entries are None."""
+
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class ReplyMessage(BaseModel):
+    role: Literal["assistant"] | None
+    content: str
+    tool_calls: None = None
+
+
+class _Choice(BaseModel):
+    index: int
+    finish_reason: FinishReason | None
+
+
+class ChatChoice(_Choice):
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(_Choice):
+    delta: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class TextChoice(_Choice):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+Choice = ChatChoice | ChatChunkChoice | TextChoice
+
+
+class Reply(BaseModel):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: CompletionUsage | None

@@ -1,0 +1,33 @@
+"""Every failure in OpenAI's shape, with the status that its clients expect."""
+
+import logging
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from mlcspec.errors import EngineStoppedError, RequestError
+
+_KINDS = {  # status: (type, code)
+    401: ("authentication_error", "invalid_api_key"),
+    413: ("invalid_request_error", "request_too_large"),
+    429: ("rate_limit_error", "queue_full"),
+    500: ("server_error", None),
+    503: ("server_error", "engine_stopped"),
+}
+
+
+def error_response(error: Exception) -> JSONResponse:
+    message, param, headers = str(error), None, None
+    match error:
+        case HTTPException():
+            status, message, headers = error.status_code, error.detail, error.headers
+        case RequestError():
+            status, param = 400, error.param
+        case EngineStoppedError():
+            status = 503
+        case _:
+            status, message = 500, f"The request failed: {error!r}. The server's log has more."
+            logging.getLogger("mlcspec").error("A request failed.", exc_info=error)
+    kind, code = _KINDS.get(status, ("invalid_request_error", None))
+    fault = {"message": message, "type": kind, "param": param, "code": code}
+    return JSONResponse({"error": fault}, status, headers)
