@@ -1,0 +1,172 @@
+"""What a loader returns, and the bookkeeping that matches a file's tensors to a spec."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import ModelSpec
+
+GROUP = 32
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A matrix that MLC-LLM quantized to 4 bits: a weight is (code - 7) * scale."""
+
+    words: NDArray[np.uint32]  # [outputs, 4 * groups], eight codes a word, lowest first
+    scales: NDArray[Any]  # [outputs, groups]
+    inputs: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.words), self.inputs
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> "Coded":
+        return Coded(self.words[rows], self.scales[rows], self.inputs)
+
+    def levels(self) -> NDArray[np.int8]:
+        """code - 7, as [outputs, inputs]."""
+        pairs = np.ascontiguousarray(self.words).view(np.uint8)
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+        return codes[:, : self.inputs].view(np.int8) - np.int8(7)
+
+    def astype(self, dtype: type[np.float32]) -> NDArray[np.float32]:
+        scales = self.scales.astype(dtype).repeat(GROUP, axis=1)
+        return self.levels() * scales[:, : self.inputs]
+
+
+Array = NDArray[Any] | Coded
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Mapped arrays, one below the other. Nothing is read until its rows are asked for."""
+
+    parts: tuple[Array, ...]
+    label: str = ""  # its name in the checkpoint, for messages
+    selection: NDArray[Any] | None = None  # the rows that count, if not all
+
+    def rows(self, start: int, stop: int) -> list[Array]:
+        if self.selection is not None:
+            return [part[self.selection[start:stop]] for part in self.parts]
+        pieces, offset = [], 0
+        for part in self.parts:
+            if start < offset + part.shape[0] and stop > offset:
+                pieces.append(part[max(start - offset, 0) : stop - offset])
+            offset += part.shape[0]
+        return pieces
+
+    def floats(self, start: int = 0, stop: int = 2**62) -> NDArray[np.float32]:
+        return np.concatenate([piece.astype(np.float32) for piece in self.rows(start, stop)])
+
+
+@dataclass(frozen=True)
+class Description:
+    spec: ModelSpec
+    notes: tuple[str, ...] = ()  # what was inferred or corrected, for the user
+    base_model: str | None = None  # what a head says that it was trained for
+
+
+@dataclass(frozen=True)
+class Checkpoint(Description):
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by canonical name
+    embedding: Array | None = None  # a model's own, or a head's copy of its target's
+
+    def __post_init__(self) -> None:
+        assert self.tensors.keys() == self.spec.tensors().keys()
+
+
+class Tensors:
+    """A checkpoint's tensors by published name. `check` raises for all that did not match."""
+
+    def __init__(self, arrays: Mapping[str, Array], origin: str) -> None:
+        self.arrays = arrays
+        self.origin = origin
+        self._unused = set(arrays)
+        self._missing: list[str] = []
+        self._wrong: list[str] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+    def prefix_of(self, name: str, *prefixes: str) -> str:
+        """The first of `prefixes` behind which `name` is found, or else the first."""
+        return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
+
+    def count(self, pattern: str) -> int:
+        """One more than the highest number that stands for {} at the start of a name."""
+        regex = re.compile(re.escape(pattern).replace(r"\{\}", r"(\d{1,3})"))
+        return max((int(m[1]) + 1 for m in map(regex.match, self.arrays) if m), default=0)
+
+    def matrix_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a matrix that other sizes are read from, so that it cannot wait."""
+        if name not in self:
+            raise MlcspecError(f"{self.origin} has no tensor {name}. Is the download complete?")
+        shape = self.arrays[name].shape
+        if len(shape) != 2 or 0 in shape:
+            raise MlcspecError(f"In {self.origin}, {name} is {list(shape)}, not a matrix.")
+        return shape
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        self._unused.discard(name)
+        array = self.arrays.get(name)
+        if array is None:
+            self._missing.append(name)
+        elif isinstance(array, Coded):
+            if len(shape) == 2 and array.scales.shape == (shape[0], -(-shape[1] // GROUP)):
+                return Tensor((Coded(array.words, array.scales, shape[1]),), name)
+            self._wrong.append(f"{name} is {list(array.shape)}, not {list(shape)}")
+        elif array.dtype.name not in FLOAT_TYPES:
+            self._wrong.append(f"{name} holds {array.dtype}, not floats")
+        elif array.shape != shape:
+            self._wrong.append(f"{name} is {list(array.shape)}, not {list(shape)}")
+        else:
+            return Tensor((array,), name)
+        return Tensor(())
+
+    def take_ids(self, name: str) -> NDArray[np.int64]:
+        self._unused.discard(name)
+        array = self.arrays[name]
+        if isinstance(array, Coded) or array.ndim != 1 or array.dtype.kind not in "iu":
+            raise MlcspecError(f"In {self.origin}, {name} must be a list of integers.")
+        return array.astype(np.int64)
+
+    def ignore(self, *patterns: str) -> None:
+        regex = re.compile("|".join(patterns))
+        self._unused = {name for name in self._unused if not regex.fullmatch(name)}
+
+    def check(self) -> None:
+        """A tensor left over is a part of the model that would silently go unused."""
+        self.ignore(r".*rotary_emb\.\w+")
+        problems = [
+            f"missing: {listed(self._missing)}" if self._missing else "",
+            listed(self._wrong, "; "),
+            f"not part of this architecture: {listed(sorted(self._unused))}" * bool(self._unused),
+        ]
+        if any(problems):
+            raise MlcspecError(
+                f"The tensors of {self.origin} do not match its config "
+                f"({'; '.join(filter(None, problems))}). "
+                "Check that the config and the weights are of the same model, and complete."
+            )
+
+
+def listed(items: Iterable[str], separator: str = ", ", most: int = 4) -> str:
+    names = list(items)
+    return separator.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def token_map(ids: NDArray[np.int64], rows: int, vocab_size: int, where: str) -> Tensor:
+    """The target's id for each output row of a head with a vocabulary of its own."""
+    if len(ids) != rows or len(np.unique(ids)) != rows or ids.min() < 0 or ids.max() >= vocab_size:
+        raise MlcspecError(
+            f"{where} must give each of the head's {rows} outputs its own token id below "
+            f"{vocab_size}. Check that the config's vocab_size is the target's."
+        )
+    return Tensor((ids,))

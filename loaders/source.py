@@ -1,0 +1,124 @@
+"""Where a checkpoint lives: a folder, or a repository on the Hugging Face hub."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlcspec.errors import MlcspecError
+
+CONFIG_NAMES = ("config.json", "mlc-chat-config.json")
+SUPPORTED_WEIGHTS = "Use the model's original float weights, in safetensors or PyTorch files."
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user knows it: the folder's path, or the hub id
+    folder: Path | None  # None while on the hub
+    revision: str | None = None  # the commit, for a hub id
+    hub_files: frozenset[str] = frozenset()
+
+    @classmethod
+    def find(cls, name: "str | Path | Source") -> "Source":
+        """A folder, its config file, a hub id or HF://id. A folder wins over a hub id."""
+        if isinstance(name, Source):
+            return name
+        text = str(name)
+        if prefix := re.match(r"(?i)hf:/+|https?:/+huggingface\.co/", text):
+            return cls._on_hub(text[prefix.end() :].rstrip("/"))
+        path = Path(text).expanduser()
+        if path.is_dir():
+            return cls(str(path), path.absolute())
+        if path.suffix == ".gguf":
+            raise MlcspecError(
+                f"{path} is a GGUF file, which is not supported. {SUPPORTED_WEIGHTS}"
+            )
+        if path.is_file():
+            if path.name not in CONFIG_NAMES:
+                raise MlcspecError(f"{path} is a file. Give the model's folder, {path.parent}.")
+            return cls(str(path.parent), path.parent.absolute())
+        if _HUB_ID.fullmatch(text.rstrip("/")) and path.name not in CONFIG_NAMES:
+            return cls._on_hub(text.rstrip("/"))
+        raise MlcspecError(
+            f"{path} does not exist. Give a model's folder, or a hub id such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+
+    @classmethod
+    def _on_hub(cls, repo: str) -> "Source":
+        from mlcspec.loaders import hub  # slow to import, and a folder does not need it
+
+        try:
+            revision, files = hub.list_files(repo)
+        except MlcspecError:
+            for config in filter(None, (hub.cached(repo, name) for name in CONFIG_NAMES)):
+                return cls(repo, config.parent, revision=config.parent.name)
+            raise
+        return cls(repo, None, revision, files)
+
+    def names(self) -> frozenset[str]:
+        """The files that it has, fetched or not."""
+        if self.folder is None:
+            return self.hub_files
+        try:
+            return frozenset(path.name for path in self.folder.iterdir() if path.is_file())
+        except OSError as error:
+            raise MlcspecError(f"Cannot read {self.name}: {error.strerror}.") from error
+
+    def at_hand(self, name: str) -> Path | None:
+        """The file, if it is already on this machine."""
+        if self.folder:
+            return self.folder / name if name in self.names() else None
+        from mlcspec.loaders import hub
+
+        return hub.cached(self.name, name, self.revision) if name in self.hub_files else None
+
+    def file(self, name: str) -> Path | None:
+        """The file, fetched if need be; None if the source has no such file."""
+        path = self.at_hand(name)
+        if path is None and name in self.hub_files:
+            from mlcspec.loaders import hub
+
+            path = hub.download(self.name, name)
+        if path:
+            _check_readable(path)
+        return path
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.file(name)) is None:
+            return None
+        try:
+            value = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise MlcspecError(
+                f"{path} is not valid JSON ({error}). Correct it, or download it again."
+            ) from error
+        if not isinstance(value, dict):
+            raise MlcspecError(f"{path} must hold one JSON object, in braces.")
+        return value
+
+    def fingerprint(self) -> str:
+        """Changes when the source does."""
+        state: list[object] = [self.name, self.revision]
+        if self.folder and not self.revision:
+            state = [self.folder.resolve()]
+            for name in sorted(self.names()):
+                stat = (self.folder / name).stat()
+                state.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
+
+
+def _check_readable(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise MlcspecError(f"Cannot read {path}: {error.strerror}.") from error
+    if start == _LFS_POINTER:
+        raise MlcspecError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )

@@ -1,0 +1,92 @@
+"""Rounding weights to integer codes, with a float16 scale for each group of 32 inputs."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.artifact.layout import QUANTIZATIONS, TILE, Quantization
+from mlcspec.errors import MlcspecError
+
+Floats = NDArray[np.float32]
+
+# Where a 4-bit group's extreme value may land, in steps from zero. Beyond 8 it is clipped, which
+# buys finer steps for the other 31.
+_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
+_GROUPS_AT_ONCE = 4096  # keeps the working arrays in a core's cache
+_SMALLEST_SCALE = np.float32(2.0**-24)
+
+
+def find_quantization(name: str) -> Quantization:
+    if name in QUANTIZATIONS:
+        return QUANTIZATIONS[name]
+    nearest = {"q3": "q4f16_1", "q4": "q4f16_1", "q8": "q8f16_1", "e4": "q8f16_1", "e5": "q8f16_1"}
+    hint = f"; the nearest is {nearest[name[:2]]}" if name[:2] in nearest else ""
+    raise MlcspecError(
+        f"The quantization {name} is not supported{hint}. Choose from {', '.join(QUANTIZATIONS)}."
+    )
+
+
+def quantize(matrix: Floats, bits: int) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
+    """A padded matrix [N, K] -> codes [N, K] and scales [N, K/32]; infinite if out of range."""
+    groups = matrix.reshape(-1, TILE)
+    codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float16)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(groups), _GROUPS_AT_ONCE):
+            chunk = slice(start, start + _GROUPS_AT_ONCE)
+            rounder = _Rounder(groups[chunk], zero_code=1 << (bits - 1))
+            scales[chunk] = scale = rounder.best_scale() if bits == 4 else rounder.plain_scale()
+            codes[chunk] = rounder.codes(scale)
+    return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
+
+
+class _Rounder:
+    """Works on [32, groups], so that every sum and product runs along whole rows."""
+
+    def __init__(self, groups: Floats, zero_code: int) -> None:
+        self.values = np.ascontiguousarray(groups.T)
+        self.zero_code = zero_code
+        self._levels = np.empty_like(self.values)
+        low, high = self.values.min(axis=0), self.values.max(axis=0)
+        self.extreme = np.where(high > -low, high, low)
+
+    def plain_scale(self) -> Floats:
+        """Signed, to put the extreme on the lowest level, which has no positive twin."""
+        return _as_stored(self.extreme / -self.zero_code)
+
+    def best_scale(self) -> Floats:
+        """Least squared error among the candidates, and never more than the plain scale's."""
+        best, most_explained = np.zeros_like(self.extreme), np.zeros_like(self.extreme)
+        for reach in _REACHES:
+            levels = self._round(self.extreme / -reach)
+            overlap = _dot(levels, self.values)
+            fitted = overlap / np.maximum(_dot(levels, levels), 1)  # least squares for these levels
+            explained = fitted * overlap
+            best = np.where(explained > most_explained, fitted, best)
+            most_explained = np.maximum(explained, most_explained)
+        best, plain = _as_stored(best), self.plain_scale()
+        return np.where(self._error(best) < self._error(plain), best, plain)
+
+    def codes(self, scale: Floats) -> NDArray[np.uint8]:
+        levels = self._round(scale)
+        levels += self.zero_code
+        return levels.astype(np.uint8).T
+
+    def _round(self, scale: Floats) -> Floats:
+        step = np.where(np.abs(scale) < _SMALLEST_SCALE, np.float32(np.inf), scale)
+        levels = np.multiply(self.values, 1 / step, out=self._levels)
+        np.rint(levels, out=levels)
+        return levels.clip(-self.zero_code, self.zero_code - 1, out=levels)
+
+    def _error(self, scale: Floats) -> Floats:
+        residual = self._round(scale)
+        residual *= scale
+        residual -= self.values
+        return _dot(residual, residual)
+
+
+def _dot(left: Floats, right: Floats) -> Floats:
+    sums: Floats = np.einsum("ig,ig->g", left, right)
+    return sums
+
+
+def _as_stored(scale: Floats) -> Floats:
+    return scale.astype(np.float16).astype(np.float32)
