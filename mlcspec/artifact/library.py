@@ -1,0 +1,134 @@
+"""A compiled library: how it describes itself, and the functions that it exports.
+
+M, R and P are counts that vary from call to call; M and R are at most `max_rows`. H is the padded
+hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`,
+and `caches` has an int32 [2 * kv_heads, slots, padded head_dim / 2] tensor of float16 pairs for
+each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, head_dim]).
+
+    embed(tokens [M], weights) -> [M, H]                           if it has an embedding
+    project(hidden, picks [R], panels [P], weights) -> [R, 32 P]   if it has an output matrix
+    rank(logits [R, W], ids [W], noise [R, 3], shape (K,)) -> [R, K, 2]          likewise
+
+    llama   forward(x, *batch, taps [n], features [slots, n H], caches, weights) -> [M, H]
+    eagle   read(features, slots [M], weights) -> [M, H]
+            forward(x, states, picks [M], *batch, caches, weights) -> [M, H]
+    medusa  forward(features, slots [M], weights) -> an [M, H] for each head
+            project_0, project_1, ... if each head has its own output matrix
+
+A target copies the input of layer taps[j] (the final norm's output, for the layer count) into
+block j of `features`, at each row's slot. `rank` scores column c as logits[c] + temperature *
+gumbel(key, ids[c]), given a row of (temperature's bits, key, key), and returns the K best ids with
+the bits of their log-softmax scores. Ties take the lower column. Negative ids are never returned,
+PADDING_ID is also left out of the softmax, and NO_TOKEN fills a list that runs short.
+"""
+
+import hashlib
+import os
+import platform
+import struct
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import ModelSpec
+
+FORMAT_VERSION = 1
+
+# A row writes its key and value to SLOT. It sees SHARED_COUNT slots listed in `table` from SHARED
+# on, then BRANCH_COUNT slots from BRANCH on. The last one that it sees is its own.
+SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
+ROW_FIELDS = 5
+NO_TOKEN = -1
+MAX_RANKED = 32
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+CPU_FEATURES = {  # best first
+    "avx512vnni": (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"),
+    "avx2": _AVX2,
+    "portable": (),
+}
+
+# The manifest follows the ELF image, so it is read without loading code, and a cut file lacks it.
+_TRAILER = struct.Struct("<II8s")  # length, format version, mark
+_MARK = b"mlcspec\n"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice along a stored tensor's first axis. Devices with small buffers take several."""
+
+    tensor: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    spec: ModelSpec
+    quantization: str
+    device: str
+    machine: str
+    cpu_features: tuple[str, ...]
+    arch: tuple[str, ...]
+    max_rows: int
+    parts: tuple[Part, ...]
+
+    def append_to(self, library: Path) -> None:
+        text = TypeAdapter(Manifest).dump_json(self)
+        with library.open("ab") as file:
+            file.write(text + _TRAILER.pack(len(text), FORMAT_VERSION, _MARK))
+
+    @staticmethod
+    def read(library: Path) -> "Manifest":
+        rebuild = f"Build it with `mlcspec compile MODEL_FOLDER -o {library}`."
+        if not library.is_file():
+            raise MlcspecError(f"There is no library at {library}. {rebuild}")
+        with library.open("rb") as file:
+            end = file.seek(max(0, file.seek(0, os.SEEK_END) - _TRAILER.size))
+            length, version, mark = _TRAILER.unpack(file.read().rjust(_TRAILER.size))
+            if mark != _MARK or length > end:
+                raise MlcspecError(
+                    f"{library} is not a whole mlcspec library: MLC-LLM or another tool compiled "
+                    f"it, or it was stripped or cut short. {rebuild}"
+                )
+            if version > FORMAT_VERSION:
+                raise MlcspecError(f"{library} comes from a newer mlcspec. Upgrade. Or: {rebuild}")
+            file.seek(end - length)
+            try:
+                return TypeAdapter(Manifest).validate_json(file.read(length))
+            except ValidationError:
+                raise MlcspecError(f"{library} is damaged. {rebuild}") from None
+
+    def check_host(self) -> None:
+        lacking = [feature for feature in self.cpu_features if feature not in host_features()]
+        if self.machine != platform.machine():
+            cause = f"is for {self.machine}, but this machine is {platform.machine()}"
+        elif lacking:
+            cause = f"needs {', '.join(lacking)}, which this CPU lacks"
+        else:
+            return
+        raise MlcspecError(
+            f"The library {cause}. Run `mlcspec compile` on this machine, or drop --model-lib."
+        )
+
+
+@cache
+def host_features() -> frozenset[str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def host_cpu_path() -> str:
+    return next(name for name, needs in CPU_FEATURES.items() if host_features() >= set(needs))
+
+
+@cache
+def build_key(device_kind: str) -> str:
+    """Changes whenever compiling the same model on this machine could give another library."""
+    package = Path(__file__).parents[1]
+    sources = (path for path in (package / "compiler").rglob("*") if path.suffix in (".py", ".cc"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+    return f"{device_kind}-{platform.machine()}-{host_cpu_path()}-{FORMAT_VERSION}-{digest[:12]}"

@@ -1,0 +1,38 @@
+"""What a device contributes to a build."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlcspec.compiler.ops import Ops
+from mlcspec.errors import MlcspecError
+
+
+@dataclass(frozen=True)
+class Backend:
+    ops: Ops
+    target: Any  # tvm.target.Target
+    machine: str
+    arch: tuple[str, ...] = ()
+    cpu_features: tuple[str, ...] = ()
+    native_sources: tuple[Path, ...] = ()  # C++ files that are linked into the library
+    finish: Callable[[Any], None] = lambda executable: None  # runs before it is exported
+
+
+def link(output: str, inputs: Sequence[str], compiler: str = "c++") -> None:
+    command = shlex.split(os.environ.get("CXX", compiler))
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
+    try:
+        run = subprocess.run([*command, *flags, *inputs, "-o", output], capture_output=True)
+    except FileNotFoundError:
+        raise MlcspecError(
+            f"Compiling needs the C++ compiler `{command[0]}`. Install it "
+            "(on Debian: `apt install g++`), or name another in CXX."
+        ) from None
+    if run.returncode:
+        log = run.stderr.decode(errors="replace").strip()
+        raise MlcspecError(f"`{command[0]}` could not link the library: {log}")

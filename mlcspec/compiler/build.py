@@ -1,0 +1,85 @@
+"""The compile stage: a spec and a quantization become one self-describing library."""
+
+import platform
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from mlcspec.artifact.files import replacing
+from mlcspec.artifact.layout import QUANTIZATIONS
+from mlcspec.artifact.library import Manifest
+from mlcspec.compiler.backend import Backend, link
+from mlcspec.compiler.cpu.backend import cpu_backend
+from mlcspec.compiler.graph import Graph
+from mlcspec.loaders.spec import ModelSpec
+
+BACKENDS = {"cpu": cpu_backend}
+
+
+def compile_model(
+    spec: ModelSpec,
+    quantization: str,
+    device: str,
+    output: Path,
+    *,
+    arch: Sequence[str] = (),
+    debug_dump: Path | None = None,
+) -> None:
+    backend = BACKENDS[device](QUANTIZATIONS[quantization], arch)
+    graph = Graph(spec, backend.ops)
+    module = graph.module()
+    executable = lower(module, backend)
+    if debug_dump:
+        _dump(module, executable, debug_dump)
+    manifest = Manifest(
+        spec,
+        backend.ops.quantization.name,
+        device,
+        backend.machine,
+        backend.cpu_features,
+        backend.arch,
+        graph.max_rows,
+        graph.parts,
+    )
+    with replacing(output) as library:
+        export(executable, backend, library)
+        manifest.append_to(library)
+
+
+def lower(module: Any, backend: Backend) -> Any:
+    """The graph already names its kernels, so only memory is left to plan."""
+    passes = relax.transform
+    pipeline = tvm.transform.Sequential(
+        [
+            passes.RemovePurityChecking(),
+            passes.StaticPlanBlockMemory(),
+            passes.LowerAllocTensor(),
+            passes.LowerRuntimeBuiltin(),
+            passes.ComputePrimValue(),
+            passes.VMShapeLower(),
+            passes.AttachGlobalSymbol(),
+        ]
+    )
+    return relax.build(module, backend.target, relax_pipeline=pipeline)
+
+
+def export(executable: Any, backend: Backend, library: Path) -> None:
+    backend.finish(executable)
+    compiler = "c++" if backend.machine == platform.machine() else f"{backend.machine}-linux-gnu-g++"
+    sources = [str(path) for path in backend.native_sources]
+    executable.export_library(library, fcompile=partial(link, compiler=compiler), addons=sources)
+
+
+def _dump(module: Any, executable: Any, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, kind in (("relax", relax.Function), ("tir", tvm.tirx.PrimFunc)):
+        functions = {key: body for key, body in module.functions_items() if isinstance(body, kind)}
+        (folder / f"{name}.py").write_text(tvm.IRModule(functions).script())
+    (host,) = executable.mod.imports
+    for kernels in host.imports or [host]:
+        suffix = {"llvm": "ll", "cuda": "cu", "opencl": "cl", "webgpu": "wgsl"}[kernels.kind]
+        (folder / f"kernels.{suffix}").write_text(kernels.inspect_source())

@@ -1,0 +1,194 @@
+"""Attention over slots listed in logical order. Its sums follow that order alone."""
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
+from mlcspec.compiler.cpu import vector as v
+from mlcspec.compiler.cpu.rowwise import inverse_root_mean
+from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
+from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.ops import Attention
+from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, like, size, when
+
+SPAN = 64  # positions in one step of the running softmax; their keys and values fit in L1
+ROW_TILE = 16  # rows that take their turns on a span while it is there
+HALF_MAX = 65504.0
+
+
+def _cache_argument(shape: Attention) -> Buffer:
+    return argument("cache", (2 * shape.kv_heads, size("slots"), shape.cache_dim // 2), "int32")
+
+
+def rotate_and_cache(shape: Attention) -> None:
+    """(qkv, [q norm, k norm], rows, rotations, cache, queries)"""
+    count, dim, half = size("rows"), shape.head_dim, shape.head_dim // 2
+    qkv = argument("qkv", (count, shape.qkv_width))
+    q_norm, k_norm = (
+        None if shape.norm_eps is None else argument(name, (shape.cache_dim,))
+        for name in ("q_norm", "k_norm")
+    )
+    rows = argument("rows", (count, ROW_FIELDS), "int32")
+    rotations = argument("rotations", (count, dim))
+    cache = _cache_argument(shape)
+    queries = argument("queries", (count, shape.heads, shape.cache_dim))
+
+    def rotate(index: Expr, weight: Buffer | None) -> None:
+        """Head `index` of qkv, into `head`."""
+        store(head, [0], load(qkv, [row, index * dim], dim))
+        if shape.norm_eps is not None:
+            squares = splat(0.0)
+            for d in range(0, dim, LANES):
+                squares = v.fma(load(head, [d], LANES), load(head, [d], LANES), squares)
+            scale = splat(inverse_root_mean(squares, dim, shape.norm_eps), dim)
+            store(head, [0], load(head, [0], dim) * scale * load(weight, [0], dim))
+        low, high = (let(load(head, [d], half)) for d in (0, half))
+        cos, sin = (let(load(rotations, [row, d], half)) for d in (0, half))
+        store(head, [0], v.fma(low, cos, -(high * sin)))
+        store(head, [half], v.fma(high, cos, low * sin))
+
+    def cache_head(index: Expr) -> None:
+        for d in range(0, shape.cache_dim, LANES):
+            finite = tirx.Min(tirx.Max(load(head, [d], LANES), splat(-HALF_MAX)), splat(HALF_MAX))
+            pairs = tirx.reinterpret(f"int32x{LANES // 2}", cast(finite, "float16"))
+            store(cache, [index, load(rows, [row, SLOT]), d // 2], pairs)
+
+    with v.each_row(count, 2) as row:
+        head = v.scratch(shape.cache_dim)
+        store(head, [0], splat(0.0, shape.cache_dim))
+        with loop(shape.heads) as h:
+            rotate(h, q_norm)
+            scale = splat(float(shape.scale), shape.cache_dim)
+            store(queries, [row, h, 0], load(head, [0], shape.cache_dim) * scale)
+        with loop(shape.kv_heads) as h:
+            rotate(shape.heads + h, k_norm)
+            cache_head(h)
+            store(head, [0], load(qkv, [row, (shape.heads + shape.kv_heads + h) * dim], dim))
+            cache_head(shape.kv_heads + h)
+
+
+def attend(shape: Attention) -> None:
+    """(queries, rows, table, cache, out)"""
+    count, dim = size("rows"), shape.cache_dim
+    queries = argument("queries", (count, shape.heads, dim))
+    rows = argument("rows", (count, ROW_FIELDS), "int32")
+    table = argument("table", (size("seen"),), "int32")
+    cache = _cache_argument(shape)
+    out = argument("out", (count, shape.out_width))
+    parts = range(0, shape.head_dim, LANES)
+
+    def field(row: Expr, name: int) -> Expr:
+        return i64(load(rows, [row, name]))
+
+    def length_of(row: Expr) -> Expr:
+        return let(field(row, SHARED_COUNT) + field(row, BRANCH_COUNT))
+
+    def list_slots(row: Expr, start: Expr, length: Expr) -> Buffer:
+        """This span's slots and, to prefetch, the next one's. Past the end the last repeats."""
+        slots = v.scratch(2 * SPAN, "int32")
+        shared, shared_count = let(field(row, SHARED)), let(field(row, SHARED_COUNT))
+        branch = let(field(row, BRANCH) - shared_count)
+        with loop(2 * SPAN // LANES) as block:
+            first = start + block * LANES
+            with T.If(first + LANES <= shared_count):
+                with T.Then():
+                    store(slots, [block * LANES], load(table, [shared + first], LANES))
+                with T.Else():
+                    last = tirx.Select(length > shared_count, branch, shared) + length - 1
+                    store(slots, [block * LANES], splat(load(table, [last])))
+                    with loop(tirx.min(length - first, LANES)) as i:
+                        base = tirx.Select(first + i < shared_count, shared, branch)
+                        store(slots, [block * LANES + i], load(table, [base + first + i]))
+        return slots
+
+    def fetch(head: Expr, slot: Expr) -> None:
+        for line in range(0, 2 * shape.head_dim, 64):
+            v.prefetch(load(cache, [head, slot, 0]), line)
+
+    def score_span(row: Expr, slots: Buffer, start: Expr, length: Expr, blocks: Expr) -> Buffer:
+        scores = v.scratch(SPAN)
+        query = [let(load(queries, [row, h, d], LANES)) for d in parts]
+        with loop(blocks) as block:
+            products = []
+            for i in range(LANES):
+                slot = let(i64(load(slots, [block * LANES + i])))
+                fetch(values, slot)
+                total = query[0] * v.load_halves(cache, [keys, slot, 0], LANES)
+                for d, part in zip(parts[1:], query[1:], strict=True):
+                    total = v.fma(part, v.load_halves(cache, [keys, slot, d // 2], LANES), total)
+                products.append(let(total))
+            score = v.lane_sums(products)
+            if shape.cap:
+                score = SoftCap(shape.cap)(v.exp, score)
+            behind = let(tirx.Ramp(cast(length - start - block * LANES, "int32"), -1, LANES))
+            seen = behind > splat(0)
+            if shape.window:
+                seen = tirx.And(seen, behind <= splat(shape.window))
+            store(scores, [block * LANES], tirx.Select(seen, score, splat(LOWEST)))
+        return scores
+
+    def add_span(r: Expr, start: Expr, length: Expr) -> None:
+        span = let(tirx.min(length - start, SPAN))
+        blocks = let(tirx.ceildiv(span, LANES))
+        slots = list_slots(first + r, start, length)
+        scores = score_span(first + r, slots, start, length, blocks)
+
+        old_peak = let(splat(load(peaks, [r])))
+        running = v.scratch(LANES)
+        store(running, [0], old_peak)
+        with loop(blocks) as block:
+            score = load(scores, [block * LANES], LANES)
+            store(running, [0], tirx.Max(load(running, [0], LANES), score))
+        peak = v.lane_max(load(running, [0], LANES))
+        store(peaks, [r], peak)
+        shrink = v.exp(old_peak - splat(peak))
+
+        store(running, [0], load(totals, [r * LANES], LANES) * shrink)
+        with loop(blocks) as block:
+            score = let(load(scores, [block * LANES], LANES))
+            weight = tirx.Select(score > splat(LOWEST), v.exp(score - splat(peak)), like(score, 0))
+            store(scores, [block * LANES], weight)
+            store(running, [0], load(running, [0], LANES) + load(scores, [block * LANES], LANES))
+        store(totals, [r * LANES], load(running, [0], LANES))
+
+        held = v.scratch(dim)
+        for d in parts:
+            store(held, [d], load(sums, [r * dim + d], LANES) * shrink)
+        with loop(span) as i:
+            slot, weight = let(i64(load(slots, [i]))), splat(let(load(scores, [i])))
+            fetch(keys, load(slots, [SPAN + i]))
+            for d in parts:
+                value = v.load_halves(cache, [values, slot, d // 2], LANES)
+                store(held, [d], v.fma(weight, value, load(held, [d], LANES)))
+        for d in parts:
+            store(sums, [r * dim + d], load(held, [d], LANES))
+
+    if padding := shape.out_width - shape.heads * shape.head_dim:
+        with loop(count) as row:
+            store(out, [row, shape.out_width - padding], splat(0.0, padding))
+
+    tiles = let(tirx.ceildiv(count, ROW_TILE))
+    with v.parallel(shape.heads * tiles) as task:
+        h, first = let(task // tiles), let(task % tiles * ROW_TILE)
+        keys = let(h // (shape.heads // shape.kv_heads))
+        values = let(keys + shape.kv_heads)
+        tile_rows = let(tirx.min(count - first, ROW_TILE))
+        peaks, totals, sums = (v.scratch(ROW_TILE * width) for width in (1, LANES, dim))
+        longest = v.scratch(1, "int64")
+        store(longest, [0], i64(0))
+        with loop(tile_rows) as r:
+            store(longest, [0], tirx.max(load(longest, [0]), length_of(first + r)))
+            store(peaks, [r], splat(LOWEST, 1))
+            store(totals, [r * LANES], splat(0.0))
+            store(sums, [r * dim], splat(0.0, dim))
+
+        with loop(let(tirx.ceildiv(load(longest, [0]), SPAN))) as step, loop(tile_rows) as r:
+            start, length = step * SPAN, length_of(first + r)
+            in_window = start + SPAN > length - shape.window if shape.window else True
+            with when(tirx.all(start < length, in_window)):
+                add_span(r, start, length)
+
+        with loop(tile_rows) as r:
+            total = v.lane_sum(load(totals, [r * LANES], LANES))
+            mean = load(sums, [r * dim], shape.head_dim) / splat(total, shape.head_dim)
+            store(out, [first + r, h * shape.head_dim], mean)

@@ -1,0 +1,147 @@
+"""The graph's operations as CPU kernels."""
+
+import platform
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.artifact.library import CPU_FEATURES, host_cpu_path
+from mlcspec.compiler.backend import Backend
+from mlcspec.compiler.cpu import attention, matmul, rank, rowwise
+from mlcspec.compiler.cpu.isa import ISAS, Isa
+from mlcspec.compiler.ops import Attention, Batch, Matrix, Norm, Ops, Value, shape_of
+from mlcspec.compiler.tir import Expr
+from mlcspec.errors import MlcspecError
+
+_X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+TARGETS: dict[tuple[str, str], dict[str, Any]] = {
+    ("x86_64", "avx512vnni"): _X86 | {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
+    ("x86_64", "avx2"): _X86 | {"mcpu": "x86-64-v3"},
+    ("x86_64", "portable"): _X86 | {"mcpu": "x86-64-v2"},
+    ("aarch64", "portable"): {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+}
+
+
+def cpu_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
+    name = ",".join(arch) or host_cpu_path()
+    if name not in (*ISAS, "aarch64"):
+        raise MlcspecError(f"For the CPU, --arch is one of {', '.join(ISAS)} or aarch64, not {name}.")
+    machine = {"aarch64": "aarch64", "portable": platform.machine()}.get(name, "x86_64")
+    path = "portable" if name == "aarch64" else name
+    target = tvm.target.Target(TARGETS.get((machine, path), {"kind": "llvm"}))
+    pool = Path(__file__).with_name("pool.cc")
+    ops = CpuOps(quantization, ISAS[path], target)
+    return Backend(ops, target, machine, (path,), CPU_FEATURES[path], native_sources=(pool,))
+
+
+class CpuOps(Ops):
+    max_rows = 256
+
+    def __init__(self, quantization: Quantization, isa: Isa, target: Any) -> None:
+        super().__init__(quantization)
+        self.isa, self.target = isa, target
+
+    def _emit(
+        self,
+        body: Callable[..., None],
+        settings: tuple[Any, ...],
+        inputs: Sequence[Value | None],
+        shape: Sequence[Expr],
+        dtype: str = "float32",
+    ) -> Value:
+        out = self.new(shape, dtype)
+        with self.target:
+            self.launch(body, settings, *inputs, out)
+        return out
+
+    def _product(self, matrix: Matrix) -> tuple[matmul.Product, Value]:
+        ((_, tiles),) = matrix.parts
+        return matmul.Product(self.isa, self.quantization, matrix.panels, matrix.groups), tiles
+
+    def _records_shape(self, groups: int, x: Value) -> tuple[Expr, ...]:
+        return groups, shape_of(x)[0], matmul.record_words(self.quantization)
+
+    def _prepare(self, x: Value, norm: Norm | None) -> Value:
+        groups = shape_of(x)[1] // TILE
+        settings = (groups, self.quantization, norm and (norm.size, norm.eps))
+        inputs = [x, norm.weight if norm else None]
+        return self._emit(matmul.prepare, settings, inputs, self._records_shape(groups, x), "int32")
+
+    def _matmul(self, records: Value, matrix: Matrix, *extras: Value | None) -> Value:
+        product, tiles = self._product(matrix)
+        panels = matrix.panels if extras[-1] is None else shape_of(extras[-1])[0]
+        settings = (product, *(extra is not None for extra in extras))
+        shape = (shape_of(records)[1], panels * TILE)
+        return self._emit(matmul.matmul, settings, [records, tiles, *extras], shape)
+
+    def embed(self, tokens: Value, matrix: Matrix) -> Value:
+        product, tiles = self._product(matrix)
+        shape = (shape_of(tokens)[0], matrix.groups * TILE)
+        return self._emit(matmul.embed, (product,), [tokens, tiles], shape)
+
+    def take(self, source: Value, picks: Value) -> Value:
+        width = shape_of(source)[1]
+        return self._emit(rowwise.take, (width,), [source, picks], (shape_of(picks)[0], width))
+
+    def join(self, left: Value, right: Value) -> Value:
+        rows, width = shape_of(left)
+        return self._emit(rowwise.join, (width,), [left, right], (rows, 2 * width))
+
+    def pointwise(self, formula: Callable[..., Expr], *inputs: Value) -> Value:
+        return self._emit(rowwise.pointwise, (formula, len(inputs)), inputs, shape_of(inputs[0]))
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        settings = (shape_of(x)[1], norm.size, norm.eps)
+        return self._emit(rowwise.norm, settings, [x, norm.weight], shape_of(x))
+
+    def linear(
+        self,
+        x: Value,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        bias: Value | None = None,
+        residual: Value | None = None,
+        panels: Value | None = None,
+    ) -> Value:
+        return self._matmul(self._prepare(x, norm), matrix, bias, residual, panels)
+
+    def mlp(
+        self,
+        x: Value,
+        norm: Norm,
+        gate_up: Matrix,
+        activation: str,
+        down: Matrix,
+        residual: Value | None,
+    ) -> Value:
+        product, tiles = self._product(gate_up)
+        inputs, shape = [self._prepare(x, norm), tiles], self._records_shape(down.groups, x)
+        records = self._emit(matmul.gated_matmul, (product, activation), inputs, shape, "int32")
+        return self._matmul(records, down, None, residual, None)
+
+    def attention(
+        self,
+        qkv: Value,
+        shape: Attention,
+        q_norm: Value | None,
+        k_norm: Value | None,
+        batch: Batch,
+        cache: Value,
+    ) -> Value:
+        rows = shape_of(qkv)[0]
+        inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
+        by_head = (rows, shape.heads, shape.cache_dim)
+        queries = self._emit(attention.rotate_and_cache, (shape,), inputs, by_head)
+        inputs = [queries, batch.rows, batch.table, cache]
+        return self._emit(attention.attend, (shape,), inputs, (rows, shape.out_width))
+
+    def tap(self, x: Value, layer: int, rows: Value, taps: Value, features: Value) -> None:
+        self.launch(rowwise.tap, (shape_of(x)[1],), x, rows, taps, features, layer)
+
+    def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
+        shape = (shape_of(logits)[0], count, 2)
+        return self._emit(rank.rank, (), [logits, ids, noise], shape, "int32")

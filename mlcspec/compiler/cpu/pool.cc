@@ -1,0 +1,153 @@
+// The thread pool, linked into every CPU library in place of TVM's.
+//
+// TVM's pool gives each thread a fixed share and waits for all of them, so one thread that lost
+// its core to another process stalls every kernel. Here a thread that finishes its share takes
+// tasks from the end of the others', and the caller waits only for tasks that have begun.
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+struct Group {  // TVMParallelGroupEnv
+  void* barrier;
+  int32_t tasks;
+};
+using Body = int (*)(int task, Group*, void* closure);
+using Launch = int (*)(Body, void* closure, int extent);
+
+constexpr int kMaxThreads = 1024, kTasksPerThread = 32;
+// Longer than the host's work between two kernels; after it an idle worker uses no CPU.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+// Returns false if `ready` stayed false for kSpinTime.
+template <class Ready>
+bool Spin(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < 1024; ++i) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+    std::this_thread::yield();  // The thread that we wait for may need this core.
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+class Pool {
+ public:
+  int Run(Body body, void* closure, int extent, int threads) {
+    threads = std::min({threads, extent, kMaxThreads});
+    std::unique_lock<std::mutex> turn(caller_, std::defer_lock);
+    if (threads <= 1 || !turn.try_lock()) {  // Another engine may have the workers.
+      Group whole{nullptr, 1};
+      return body(0, &whole, closure);
+    }
+    for (; started_ < threads; ++started_) std::thread(&Pool::Serve, this, started_).detach();
+
+    const int step = (extent - 1) / (threads * kTasksPerThread) + 1;
+    const uint64_t tasks = (extent - 1) / step + 1;
+    body_ = body, closure_ = closure, group_.tasks = tasks;
+    threads_.store(threads, std::memory_order_relaxed);
+    unfinished_.store(tasks, std::memory_order_relaxed);
+    for (int t = 0; t < threads; ++t) {
+      const uint64_t range = (tasks * (t + 1) / threads) << 32 | tasks * t / threads;
+      shares_[t].range.store(range, std::memory_order_release);
+    }
+    ++launches_;
+    if (sleepers_ > 0) {
+      std::lock_guard<std::mutex> lock(sleep_);
+      wake_.notify_all();
+    }
+    Work(0);
+    while (!Spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+    }
+    return 0;  // Kernel bodies neither allocate nor assert, so they cannot fail.
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<uint64_t> range{0};  // end << 32 | begin
+
+    // The owner takes from the front, so that it streams its weights in order. -1: none left.
+    int Take(bool owner) {
+      for (uint64_t seen = range.load(std::memory_order_relaxed);;) {
+        const uint32_t begin = seen, end = seen >> 32;
+        if (begin == end) return -1;
+        const uint64_t rest = owner ? seen + 1 : seen - (uint64_t{1} << 32);
+        if (range.compare_exchange_weak(seen, rest)) return owner ? begin : end - 1;
+      }
+    }
+  };
+
+  // The job's fields are read only while holding one of its tasks, which keeps the caller in Run.
+  void Work(int self) {
+    const int threads = threads_.load(std::memory_order_relaxed);
+    if (self >= threads) return;
+    int done = 0;
+    for (int i = 0; i < threads; ++i) {
+      Share& share = shares_[(self + i) % threads];
+      for (int task; (task = share.Take(i == 0)) >= 0; ++done) body_(task, &group_, closure_);
+    }
+    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+  }
+
+  [[noreturn]] void Serve(int self) {
+    for (uint64_t seen = 0;;) {
+      const auto launched = [&] { return launches_ != seen; };
+      if (!Spin(launched)) {
+        std::unique_lock<std::mutex> lock(sleep_);
+        ++sleepers_;
+        wake_.wait(lock, launched);
+        --sleepers_;
+      }
+      seen = launches_;
+      Work(self);
+    }
+  }
+
+  Share shares_[kMaxThreads];
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<uint64_t> launches_{0};
+  std::atomic<int> threads_{0}, sleepers_{0};
+  Body body_ = nullptr;
+  void* closure_ = nullptr;
+  Group group_{};
+  alignas(64) std::mutex caller_, sleep_;
+  std::condition_variable wake_;
+  int started_ = 1;
+};
+
+thread_local int thread_count = 1, next_extent = 1;
+Launch shared_launch;
+
+}  // namespace
+
+// TVM's generated code starts its parallel loops through this pointer.
+extern "C" Launch __TVMBackendParallelLaunch;
+
+// Kernels call this just before a parallel loop, whose extent TVM does not pass on.
+extern "C" void mlcspec_announce(int extent) { next_extent = extent; }
+
+EXPORT void mlcspec_set_threads(int count) { thread_count = count; }
+
+EXPORT int mlcspec_launch(Body body, void* closure, int extent) {
+  static Pool* pool = new Pool;  // Never freed: its threads outlive static destructors.
+  return pool->Run(body, closure, extent, thread_count);
+}
+
+// Sends this library's loops to one library's mlcspec_launch, so that a process has one pool.
+EXPORT void mlcspec_attach(Launch launch) {
+  shared_launch = launch;
+  __TVMBackendParallelLaunch = [](Body body, void* closure, int) {
+    return shared_launch(body, closure, next_extent);
+  };
+}

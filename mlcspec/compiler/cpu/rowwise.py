@@ -1,0 +1,78 @@
+"""Light kernels that treat each row on its own."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.library import ROW_FIELDS, SLOT
+from mlcspec.compiler.cpu import vector as v
+from mlcspec.compiler.cpu.vector import load, loop, splat, store
+from mlcspec.compiler.tir import Buffer, Expr, argument, i64, let, like, size, when
+
+
+def inverse_root_mean(squares: Expr, count: int, eps: float) -> Expr:
+    total = v.lane_sum(squares)
+    return let(like(total, 1) / tirx.sqrt(v.fma(total, like(total, 1 / count), like(total, eps))))
+
+
+def inverse_rms(x: Buffer, row: Expr, groups: int, count: int, eps: float) -> Expr:
+    squares = v.scratch(TILE)
+    store(squares, [0], splat(0.0, TILE))
+    with loop(groups) as group:
+        values = let(load(x, [row, group * TILE], TILE))
+        store(squares, [0], v.fma(values, values, load(squares, [0], TILE)))
+    return inverse_root_mean(load(squares, [0], TILE), count, eps)
+
+
+def norm(width: int, count: int, eps: float) -> None:
+    rows = size("rows")
+    x, weight = argument("x", (rows, width)), argument("weight", (width,))
+    y = argument("y", (rows, width))
+    with v.each_row(rows) as row:
+        scale = splat(inverse_rms(x, row, width // TILE, count, eps), TILE)
+        with loop(width // TILE) as group:
+            at = [row, group * TILE]
+            store(y, at, load(x, at, TILE) * scale * load(weight, at[1:], TILE))
+
+
+def _copy(source: Buffer, row: Expr, to: Buffer, to_row: Expr, column: Expr, width: int) -> None:
+    with loop(width // TILE) as group:
+        store(to, [to_row, column + group * TILE], load(source, [row, group * TILE], TILE))
+
+
+def take(width: int) -> None:
+    rows = size("rows")
+    source, picks = argument("source", (size("sources"), width)), argument("picks", (rows,), "int32")
+    y = argument("y", (rows, width))
+    with loop(rows) as row:
+        _copy(source, load(picks, [row]), y, row, 0, width)
+
+
+def join(width: int) -> None:
+    rows = size("rows")
+    left, right = argument("left", (rows, width)), argument("right", (rows, width))
+    y = argument("y", (rows, 2 * width))
+    with loop(rows) as row:
+        _copy(left, row, y, row, 0, width)
+        _copy(right, row, y, row, width, width)
+
+
+def tap(width: int) -> None:
+    count, tap_count = size("rows"), size("taps")
+    x, rows = argument("x", (count, width)), argument("rows", (count, ROW_FIELDS), "int32")
+    taps = argument("taps", (tap_count,), "int32")
+    features = argument("features", (size("slots"), size("feature_width")))
+    layer = T.arg("layer", size("layer"))
+    with loop(tap_count) as block, when(i64(load(taps, [block])) == layer), loop(count) as row:
+        _copy(x, row, features, load(rows, [row, SLOT]), block * width, width)
+
+
+def pointwise(formula: Callable[..., Expr], arity: int) -> None:
+    rows, width = size("rows"), size("width")
+    inputs = [argument(f"x{i}", (rows, width)) for i in range(arity)]
+    y = argument("y", (rows, width))
+    with v.each_row(rows) as row, loop(width // TILE) as group:
+        at = [row, group * TILE]
+        store(y, at, formula(v.exp, *(let(load(x, at, TILE)) for x in inputs)))

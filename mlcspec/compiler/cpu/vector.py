@@ -1,0 +1,158 @@
+"""Vector loads, loops and maths for TVM's LLVM back end."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, i64, lanes_of, let, like
+
+LANES = 16  # of every float sum whose order matters; LLVM splits them for narrower registers
+LOWEST = -1e30
+
+
+def _index(index: Sequence[Expr], lanes: int) -> list[Expr]:
+    *outer, last = map(i64, index)
+    return [*outer, tirx.Ramp(last, i64(1), lanes) if lanes > 1 else last]
+
+
+def load(buffer: Buffer, index: Sequence[Expr], lanes: int = 1) -> Expr:
+    return tirx.BufferLoad(buffer, _index(index, lanes))
+
+
+def store(buffer: Buffer, index: Sequence[Expr], value: Expr) -> None:
+    T.buffer_store(buffer, value, _index(index, lanes_of(value)))
+
+
+def splat(value: Expr, lanes: int = LANES) -> Expr:
+    if isinstance(value, int | float):
+        value = tirx.const(value, "int32" if isinstance(value, int) else "float32")
+    return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def scratch(length: int, dtype: str = "float32") -> Buffer:
+    # Without the annotation this is a heap call, and LLVM cannot keep it in registers.
+    on_stack = {"disable_lower_builtin": True}
+    return T.alloc_buffer((i64(length),), dtype, scope="local", annotations=on_stack)
+
+
+def loop(extent: Expr) -> Any:
+    return T.serial(i64(extent))
+
+
+@contextmanager
+def parallel(extent: Expr) -> Iterator[Expr]:
+    T.evaluate(tirx.call_extern("void", "mlcspec_announce", i64(extent).astype("int32")))
+    with T.parallel(i64(extent)) as task:
+        yield task
+
+
+@contextmanager
+def each_row(rows: Expr, rows_per_task: int = 4) -> Iterator[Expr]:
+    """For light work: a few rows are not worth waking another thread."""
+    with parallel(tirx.ceildiv(rows, rows_per_task)) as task:
+        first = task * rows_per_task
+        with loop(tirx.min(rows - first, rows_per_task)) as offset:
+            yield first + offset
+
+
+def llvm(dtype: str, name: str, *args: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, "llvm." + name, *args)
+
+
+def unary(name: str, x: Expr) -> Expr:
+    return llvm(str(x.ty.dtype), name, x)
+
+
+def prefetch(element: Expr, byte_offset: int = 0) -> None:
+    address = tirx.handle_add_byte_offset(tirx.address_of(element), byte_offset)
+    flags = (tirx.const(value, "int32") for value in (0, 3, 1))  # read, keep close, data
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *flags))
+
+
+def _baseline_x86() -> bool:
+    """Such a CPU would call library routines for fused multiply-adds and for float16."""
+    return bool(tvm.target.Target.current().attrs.get("mcpu") == "x86-64-v2")
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    # Explicit, so that the compiler never chooses where to round.
+    return a * b + c if _baseline_x86() else llvm(str(c.ty.dtype), "fma", a, b, c)
+
+
+def load_halves(words: Buffer, index: Sequence[Expr], lanes: int, dtype: str = "float16") -> Expr:
+    """`lanes` finite 16-bit floats from a buffer of int32 pairs, as float32."""
+    pairs = load(words, index, lanes // 2)
+    if dtype == "float16" and not _baseline_x86():
+        return cast(tirx.reinterpret(f"float16x{lanes}", pairs), "float32")
+    bits = let(cast(tirx.reinterpret(f"uint16x{lanes}", pairs), "int32"))
+    if dtype == "bfloat16":
+        return bits_as(bits << like(bits, 16), "float32")
+    magnitude = let(bits & like(bits, 0x7FFF))
+    normal = bits_as((magnitude << like(bits, 13)) + like(bits, 112 << 23), "float32")
+    subnormal = cast(magnitude, "float32") * like(normal, 2.0**-24)
+    value = tirx.Select(magnitude < like(bits, 0x400), subnormal, normal)
+    return bits_as(bits_as(value, "int32") | ((bits ^ magnitude) << like(bits, 16)), "float32")
+
+
+def lane_max(vector: Expr) -> Expr:
+    return let(llvm("float32", "vector.reduce.fmax", vector))
+
+
+def _pair_sums(*vectors: Expr) -> Expr:
+    lanes = sum(map(lanes_of, vectors))
+    even, odd = ([tirx.const(i, "int32") for i in range(first, lanes, 2)] for first in (0, 1))
+    return let(tirx.Shuffle(vectors, even) + tirx.Shuffle(vectors, odd))
+
+
+def lane_sum(vector: Expr) -> Expr:
+    vector = let(vector)
+    while lanes_of(vector) > 1:
+        vector = _pair_sums(vector)
+    return vector
+
+
+def lane_sums(vectors: Sequence[Expr]) -> Expr:
+    """16 vectors -> one whose lane i is the sum of vector i, as a fixed tree.
+
+    The first two levels stay within 128-bit blocks and the last two move whole blocks, which are
+    the shuffles that every vector unit does in one step.
+    """
+    within = [4 * block + lane for block in range(4) for lane in (0, 2, 16, 18)]
+    across = [block + lane for block in (0, 8, 16, 24) for lane in range(4)]
+    for picks, step in ((within, 1), (within, 1), (across, 4), (across, 4)):
+        left, right = ([tirx.const(i + shift, "int32") for i in picks] for shift in (0, step))
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [let(tirx.Shuffle(pair, left) + tirx.Shuffle(pair, right)) for pair in pairs]
+    return vectors[0]
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    value = like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        value = fma(value, x, like(x, coefficient))
+    return value
+
+
+def exp(x: Expr) -> Expr:
+    """Held within 2**-100 and 2**100, clear of denormals and of infinity."""
+    x = let(x)
+    power = let(tirx.Min(tirx.Max(x * like(x, math.log2(math.e)), like(x, -100)), like(x, 100)))
+    whole = let(unary("roundeven", power))
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(7)]
+    value = bits_as(_polynomial(let(power - whole), taylor), "int32")
+    return let(bits_as(value + (cast(whole, "int32") << like(value, 23)), "float32"))
+
+
+def log(x: Expr) -> Expr:
+    """For positive normal x, with a small relative error even next to 1."""
+    bits = let(bits_as(x, "int32"))
+    power = let((bits - like(bits, 0x3F3504F3)) >> like(bits, 23))  # leaves √½ to √2
+    rest = let(bits_as(bits - (power << like(bits, 23)), "float32"))
+    z = let((rest - like(rest, 1)) / (rest + like(rest, 1)))
+    twice_atanh = z * _polynomial(let(z * z), [2 / n for n in (1, 3, 5, 7, 9)])
+    return let(fma(cast(power, "float32"), like(z, math.log(2)), twice_atanh))

@@ -1,0 +1,67 @@
+"""Pointwise maths that every device shares, on scalars or vectors, given its own exp and log."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
+
+Function = Callable[[Expr], Expr]
+
+
+def silu(exp: Function, x: Expr) -> Expr:
+    return x / (like(x, 1) + exp(-x))
+
+
+def gelu_tanh(exp: Function, x: Expr) -> Expr:
+    # x/2 * (1 + tanh(z)) is x * sigmoid(2z).
+    twice_z = x * (like(x, 1) + like(x, 0.044715) * x * x) * like(x, math.sqrt(8 / math.pi))
+    return x / (like(x, 1) + exp(-twice_z))
+
+
+ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh}
+
+
+def add(exp: Function, a: Expr, b: Expr) -> Expr:
+    return a + b
+
+
+def add_silu(exp: Function, a: Expr, b: Expr) -> Expr:
+    return a + silu(exp, b)
+
+
+@dataclass(frozen=True)
+class Scale:
+    factor: float
+
+    def __call__(self, exp: Function, x: Expr) -> Expr:
+        return x * like(x, self.factor)
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """limit * tanh(x / limit)"""
+
+    limit: float
+
+    def __call__(self, exp: Function, x: Expr) -> Expr:
+        grown = let(exp(x * like(x, 2 / self.limit)))
+        return (grown - like(x, 1)) / (grown + like(x, 1)) * like(x, self.limit)
+
+
+def gumbel(log: Function, token_id: Expr, first_key: Expr, second_key: Expr) -> Expr:
+    """The sampler's noise, from three uint32 values. engine/noise.py is its twin on the host."""
+    bits = _mix(_mix(token_id ^ first_key) + second_key)
+    # 23 bits and a half are exact in float32, and strictly between 0 and 1 once scaled.
+    steps = let(cast(bits_as(bits >> like(bits, 9), "int32"), "float32"))
+    step = bits_as(like(bits, (127 - 23) << 23), "float32")  # as bits: GPU sources print 7 digits
+    return -log(-log((steps + like(steps, 0.5)) * step))
+
+
+def _mix(bits: Expr) -> Expr:
+    """MurmurHash3's finalizer."""
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = let(bits)
+        bits = (bits ^ (bits >> like(bits, shift))) * like(bits, multiplier)
+    bits = let(bits)
+    return let(bits ^ (bits >> like(bits, 16)))

@@ -1,0 +1,158 @@
+"""The operations that model graphs are written in. Each device turns them into its own kernels.
+
+Every one is row-invariant: a row's bits do not depend on the other rows, or on their number.
+Activations are float32 [rows, width], with the width padded to a multiple of 32 by zeros.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tvm import relax
+
+from mlcspec.artifact.layout import Quantization, padded
+from mlcspec.artifact.library import Part
+from mlcspec.compiler.tir import Expr, build_kernel, i64
+
+Value: TypeAlias = Any  # a Relax variable
+
+
+@dataclass(frozen=True)
+class Matrix:
+    panels: int
+    groups: int
+    parts: tuple[tuple[Part, Value], ...]  # each an even number of panels, but for the last
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm. The mean is over `size` values, since the rest are padding."""
+
+    weight: Value
+    size: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    cap: float | None
+    window: int  # 0: unlimited
+    norm_eps: float | None  # of the q and k norms, if there are any
+
+    @property
+    def qkv_width(self) -> int:
+        return padded((self.heads + 2 * self.kv_heads) * self.head_dim)
+
+    @property
+    def out_width(self) -> int:
+        return padded(self.heads * self.head_dim)
+
+    @property
+    def cache_dim(self) -> int:
+        return padded(self.head_dim)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """See artifact/library.py. A row of `rotations` is cosines, then sines."""
+
+    rows: Value
+    table: Value
+    rotations: Value
+
+
+class Ops(ABC):
+    max_rows: int
+    max_buffer_bytes: int | None = None
+
+    def __init__(self, quantization: Quantization) -> None:
+        self.quantization = quantization
+        self.builder = relax.BlockBuilder()
+        self._kernels: dict[Hashable, Any] = {}
+
+    def new(self, shape: Sequence[Expr], dtype: str = "float32") -> Value:
+        extents = relax.ShapeExpr([i64(extent) for extent in shape])
+        return self.builder.emit(relax.op.builtin.alloc_tensor(extents, dtype, 0))
+
+    def launch(self, body: Callable[..., None], settings: tuple[Any, ...], *args: Any) -> None:
+        """Call the kernel `body(*settings)`, built once, on the arguments that are not None."""
+        if (body, settings) not in self._kernels:
+            name = f"{body.__name__}_{len(self._kernels)}"
+            kernel = build_kernel(name, body, *settings)
+            self._kernels[body, settings] = self.builder.add_func(kernel, name)
+        given = [i64(arg) if isinstance(arg, int) else arg for arg in args if arg is not None]
+        self.builder.emit(relax.Call(self._kernels[body, settings], given))
+
+    @abstractmethod
+    def embed(self, tokens: Value, matrix: Matrix) -> Value:
+        """The dequantized rows of `matrix`."""
+
+    @abstractmethod
+    def take(self, source: Value, picks: Value) -> Value:
+        """source[picks]"""
+
+    @abstractmethod
+    def join(self, left: Value, right: Value) -> Value:
+        """Two activations of one width, side by side."""
+
+    @abstractmethod
+    def pointwise(self, formula: Callable[..., Expr], *inputs: Value) -> Value:
+        """formula(exp, *elements), from formulas.py. The width may vary from call to call."""
+
+    @abstractmethod
+    def norm(self, x: Value, norm: Norm) -> Value: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Value,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        bias: Value | None = None,
+        residual: Value | None = None,
+        panels: Value | None = None,
+    ) -> Value:
+        """norm(x) @ matrix.T + bias + residual; only the listed panels' outputs, if given."""
+
+    @abstractmethod
+    def mlp(
+        self,
+        x: Value,
+        norm: Norm,
+        gate_up: Matrix,
+        activation: str,
+        down: Matrix,
+        residual: Value | None,
+    ) -> Value:
+        """down(activation(gate(norm(x))) * up(norm(x))) + residual"""
+
+    @abstractmethod
+    def attention(
+        self,
+        qkv: Value,
+        shape: Attention,
+        q_norm: Value | None,
+        k_norm: Value | None,
+        batch: Batch,
+        cache: Value,
+    ) -> Value:
+        """Norm and rotate q and k, cache every row's k and v, then attend to the cache alone."""
+
+    @abstractmethod
+    def tap(self, x: Value, layer: int, rows: Value, taps: Value, features: Value) -> None:
+        """For each j with taps[j] == layer, copy x to block j of `features` at the rows' slots."""
+
+    @abstractmethod
+    def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
+        """See artifact/library.py."""
+
+
+def shape_of(value: Value) -> list[Any]:
+    """Extents: Python integers where they are constant."""
+    return [getattr(extent, "value", extent) for extent in value.ty.shape.values]

@@ -1,0 +1,124 @@
+"""A library and its weights on a device. artifact/library.py describes the functions called."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from mlcspec.artifact.layout import PADDING_ID, TILE, padded
+from mlcspec.artifact.library import NO_TOKEN, Manifest
+from mlcspec.runtime.device import Device, Tensor
+from mlcspec.runtime.rope import Rotations
+from mlcspec.runtime.rows import Rows
+
+Noise = tuple[float, int, int]  # temperature and a 64-bit key, in halves
+_NOISE = np.dtype([("temperature", np.float32), ("low", np.uint32), ("high", np.uint32)])
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Panels of an output matrix, and the token that each of their columns stands for."""
+
+    panels: Tensor
+    ids: Tensor
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Rows of logits that stay on the device until one is asked for."""
+
+    model: "Model"
+    tensor: Tensor
+    columns: Columns
+
+    def row(self, index: int) -> NDArray[np.float32]:
+        return self.model.device.download(self.tensor, index)[: self.model.output_size]
+
+    def rank(self, noise: Sequence[Noise], count: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's best tokens under its noise, and their log-probabilities."""
+        device = self.model.device
+        packed = device.upload(np.array(noise, _NOISE).view(np.int32).reshape(-1, 3))
+        rank, shape = self.model.function("rank"), tvm_ffi.Shape((count,))
+        best = device.download(rank(self.tensor, self.columns.ids, packed, shape))
+        return best[..., 0].tolist(), best.view(np.float32)[..., 1].tolist()
+
+
+class Model:
+    def __init__(self, device: Device, library: Path, tensors: dict[str, NDArray[Any]]) -> None:
+        manifest = Manifest.read(library)
+        self.device, self.spec, self.max_rows = device, manifest.spec, manifest.max_rows
+        self.function = cache(device.load(library).__getitem__)
+        parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
+        self._weights = tvm_ffi.Array([device.place(part) for part in parts])
+        self.weight_bytes = sum(part.nbytes for part in parts)
+        self.has_embedding = "embedding" in tensors
+        self.has_output = self.spec.kind == "llama" or any(n.endswith("output") for n in tensors)
+        self.output_size = self.spec.draft_vocab_size or self.spec.vocab_size or 0
+        self._token_map = tensors.get("token_map", np.arange(self.output_size))[: self.output_size]
+        if block := self.spec.decoder:
+            self._rotations = Rotations(block.rope, block.head_dim)
+
+    def cache_shapes(self, slots: int) -> list[tuple[int, ...]]:
+        block = self.spec.decoder
+        if block is None:
+            return []
+        return [(2 * block.kv_heads, slots, padded(block.head_dim) // 2)] * block.layers
+
+    def allocate(self, slots: int, taps: Sequence[int] = ()) -> None:
+        """Make the KV cache and, for a draft head to read, a store of the tapped layers' states."""
+        allocate = self.device.allocate
+        self.caches = tvm_ffi.Array([allocate(shape, "int32") for shape in self.cache_shapes(slots)])
+        self.features = allocate((slots, len(taps) * padded(self.spec.hidden_size)), "float32")
+        self._taps = self.indices(taps)
+
+    def indices(self, values: Sequence[int] | NDArray[np.integer[Any]]) -> Tensor:
+        return self.device.upload(np.asarray(values, np.int32))
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        assert self.spec.vocab_size
+        # Only a draft can meet a token past its table, and then any row will do.
+        rows = np.minimum(tokens, self.spec.vocab_size - 1)
+        return self.function("embed")(self.indices(rows), self._weights)
+
+    def forward(self, rows: Rows) -> Tensor:
+        """A language model's final states."""
+        x, tapped = self.embed(rows.tokens), (self._taps, self.features)
+        return self.function("forward")(x, *self._batch(rows), *tapped, self.caches, self._weights)
+
+    def read_features(self, target: "Model", slots: Sequence[int]) -> Any:
+        """An EAGLE head's input states, or each Medusa head's final state."""
+        name = "forward" if self.spec.medusa else "read"
+        return self.function(name)(target.features, self.indices(slots), self._weights)
+
+    def extrapolate(self, rows: Rows, x: Tensor, states: Tensor, picks: Sequence[int]) -> Tensor:
+        """An EAGLE head's next states, from its rows' embeddings and from states[picks]."""
+        inputs = (x, states, self.indices(picks), *self._batch(rows))
+        return self.function("forward")(*inputs, self.caches, self._weights)
+
+    def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """[panels, 32]: each output's id, given which of the target's ids have a token."""
+        known = np.append(has_token, False)[np.minimum(self._token_map, len(has_token))]
+        ids = np.full(padded(self.output_size), PADDING_ID, np.int32)
+        ids[: self.output_size] = np.where(known, self._token_map, NO_TOKEN)
+        return ids.reshape(-1, TILE)
+
+    def columns(self, ids: NDArray[np.int32], panels: NDArray[Any] | None = None) -> Columns:
+        chosen = np.arange(len(ids)) if panels is None else panels
+        return Columns(self.indices(chosen), self.indices(ids[chosen].ravel()))
+
+    def project(
+        self, hidden: Tensor, picks: Sequence[int], columns: Columns, head: int | None = None
+    ) -> Logits:
+        own_matrix = self.spec.medusa and self.spec.medusa.output == "per_head"
+        project = self.function(f"project_{head}" if own_matrix else "project")
+        return Logits(self, project(hidden, self.indices(picks), columns.panels, self._weights), columns)
+
+    def _batch(self, rows: Rows) -> list[Tensor]:
+        assert 0 < len(rows) <= self.max_rows
+        fields, table, positions = rows.arrays()
+        return [self.device.upload(a) for a in (fields, table, self._rotations.at(positions))]
