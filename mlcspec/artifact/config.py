@@ -1,0 +1,214 @@
+"""mlc-chat-config.json: MLC-LLM's field names, plus our format version and the model's spec.
+
+People edit this file. A setting is honoured; a fact about the model must agree with the spec.
+"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from mlcspec.artifact.quantize import find_quantization
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.source import Source
+from mlcspec.loaders.spec import ModelSpec
+
+CONFIG_NAME = "mlc-chat-config.json"
+FORMAT_VERSION = 1
+VERSION_FIELD = "mlcspec_format"
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+_TokenIds = Annotated[
+    tuple[Annotated[int, Field(ge=0)], ...],
+    BeforeValidator(lambda ids: ids if isinstance(ids, list | tuple) else [ids]),
+]
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+class Conversation(_Fields):
+    """Names a template or, if it has `roles`, spells one out as MLC-LLM does."""
+
+    name: str | None = None
+    system_message: str | None = None
+    stop_str: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: _TokenIds = ()
+    system_prefix_token_ids: _TokenIds = ()
+    system_template: str = "{system_message}"
+    add_role_after_system_message: bool = True
+    roles: dict[str, str] = Field(default_factory=dict)
+    role_templates: dict[str, str] = Field(default_factory=dict)
+    messages: tuple[tuple[str, str], ...] = ()
+    seps: Annotated[tuple[str, ...], Field(min_length=1)] = ("",)
+    role_content_sep: str = ""
+    role_empty_sep: str = ""
+    strip_reasoning_in_history: bool = False
+
+
+class ChatConfig(_Fields):
+    quantization: Annotated[str, AfterValidator(lambda name: find_quantization(name).name)]
+    context_window_size: int | None = Field(
+        None, ge=2, lt=2**31
+    )  # None for heads, which follow their target
+    prefill_chunk_size: int | None = Field(None, ge=1, lt=2**31)  # None: the engine chooses
+    max_batch_size: int | None = Field(None, ge=1, lt=2**31)
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    eos_token_id: _TokenIds = ()
+    conv_template: Annotated[
+        Conversation, BeforeValidator(lambda c: {"name": c} if isinstance(c, str) else c)
+    ] = Conversation()
+    tokenizer_files: tuple[str, ...] = ()
+    source_name: str = ""
+    base_model: str | None = None  # the model that a head was made for
+    spec: ModelSpec
+
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.eos_token_id, *self.conv_template.stop_token_ids}))
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return self.conv_template.stop_str
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SAMPLING_FIELDS}
+
+    @classmethod
+    def open(cls, location: str | Path) -> "ChatConfig":
+        """From the file, or the folder that holds it."""
+        path = Path(location).expanduser()
+        path = path / CONFIG_NAME if path.is_dir() else path
+        fields = _read_fields(path)
+        if (version := fields.get(VERSION_FIELD)) != FORMAT_VERSION:
+            raise MlcspecError(
+                f"{path} has format {version}, and this mlcspec reads format {FORMAT_VERSION}. "
+                "Upgrade mlcspec, or run `mlcspec gen_config` again."
+                if version
+                else f"{path} was not written by mlcspec. Run `mlcspec gen_config` to make one."
+            )
+        sizes = fields.get("model_config")
+        sizes = sizes if isinstance(sizes, dict) else {}
+        spec = fields.get("spec")
+        trained = (
+            {"context_window_size": spec.get("context_size")} if isinstance(spec, dict) else {}
+        )
+        # -1 is MLC-LLM's word for "not set".
+        layers = (trained, sizes, fields)
+        given = {
+            key: value for each in layers for key, value in each.items() if value not in (None, -1)
+        }
+        config = cls.checked(given, str(path))
+        for stated, facts in zip((fields, sizes), config._facts(), strict=True):
+            for name, fact in facts.items():
+                if stated.get(name) not in (None, fact):
+                    raise MlcspecError(
+                        f"{name} in {path} is {stated[name]!r}, but it describes the converted "
+                        f"model and cannot be changed here. Set it back to {json.dumps(fact)}."
+                    )
+        return config
+
+    @classmethod
+    def checked(cls, fields: dict[str, Any], origin: str) -> "ChatConfig":
+        """Names every wrong field at once. `origin` says where the user can mend them."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = "; ".join(_fault(**problem) for problem in error.errors())
+            raise MlcspecError(f"In {origin}, {faults}. Correct that and try again.") from None
+
+    def to_json(self) -> bytes:
+        facts, sizes = self._facts()
+        fields = self.model_dump(mode="json")
+        fields["conv_template"] = self.conv_template.model_dump(mode="json", exclude_unset=True)
+        fields["model_config"] = sizes | {"max_batch_size": fields.pop("max_batch_size")}
+        header = {"version": "0.1.0", VERSION_FIELD: FORMAT_VERSION}
+        return json.dumps(header | facts | fields, indent=2).encode() + b"\n"
+
+    def _facts(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the spec fixes, under MLC-LLM's names: at the top level, and in model_config."""
+        spec = self.spec
+        sizes: dict[str, Any] = {"hidden_size": spec.hidden_size, "vocab_size": spec.vocab_size}
+        if spec.medusa:
+            sizes |= {
+                "medusa_num_heads": spec.medusa.heads,
+                "medusa_num_layers": spec.medusa.layers,
+            }
+        if block := spec.decoder:
+            sizes |= {
+                "intermediate_size": block.intermediate_size,
+                "num_hidden_layers": block.layers,
+                "num_attention_heads": block.heads,
+                "num_key_value_heads": block.kv_heads,
+                "head_dim": block.head_dim,
+                "rms_norm_eps": block.norm_eps,
+                "position_embedding_base": block.rope.theta,
+            }
+        facts = {
+            "model_type": spec.family if spec.kind == "llama" else spec.kind.removesuffix("3"),
+            "vocab_size": spec.vocab_size,
+            "sliding_window_size": max(block.windows if block else (), default=0) or -1,
+            "attention_sink_size": -1,
+            "tensor_parallel_shards": 1,
+            "pipeline_parallel_stages": 1,
+        }
+        return facts, sizes
+
+
+def holds_our_config(source: Source) -> bool:
+    return VERSION_FIELD in (source.json(CONFIG_NAME) or {})
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise MlcspecError(f"{path} does not exist. `mlcspec gen_config` writes it.") from None
+    except ValueError as error:
+        raise MlcspecError(
+            f"{path} is not valid JSON ({error}). Mend it, or run `mlcspec gen_config` again."
+        ) from None
+    if not isinstance(fields, dict):
+        raise MlcspecError(f"{path} is not a JSON object. Run `mlcspec gen_config` again.")
+    return fields
+
+
+def _fault(*, loc: tuple[int | str, ...], msg: str, input: Any, type: str, **_: Any) -> str:
+    name = ".".join(map(str, loc))
+    if type == "missing":
+        return f"{name} is missing"
+    if type == "assertion_error":
+        return f"{name} contradicts itself"
+    return f"{name} is {input!r} ({msg.removeprefix('Input ')})"

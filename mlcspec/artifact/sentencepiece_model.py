@@ -1,0 +1,82 @@
+"""Turn a SentencePiece `tokenizer.model` into the `tokenizer.json` that serving reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers.processors import TemplateProcessing
+
+from mlcspec.errors import MlcspecError
+
+SPACE = "▁"
+
+
+def to_tokenizer_json(model: bytes, settings: Mapping[str, Any], origin: str) -> bytes:
+    """`settings` is the tokenizer_config.json beside the model."""
+    proto = _parse(model, origin)
+    trainer, kinds = proto.trainer_spec, proto.SentencePiece
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == kinds.NORMAL}
+    # SentencePiece stores no merges: it joins the neighbours that make the best-scoring piece.
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
+    tokenizer = Tokenizer(
+        models.BPE(
+            ids,
+            merges,
+            unk_token=trainer.unk_piece,
+            fuse_unk=True,
+            byte_fallback=trainer.byte_fallback,
+        )
+    )
+    tokenizer.add_tokens(
+        [
+            AddedToken(piece.piece, normalized=False, special=piece.type != kinds.USER_DEFINED)
+            for piece in proto.pieces
+            if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
+        ]
+    )
+    _set_spacing(tokenizer, proto.normalizer_spec, legacy=settings.get("legacy") is not False)
+    if (bos := trainer.bos_piece) in ids:
+        tokenizer.post_processor = TemplateProcessing(
+            single=[bos, "$A"], special_tokens=[(bos, ids[bos])]
+        )
+    return str(tokenizer.to_str()).encode()
+
+
+def _parse(model: bytes, origin: str) -> Any:
+    proto = sentencepiece_model_pb2.ModelProto()
+    try:
+        proto.ParseFromString(model)
+    except DecodeError:
+        proto.Clear()
+    if not proto.pieces or proto.trainer_spec.model_type != proto.trainer_spec.BPE:
+        raise MlcspecError(
+            f"tokenizer.model in {origin} is not a whole SentencePiece BPE model. "
+            "Download it again, or put the model's tokenizer.json beside it."
+        )
+    return proto
+
+
+def _set_spacing(tokenizer: Tokenizer, rules: Any, legacy: bool) -> None:
+    """A legacy tokenizer puts a space after every special token, a newer one only at the start."""
+    normalize = []
+    decode = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if rules.precompiled_charsmap:
+        normalize.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        normalize += [normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")]
+    if rules.add_dummy_prefix:
+        decode.append(decoders.Strip(" ", left=1))
+        if legacy:
+            normalize.append(normalizers.Prepend(SPACE))
+        else:
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
+    tokenizer.normalizer = normalizers.Sequence([*normalize, normalizers.Replace(" ", SPACE)])
+    tokenizer.decoder = decoders.Sequence(decode)

@@ -1,0 +1,124 @@
+"""A model's tokenizer and chat template, wherever transformers has stored them over the years."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.source import Source
+
+TOKENIZER_NAME = "tokenizer.json"
+FILE_NAMES = (
+    TOKENIZER_NAME,
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+@dataclass
+class TokenizerFiles:
+    origin: str  # for messages
+    contents: dict[str, bytes]  # by file name; tokenizer.json is always there
+
+    @classmethod
+    def read(cls, source: Source) -> "TokenizerFiles | None":
+        """None if the source has no tokenizer."""
+        files = cls(source.name, {})
+        for name in FILE_NAMES:
+            superseded = name == "tokenizer.model" and TOKENIZER_NAME in files.contents
+            if not superseded and (path := source.file(name)):
+                files.contents[name] = path.read_bytes()
+        if (model := files.contents.get("tokenizer.model")) is not None:
+            from mlcspec.artifact.sentencepiece_model import to_tokenizer_json
+
+            files.contents[TOKENIZER_NAME] = to_tokenizer_json(model, files.settings, source.name)
+        return files if TOKENIZER_NAME in files.contents else None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Once tokenizer_config.json lists the added tokens, special_tokens_map.json is moot."""
+        settings, older = self._json("tokenizer_config.json"), self._json("special_tokens_map.json")
+        return older | settings if "added_tokens_decoder" in settings else settings | older
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and their like, as templates refer to them."""
+        texts = {key: _text(value) for key, value in self.settings.items()}
+        if "tokenizer.model" in self.contents:
+            texts = {"bos_token": "<s>", "eos_token": "</s>"} | texts
+        return {key: text for key, text in texts.items() if key.endswith("_token") and text}
+
+    @property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self.contents:
+            return self.contents["chat_template.jinja"].decode("utf-8-sig", "replace") or None
+        stored = (self.settings | self._json("chat_template.json")).get("chat_template")
+        if isinstance(stored, list):
+            stored = {entry.get("name"): entry.get("template") for entry in stored}
+        if isinstance(stored, dict):
+            stored = stored.get("default")
+        return stored if isinstance(stored, str) and stored else None
+
+    def load(self) -> Tokenizer:
+        try:
+            tokenizer = Tokenizer.from_str(self.contents[TOKENIZER_NAME].decode("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise self._damaged(TOKENIZER_NAME, error) from None
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.add_tokens(self._added_tokens(tokenizer))
+        return tokenizer
+
+    def _added_tokens(self, tokenizer: Tokenizer) -> list[AddedToken]:
+        """Those of tokenizer.json and those that only the other files list, in order of id."""
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        added = {
+            index: AddedToken(text, normalized=False)
+            for text, index in self._json("added_tokens.json").items()
+        }
+        added |= tokenizer.get_added_tokens_decoder()
+        for index, entry in self.settings.get("added_tokens_decoder", {}).items():
+            options = {flag: bool(entry.get(flag)) for flag in flags}
+            added[int(index)] = AddedToken(entry["content"], **options)
+        extra = self.settings.get("additional_special_tokens", [])
+        for text in filter(None, [*self.named_tokens.values(), *map(_text, extra)]):
+            if (index := tokenizer.token_to_id(text)) is not None:
+                added.setdefault(index, AddedToken(text))
+            for token in added.values():
+                token.special = token.special or token.content == text
+        # A normalized special token would be recognised only after a space.
+        return [
+            AddedToken(
+                token.content,
+                **{flag: getattr(token, flag) for flag in flags}
+                | {"normalized": token.normalized and not token.special},
+            )
+            for _, token in sorted(added.items())
+        ]
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            fields = json.loads(self.contents.get(name, b"{}"))
+        except ValueError as error:
+            raise self._damaged(name, error) from None
+        if not isinstance(fields, dict):
+            raise self._damaged(name, "it is not a JSON object")
+        return {key: value for key, value in fields.items() if value is not None}
+
+    def _damaged(self, name: str, cause: object) -> MlcspecError:
+        return MlcspecError(
+            f"{name} in {self.origin} cannot be read ({cause}). Mend it or download it again."
+        )
+
+
+def _text(token: Any) -> str | None:
+    """Older files store a token as an object."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

@@ -1,0 +1,202 @@
+"""From a model's name to its config, weights and library, running missing stages into the cache."""
+
+import hashlib
+import logging
+import re
+import shlex
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mlcspec import loaders, templates
+from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
+from mlcspec.artifact.config import FORMAT_VERSION as CONFIG_VERSION
+from mlcspec.artifact.convert import convert_weight
+from mlcspec.artifact.files import cache_dir, locked
+from mlcspec.artifact.gen_config import gen_config
+from mlcspec.artifact.library import Manifest, build_key
+from mlcspec.artifact.quantize import find_quantization
+from mlcspec.artifact.weights import FORMAT_VERSION as WEIGHTS_VERSION
+from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.source import Source
+from mlcspec.loaders.spec import ModelSpec
+
+logger = logging.getLogger("mlcspec")
+
+DEFAULT_QUANTIZATION = "q4f16_1"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """What the three stages made of one model, checked against each other."""
+
+    name: str
+    folder: Path
+    config: ChatConfig
+    weights: Weights
+    library: Path
+    manifest: Manifest
+
+
+def prepare(
+    model: str | Path,
+    model_lib: str | Path | None,
+    device_kind: str,
+    quantization: str | None = None,
+    conv_template: str | None = None,
+) -> Artifact:
+    """`model` is a converted folder, a checkpoint, or a folder that MLC-LLM converted."""
+    if conv_template:
+        templates.named(conv_template)  # a misspelling should not wait for a conversion
+    source = Source.find(model)
+    if _is_converted(source):
+        config, folder = _open_config(source)
+        _check_quantization(source, config.quantization, quantization, config.source_name)
+        source.file(WEIGHTS_NAME)  # on the hub, this fetches it to the config's side
+        if missing := [name for name in config.tokenizer_files if not source.file(name)]:
+            command = _stage("gen_config", config.source_name, config.quantization, folder)
+            raise MlcspecError(f"{source.name} has lost its {missing[0]}. Run: {command}")
+    else:
+        folder = _cached_conversion(source, _source_quantization(source, quantization))
+        config = ChatConfig.open(folder)
+    weights = _open_weights(folder, config)
+
+    if model_lib:
+        library = Path(model_lib).expanduser()
+    else:
+        library = _cached_library(source.name, config, device_kind)
+    manifest = Manifest.read(library)
+    if fault := _library_mismatch(manifest, config, device_kind):
+        command = _command("compile", source.name, "--device", device_kind, "-o", library)
+        raise MlcspecError(
+            f"{library} was compiled for {fault}. "
+            f"Leave the library out to have one built, or run: {command}"
+        )
+    manifest.check_host()
+    return Artifact(source.name, folder, config, weights, library, manifest)
+
+
+def compile_inputs(model: str | Path, quantization: str | None = None) -> tuple[ModelSpec, str]:
+    """The spec and quantization that `compile` builds for."""
+    source = Source.find(model)
+    if _is_converted(source):
+        config, _ = _open_config(source)
+        return config.spec, find_quantization(quantization or config.quantization).name
+    return loaders.describe(source).spec, _source_quantization(source, quantization)
+
+
+def _is_converted(source: Source) -> bool:
+    return holds_our_config(source) or bool(source.folder and holds_our_weights(source.folder))
+
+
+def _open_config(source: Source) -> tuple[ChatConfig, Path]:
+    if path := source.file(CONFIG_NAME):
+        return ChatConfig.open(path), path.parent
+    weights = Weights.open(Path(source.name))
+    command = _stage("gen_config", weights.source_name, weights.quantization.name, source.name)
+    raise MlcspecError(f"{source.name} has weights but no {CONFIG_NAME}. Run: {command}")
+
+
+def _open_weights(folder: Path, config: ChatConfig) -> Weights:
+    convert = _stage("convert_weight", config.source_name, config.quantization, folder)
+    if not (folder / WEIGHTS_NAME).is_file():
+        raise MlcspecError(f"{folder} has a config but no weights. Run: {convert}")
+    weights = Weights.open(folder)
+    if weights.quantization.name != config.quantization:
+        fault = f"are {weights.quantization.name}, but the config says {config.quantization}"
+    elif weights.spec != config.spec:
+        fault = f"are of another model than the config ({_difference(weights.spec, config.spec)})"
+    else:
+        return weights
+    command = _stage("gen_config", weights.source_name, weights.quantization.name, folder)
+    raise MlcspecError(f"The weights in {folder} {fault}. For a config that fits, run: {command}")
+
+
+def _source_quantization(source: Source, wanted: str | None) -> str:
+    if given := loaders.mlc_quantization(source):
+        _check_quantization(source, given, wanted, "ORIGINAL_MODEL")
+    return find_quantization(given or wanted or DEFAULT_QUANTIZATION).name
+
+
+def _check_quantization(source: Source, actual: str, wanted: str | None, original: str) -> None:
+    if wanted and find_quantization(wanted) != find_quantization(actual):
+        command = _command("serve", original, "--quantization", wanted)
+        raise MlcspecError(
+            f"{source.name} is already converted to {actual}, not {wanted}. "
+            f"Leave --quantization out, or start from the original: {command}"
+        )
+
+
+def _library_mismatch(manifest: Manifest, config: ChatConfig, device_kind: str) -> str | None:
+    if manifest.spec != config.spec:
+        return f"another model ({_difference(manifest.spec, config.spec)})"
+    if find_quantization(manifest.quantization).name != config.quantization:
+        return f"{manifest.quantization} weights, not {config.quantization}"
+    if manifest.device != device_kind:
+        return f"--device {manifest.device}, not {device_kind}"
+    return None
+
+
+def _cached_conversion(source: Source, quantization: str) -> Path:
+    """A source has one entry for each quantization, which holds only its latest version."""
+    place = source.name if source.revision else Path(source.name).resolve()
+    entry = cache_dir() / "models" / _entry_name(place, quantization)
+    folder = entry / f"{source.fingerprint()}-{WEIGHTS_VERSION}.{CONFIG_VERSION}"
+    if not _is_whole(folder):
+        with locked(entry):
+            if not _is_whole(folder):
+                logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
+                shutil.rmtree(folder, ignore_errors=True)
+                gen_config(source, quantization, folder, standalone=False)
+                convert_weight(source, quantization, folder)
+                for older in set(entry.iterdir()) - {folder}:
+                    shutil.rmtree(older, ignore_errors=True)
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    """Each file appears in one step, and the weights come last."""
+    return (folder / CONFIG_NAME).is_file() and (folder / WEIGHTS_NAME).is_file()
+
+
+def _cached_library(name: str, config: ChatConfig, device_kind: str) -> Path:
+    key = _digest((config.spec, build_key(device_kind)))
+    library = cache_dir() / "libraries" / f"{config.quantization}-{device_kind}-{key}.so"
+    if not library.is_file():
+        with locked(library):
+            if not library.is_file():
+                from mlcspec.compiler.build import compile_model
+
+                logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
+                compile_model(config.spec, config.quantization, device_kind, library)
+    return library
+
+
+def _entry_name(place: str | Path, quantization: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9.]+", "-", Path(place).name)[:60]
+    return f"{readable}-{quantization}-{_digest(place)}"
+
+
+def _digest(key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+
+
+def _difference(one: ModelSpec, other: ModelSpec) -> str:
+    """The first setting in which two specs differ."""
+    name = ""
+    ours: Any = asdict(one)
+    theirs: Any = asdict(other)
+    while isinstance(ours, dict) and isinstance(theirs, dict):
+        name = next(key for key in ours if ours[key] != theirs[key])
+        ours, theirs = ours[name], theirs[name]
+    return f"{name} is {ours}, not {theirs}"
+
+
+def _stage(name: str, source: str, quantization: str, output: str | Path) -> str:
+    return _command(name, source or "MODEL", "--quantization", quantization, "-o", output)
+
+
+def _command(*words: str | Path) -> str:
+    return shlex.join(["mlcspec", *map(str, words)])

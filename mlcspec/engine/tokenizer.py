@@ -1,0 +1,169 @@
+"""Text and conversations to token ids, and ids back to text."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tokenizers import decoders, normalizers
+
+from mlcspec.artifact.config import ChatConfig, Conversation
+from mlcspec.artifact.conversation import find_template, is_markup, with_stops
+from mlcspec.artifact.tokenizer_files import TokenizerFiles
+from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.loaders.source import Source
+from mlcspec.templates import CHOICES
+from mlcspec.templates.render import render
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+# Put inside special-token text, these noncharacters hide it from the search for special tokens.
+# The normalizer, which runs next, removes them, so the text is tokenized like any other.
+_VEIL = "\ufdd0\ufdef"
+
+# Byte-level vocabularies write a visible byte as itself, and the others in order from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, files: TokenizerFiles, config: ChatConfig, conv_template: str | None = None
+    ) -> None:
+        self._backend = backend = files.load()
+        self._named_tokens = files.named_tokens
+        self._rows = config.spec.vocab_size or backend.get_vocab_size()
+        self._added = backend.get_added_tokens_decoder()
+        self._markup = {index for index, token in self._added.items() if is_markup(token)}
+        self._bytes: dict[int, bytes] = {}
+        self.token_ids = np.unique([i for i in backend.get_vocab().values() if i < self._rows])
+
+        conversation = Conversation(name=conv_template) if conv_template else config.conv_template
+        self._template = find_template(conversation, files.chat_template)
+        if self._template:
+            conversation = with_stops(conversation, self._template, files, backend)
+        stops = {*config.stop_token_ids, *conversation.stop_token_ids}
+        self.stop_token_ids = tuple(sorted(token for token in stops if token < self._rows))
+        self.stop_strings = conversation.stop_str
+
+        self._bos, self._text_prefix = self._find_bos(files.settings.get("add_bos_token"))
+        wants_bos = self._template.bos if self._template else False
+        self._chat_prefix = list(conversation.system_prefix_token_ids) or (
+            self._text_prefix if wants_bos is None else self._bos * wants_bos
+        )
+
+        decoder = backend.decoder or decoders.Fuse()
+        self._byte_level = decoder.decode(["a", "Ġ"]) == "a "
+        self.strips_first_space: bool = decoder.decode(["▁a"]) == "a"
+
+        texts = [self._added[index].content for index in self._markup]
+        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)
+        self._markup_start = re.compile("|".join(starts) or "(?!)")
+        steps = [normalizers.Replace(_VEIL, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+    @classmethod
+    def open(
+        cls, folder: Path, config: ChatConfig, conv_template: str | None = None
+    ) -> "Tokenizer":
+        if files := TokenizerFiles.read(Source.find(folder)):
+            return cls(files, config, conv_template)
+        raise MlcspecError(f"{folder} has no tokenizer.json. Run `mlcspec gen_config` again.")
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text, in which special tokens count as such. One BOS, if the model uses it."""
+        return self._encode(self._text_prefix, text, "prompt")
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """A conversation, ready for the next answer. Only the template can write special tokens."""
+        if self._template is None:
+            raise RequestError(
+                f"This model has no chat template. Start it again, passing {CHOICES}.", "messages"
+            )
+        if not messages:
+            raise RequestError("A conversation needs at least one message.", "messages")
+        veiled = [self._veil(_with_plain_content(message)) for message in messages]
+        text = render(self._template, veiled, self._named_tokens)
+        return self._encode(self._chat_prefix, text, "messages")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = b"".join(map(self.text_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_first_space else text
+
+    def text_bytes(self, token: int) -> bytes:
+        """What a token adds to the text: nothing, if it is special."""
+        return b"" if token in self._markup else self.token_bytes(token)
+
+    def token_bytes(self, token: int) -> bytes:
+        """How a token is spelled; empty for an id that has no token."""
+        if not 0 <= token < self._rows:
+            return b""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    @cached_property
+    def guidance(self) -> "LLTokenizer":
+        """llguidance's index of the vocabulary, built for the first request with a schema."""
+        from llguidance import LLTokenizer
+
+        size = max(self._rows, max(self._backend.get_vocab().values()) + 1)
+        return LLTokenizer(self._backend.to_str(), size, list(self.stop_token_ids) or None)
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._backend.id_to_token(token) or ""
+        if token in self._markup or (self._byte_level and token in self._added):
+            return piece.encode()
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def _find_bos(self, add_bos_token: object) -> tuple[list[int], list[int]]:
+        """The BOS, if there is one, and what goes before plain text."""
+        framed = self._backend.encode("a")
+        automatic = framed.ids[:1] if framed.special_tokens_mask[:1] == [1] else []
+        named = self._backend.token_to_id(self._named_tokens.get("bos_token", ""))
+        bos = automatic or ([] if named is None else [named])
+        return bos, bos * add_bos_token if isinstance(add_bos_token, bool) else automatic
+
+    def _encode(self, prefix: list[int], text: str, param: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text holds U+{ord(text[error.start]):04X}, half of a surrogate pair, which "
+                "is not a character. Send valid Unicode.",
+                param,
+            ) from None
+        # Unlike encode, the batch form lets the engine's thread run meanwhile.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def _veil(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._markup_start.sub(rf"\g<0>{_VEIL}", value)
+        if isinstance(value, Mapping):
+            return {self._veil(key): self._veil(item) for key, item in value.items()}
+        return [self._veil(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _with_plain_content(message: Any) -> dict[str, Any]:
+    """Checks a message, and joins content that is given as text parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError('A message looks like {"role": "user", "content": "Hi"}.', "messages")
+    content = "" if message.get("content") is None else message["content"]
+    parts = content if isinstance(content, list | tuple) else [{"text": content}]
+    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("A message's content must be text, or a list of text parts.", "messages")
+    return {**message, "content": "".join(map(str, texts))}

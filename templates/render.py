@@ -1,0 +1,79 @@
+"""Render a template in the Jinja dialect that published chat templates are written for."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.templates import CHOICES, Template
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for trainers. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter would sort the keys and escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+
+
+@lru_cache(maxsize=16)
+def compiled(source: str) -> Callable[..., str]:
+    try:
+        return _ENVIRONMENT.from_string(source).render
+    except jinja2.TemplateSyntaxError as error:
+        raise MlcspecError(
+            f"The model's chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+            f"Mend it, or pass {CHOICES}."
+        ) from None
+
+
+def render(
+    template: Template,
+    messages: Sequence[Mapping[str, Any]],
+    special_tokens: Mapping[str, str],
+    add_generation_prompt: bool = True,
+) -> str:
+    """The conversation as one text. `special_tokens` holds `bos_token` and its like."""
+    if template.system_message and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": template.system_message}, *messages]
+    fill = compiled(template.source)
+    try:
+        return fill(
+            messages=messages,
+            add_generation_prompt=add_generation_prompt,
+            tools=None,
+            documents=None,
+            **special_tokens,
+            **template.variables,
+        )
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise RequestError(
+            f"The chat template cannot render these messages: {error}", "messages"
+        ) from None
