@@ -8,12 +8,11 @@ import typer
 from mlcspec.cli.terminal import suggest
 from mlcspec.errors import MlcspecError
 
-_CONFIG = "mlc-chat-config.json"
 _DEVICES = ("cpu", "cuda", "opencl", "vulkan")
 
 
 def compile(
-    model: Annotated[str, typer.Argument(help=f"{_CONFIG}, its folder, or HF://id.")],
+    model: Annotated[str, typer.Argument(help="mlc-chat-config.json, its folder, or HF://id.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The library to write: NAME.so.")],
     device: Annotated[str, typer.Option(help=f"auto, {', '.join(_DEVICES)}.")] = "auto",
     arch: Annotated[
@@ -30,7 +29,7 @@ def compile(
     overrides: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Compile a model into a library for one kind of device."""
-    from mlcspec.artifact.config import ChatConfig
+    from mlcspec.engine.assets import compile_inputs
     from mlcspec.engine.options import check_compile_overrides
 
     kind = device.partition(":")[0]
@@ -44,7 +43,7 @@ def compile(
             "Apple systems, Windows and the web are not there yet."
         )
     check_compile_overrides(overrides)
-    config = ChatConfig.open(_config_path(model))
+    spec, quantization = compile_inputs(model, quantization)
 
     from mlcspec.compiler.build import compile_model
     from mlcspec.runtime.device import open_device
@@ -52,23 +51,16 @@ def compile(
     kind = open_device(device).kind if kind == "auto" else kind
     output = output.expanduser()
     compile_model(
-        config.spec,
-        quantization or config.quantization,
+        spec,
+        quantization,
         kind,
         output,
         arch=[name for names in arch or () for name in names.replace(",", " ").split()],
         debug_dump=debug_dump and debug_dump.expanduser(),
     )
-    folder = Path(model).parent if Path(model).name == _CONFIG else model
-    if config.spec.kind == "llama":
+    folder = Path(model).parent if model.endswith(".json") else model
+    if spec.kind == "llama":
         suggest("serve", folder, "--model-lib", output, "--device", kind)
     else:
         draft = ("--additional-models", f"{folder},{output}")
         suggest("serve", "MODEL", *draft, "--device", kind, lead="Next, with this head's MODEL")
-
-
-def _config_path(model: str) -> Path:
-    from mlcspec.loaders.source import Source
-
-    on_hub = Source.find(model).file(_CONFIG) if model.startswith("HF://") else None
-    return on_hub or Path(model).expanduser()
