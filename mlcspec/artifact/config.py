@@ -5,7 +5,7 @@ People edit this file. A setting is honoured; a fact about the model must agree 
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -70,6 +71,19 @@ class Conversation(_Fields):
     role_empty_sep: str = ""
     strip_reasoning_in_history: bool = False
 
+    @model_validator(mode="after")
+    def _markup_needs_roles(self) -> Self:
+        general = {
+            "name",
+            "system_message",
+            "stop_str",
+            "stop_token_ids",
+            "system_prefix_token_ids",
+        }
+        if (markup := self.model_fields_set - general) and "assistant" not in self.roles:
+            raise ValueError(f"sets {min(markup)}, which needs roles with a user and an assistant")
+        return self
+
 
 class ChatConfig(_Fields):
     quantization: Annotated[str, AfterValidator(lambda name: find_quantization(name).name)]
@@ -93,6 +107,13 @@ class ChatConfig(_Fields):
     source_name: str = ""
     base_model: str | None = None  # the model that a head was made for
     spec: ModelSpec
+
+    @field_validator(*SAMPLING_FIELDS, "prefill_chunk_size", "max_batch_size", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError(f"is {value} (should be a number)")
+        return value
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -126,7 +147,7 @@ class ChatConfig(_Fields):
             {"context_window_size": spec.get("context_size")} if isinstance(spec, dict) else {}
         )
         # -1 is MLC-LLM's word for "not set".
-        layers = (trained, sizes, fields)
+        layers = (trained, fields, sizes)
         given = {
             key: value for each in layers for key, value in each.items() if value not in (None, -1)
         }
@@ -209,6 +230,8 @@ def _fault(*, loc: tuple[int | str, ...], msg: str, input: Any, type: str, **_: 
     name = ".".join(map(str, loc))
     if type == "missing":
         return f"{name} is missing"
+    if type == "value_error":
+        return f"{name} {msg.removeprefix('Value error, ')}"
     if type == "assertion_error":
         return f"{name} contradicts itself"
     return f"{name} is {input!r} ({msg.removeprefix('Input ')})"

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from mlcspec import templates
 from mlcspec.artifact.config import Conversation
@@ -38,7 +38,7 @@ def with_stops(
 ) -> Conversation:
     """Adds the template's stops. A special token shows no text, so it has to stop by its id."""
     added = tokenizer.get_added_tokens_decoder().items()
-    special = {token.content: index for index, token in added if is_markup(token)}
+    special = {token.content: index for index, token in added if token.special}
     stops = dict.fromkeys([*conversation.stop_str, *template.stops])
     ids = {*conversation.stop_token_ids, *(special[text] for text in stops if text in special)}
     if template.name == templates.OWN:
@@ -54,8 +54,3 @@ def with_stops(
             "stop_token_ids": tuple(sorted(ids)),
         }
     )
-
-
-def is_markup(token: AddedToken) -> bool:
-    """Fine-tunes often add <|im_start|> and its like without marking them special."""
-    return bool(token.special or (token.content[:2], token.content[-2:]) == ("<|", "|>"))

@@ -42,6 +42,7 @@ def to_tokenizer_json(model: bytes, settings: Mapping[str, Any], origin: str) ->
             if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
         ]
     )
+    # A config without the flag is older than it, and its model was trained the legacy way.
     _set_spacing(tokenizer, proto.normalizer_spec, legacy=settings.get("legacy") is not False)
     if (bos := trainer.bos_piece) in ids:
         tokenizer.post_processor = TemplateProcessing(

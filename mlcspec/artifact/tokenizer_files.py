@@ -20,6 +20,7 @@ FILE_NAMES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass
@@ -73,35 +74,36 @@ class TokenizerFiles:
             raise self._damaged(TOKENIZER_NAME, error) from None
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        tokenizer.add_tokens(self._added_tokens(tokenizer))
+        try:
+            tokenizer.add_tokens(self._added_tokens(tokenizer))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise self._damaged("The list of added tokens", repr(error)) from None
         return tokenizer
 
     def _added_tokens(self, tokenizer: Tokenizer) -> list[AddedToken]:
         """Those of tokenizer.json and those that only the other files list, in order of id."""
-        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
         added = {
-            index: AddedToken(text, normalized=False)
-            for text, index in self._json("added_tokens.json").items()
+            index: {"content": text} for text, index in self._json("added_tokens.json").items()
         }
-        added |= tokenizer.get_added_tokens_decoder()
+        for index, token in tokenizer.get_added_tokens_decoder().items():
+            added[index] = {key: getattr(token, key) for key in ("content", *_FLAGS)}
         for index, entry in self.settings.get("added_tokens_decoder", {}).items():
-            options = {flag: bool(entry.get(flag)) for flag in flags}
-            added[int(index)] = AddedToken(entry["content"], **options)
+            added[int(index)] = entry
         extra = self.settings.get("additional_special_tokens", [])
-        for text in filter(None, [*self.named_tokens.values(), *map(_text, extra)]):
+        named = {*self.named_tokens.values(), *map(_text, extra)}
+        for text in filter(None, named):
             if (index := tokenizer.token_to_id(text)) is not None:
-                added.setdefault(index, AddedToken(text))
-            for token in added.values():
-                token.special = token.special or token.content == text
-        # A normalized special token would be recognised only after a space.
-        return [
-            AddedToken(
-                token.content,
-                **{flag: getattr(token, flag) for flag in flags}
-                | {"normalized": token.normalized and not token.special},
-            )
-            for _, token in sorted(added.items())
-        ]
+                added.setdefault(index, {"content": text})
+
+        tokens = []
+        for _, entry in sorted(added.items()):
+            text, flags = entry["content"], {flag: bool(entry.get(flag)) for flag in _FLAGS}
+            # Fine-tunes often add <|im_start|> and its like without marking them special.
+            if flags["special"] or text in named or (text[:2], text[-2:]) == ("<|", "|>"):
+                # A normalized one would be recognised only after a space.
+                flags |= {"special": True, "normalized": False}
+            tokens.append(AddedToken(text, **flags))
+        return tokens
 
     def _json(self, name: str) -> dict[str, Any]:
         try:

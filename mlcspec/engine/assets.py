@@ -48,8 +48,11 @@ def prepare(
     conv_template: str | None = None,
 ) -> Artifact:
     """`model` is a converted folder, a checkpoint, or a folder that MLC-LLM converted."""
+    # A mistake in these two should not wait for a conversion.
     if conv_template:
-        templates.named(conv_template)  # a misspelling should not wait for a conversion
+        templates.named(conv_template)
+    if model_lib:
+        Manifest.read(Path(model_lib).expanduser())
     source = Source.find(model)
     if _is_converted(source):
         config, folder = _open_config(source)
@@ -83,7 +86,13 @@ def compile_inputs(model: str | Path, quantization: str | None = None) -> tuple[
     source = Source.find(model)
     if _is_converted(source):
         config, _ = _open_config(source)
-        return config.spec, find_quantization(quantization or config.quantization).name
+        chosen = find_quantization(quantization or config.quantization).name
+        if chosen != config.quantization:
+            logger.warning(
+                f"{source.name} is {config.quantization}, so a {chosen} library will need weights "
+                f"converted with --quantization {chosen}."
+            )
+        return config.spec, chosen
     return loaders.describe(source).spec, _source_quantization(source, quantization)
 
 
@@ -157,8 +166,11 @@ def _cached_conversion(source: Source, quantization: str) -> Path:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Each file appears in one step, and the weights come last."""
-    return (folder / CONFIG_NAME).is_file() and (folder / WEIGHTS_NAME).is_file()
+    """Each file appears in one step, so it is enough that none is absent."""
+    if not (folder / CONFIG_NAME).is_file():
+        return False
+    names = (WEIGHTS_NAME, *ChatConfig.open(folder).tokenizer_files)
+    return all((folder / name).is_file() for name in names)
 
 
 def _cached_library(name: str, config: ChatConfig, device_kind: str) -> Path:

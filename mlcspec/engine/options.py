@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 from mlcspec.errors import MlcspecError
@@ -110,8 +109,7 @@ def _settings(
             logger.info(f"{key}={value} has no effect here: it is the only supported setting.")
         else:
             close = difflib.get_close_matches(str(key), keys, n=1, cutoff=0.7)
-            choices = [name for name in keys if name not in _ALIASES or len(keys) < len(_COUNTS)]
-            fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(choices)}."
+            fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(keys)}."
             raise MlcspecError(f"{key!r} is not an override of this command. {fix}")
 
 
@@ -154,18 +152,25 @@ def parse_additional_model(
     entry: str | os.PathLike[str] | Sequence[str | os.PathLike[str] | None],
 ) -> tuple[str, str | None]:
     """(model, library) from "PATH", "PATH,LIB", the older "PATH:LIB", or a pair."""
-    if not isinstance(entry, str | os.PathLike):
-        parts = [os.fspath(part) if part else "" for part in entry]
-    elif os.path.exists(Path(text := os.fspath(entry)).expanduser()):
-        parts = [text]  # a folder's name may hold either separator
+    if isinstance(entry, str):
+        parts: Sequence[str | os.PathLike[str] | None] = _split_model(entry)
     else:
-        parts = [
-            part.strip() for part in re.split("," if "," in text else ":(?!//)", text, maxsplit=1)
-        ]
+        parts = [entry] if isinstance(entry, os.PathLike) else entry
     if len(parts) not in (1, 2) or not parts[0]:
         raise MlcspecError(f"An additional model is PATH or PATH,LIB, not {entry!r}.")
-    model, library, *_ = (*parts, "")
-    return model, library or None
+    library = parts[1] if len(parts) == 2 else None
+    return os.fspath(parts[0]), os.fspath(library) if library else None
+
+
+def _split_model(text: str) -> list[str]:
+    """Split at the first comma, unless it belongs to the name of a folder that exists."""
+    cuts = [index for index, character in enumerate(text) if character == ","]
+    if older := re.fullmatch(r"(.+):[^:]+\.so", text):
+        cuts.append(older.end(1))
+    cuts.append(len(text))
+    existing = (cut for cut in reversed(cuts) if os.path.isdir(os.path.expanduser(text[:cut])))
+    cut = next(existing, cuts[0])
+    return [text[:cut].strip(), text[cut + 1 :].strip()]
 
 
 def parse_speculative_mode(name: str) -> SpeculativeMode:

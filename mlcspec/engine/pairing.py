@@ -49,7 +49,8 @@ def resolve_mode(
     if mode not in ("auto", fitting):
         raise MlcspecError(
             f"{draft.name} is {description}, which --speculative-mode {mode} cannot use. "
-            f"Pass --speculative-mode {fitting}, or leave the flag out."
+            f"Pass --speculative-mode {fitting}, or give a draft that converts with "
+            f"--model-type {'llama' if mode == 'small_draft' else mode}."
         )
     is_head = fitting != "small_draft"
     fault = size_mismatch(draft.config.spec, target.config.spec) if is_head else None

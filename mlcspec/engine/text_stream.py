@@ -24,19 +24,23 @@ class TextStream:
     ) -> None:
         """`continues_prompt`: the text will be appended to the prompt's, so its space matters."""
         self.stopped = False
-        self._text_bytes = tokenizer.text_bytes
+        self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = [_StopString(text) for text in stop_strings]
         self._held = ""
         self._strip_space = tokenizer.strips_first_space
         if continues_prompt:
-            self._strip_space &= not any(map(self._text_bytes, prompt_ids))
+            self._strip_space &= not any(map(tokenizer.text_bytes, prompt_ids))
             # A prompt of token ids may end inside a character.
-            self._utf8.decode(b"".join(map(self._text_bytes, prompt_ids[-_LONGEST_CHARACTER:])))
+            self._utf8.decode(b"".join(map(tokenizer.text_bytes, prompt_ids[-_LONGEST_CHARACTER:])))
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
-        piece = self._text_bytes(token)
+        piece = self._tokenizer.text_bytes(token)
+        if not piece and self._is_stop_token(token):
+            text = self.finish()
+            self.stopped = True
+            return text
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
         return self._release(self._utf8.decode(piece))
@@ -46,6 +50,11 @@ class TextStream:
         text = self._release(self._utf8.decode(b"", final=True)) + self._held
         self._held = ""
         return text
+
+    def _is_stop_token(self, token: int) -> bool:
+        """A special token shows no text, but may be named as a stop string."""
+        spelling = self._tokenizer.token_bytes(token).decode()
+        return any(stop.text == spelling for stop in self._stops)
 
     def _release(self, new: str) -> str:
         if self.stopped:

@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import decoders, normalizers
 
 from mlcspec.artifact.config import ChatConfig, Conversation
-from mlcspec.artifact.conversation import find_template, is_markup, with_stops
+from mlcspec.artifact.conversation import find_template, with_stops
 from mlcspec.artifact.tokenizer_files import TokenizerFiles
 from mlcspec.errors import MlcspecError, RequestError
 from mlcspec.loaders.source import Source
@@ -42,7 +42,7 @@ class Tokenizer:
         self._named_tokens = files.named_tokens
         self._rows = config.spec.vocab_size or backend.get_vocab_size()
         self._added = backend.get_added_tokens_decoder()
-        self._markup = {index for index, token in self._added.items() if is_markup(token)}
+        self._special = {index for index, token in self._added.items() if token.special}
         self._bytes: dict[int, bytes] = {}
         self.token_ids = np.unique([i for i in backend.get_vocab().values() if i < self._rows])
 
@@ -64,9 +64,9 @@ class Tokenizer:
         self._byte_level = decoder.decode(["a", "Ġ"]) == "a "
         self.strips_first_space: bool = decoder.decode(["▁a"]) == "a"
 
-        texts = [self._added[index].content for index in self._markup]
+        texts = [self._added[index].content for index in self._special]
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)
-        self._markup_start = re.compile("|".join(starts) or "(?!)")
+        self._special_start = re.compile("|".join(starts) or "(?!)")
         steps = [normalizers.Replace(_VEIL, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
@@ -100,7 +100,7 @@ class Tokenizer:
 
     def text_bytes(self, token: int) -> bytes:
         """What a token adds to the text: nothing, if it is special."""
-        return b"" if token in self._markup else self.token_bytes(token)
+        return b"" if token in self._special else self.token_bytes(token)
 
     def token_bytes(self, token: int) -> bytes:
         """How a token is spelled; empty for an id that has no token."""
@@ -116,11 +116,17 @@ class Tokenizer:
         from llguidance import LLTokenizer
 
         size = max(self._rows, max(self._backend.get_vocab().values()) + 1)
-        return LLTokenizer(self._backend.to_str(), size, list(self.stop_token_ids) or None)
+        try:
+            return LLTokenizer(self._backend.to_str(), size, list(self.stop_token_ids) or None)
+        except ValueError as error:
+            raise RequestError(
+                f"JSON output cannot be enforced with this model's tokenizer ({error}).",
+                "response_format",
+            ) from None
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""
-        if token in self._markup or (self._byte_level and token in self._added):
+        if token in self._special or (self._byte_level and token in self._added):
             return piece.encode()
         if self._byte_level:
             return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
@@ -151,7 +157,7 @@ class Tokenizer:
 
     def _veil(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._markup_start.sub(rf"\g<0>{_VEIL}", value)
+            return self._special_start.sub(rf"\g<0>{_VEIL}", value)
         if isinstance(value, Mapping):
             return {self._veil(key): self._veil(item) for key, item in value.items()}
         return [self._veil(item) for item in value] if isinstance(value, list | tuple) else value
