@@ -109,7 +109,7 @@ def _read_windows(config: Fields, family: Family, layers: int) -> tuple[int, ...
 
 def take_norm(tensors: Tensors, name: str, size: int, block: Decoder) -> Tensor:
     weight = tensors.take(name, size)
-    return Tensor((1 + weight.floats(),)) if block.out_norms and weight.parts else weight
+    return Tensor((1 + weight.floats(),), name) if block.out_norms and weight.parts else weight
 
 
 def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> dict[str, Tensor]:
@@ -145,5 +145,6 @@ def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> di
         linear, suffix = part.removesuffix("_bias"), "weight" if columns else "bias"
         pieces = joined.get(linear) or {single[linear]: rows}
         taken = [tensors.take(f"{prefix}{at}.{suffix}", n, *columns) for at, n in pieces.items()]
-        layer[name] = Tensor(tuple(part for piece in taken for part in piece.parts))
+        parts = tuple(array for piece in taken for array in piece.parts)
+        layer[name] = Tensor(parts, " or ".join(piece.label for piece in taken))
     return layer

@@ -1,5 +1,6 @@
 """EAGLE heads of both generations. What the tensors can tell is taken from the tensors."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -186,7 +187,7 @@ def _finish(
 ) -> Checkpoint:
     verifier = config.section("speculators_config").section("verifier")
     base_model = config.text("base_model_name_or_path") or verifier.text("name_or_path")
-    tensors.ignore(embedding, r"lm_head\.weight")  # frozen copies of the target's
+    tensors.ignore(re.escape(embedding), r"lm_head\.weight")  # frozen copies of the target's
     tensors.check()
     copy = None if "embedding" in taken else tensors.arrays.get(embedding)
     return Checkpoint(spec, tuple(config.notes), base_model, taken, copy)

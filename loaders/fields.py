@@ -102,7 +102,9 @@ class Fields:
 
     def check(self) -> None:
         if self.problems:
-            raise MlcspecError(f"Cannot use {self.origin}: {'; '.join(self.problems)}.")
+            raise MlcspecError(
+                f"Cannot use {self.origin}: {'; '.join(dict.fromkeys(self.problems))}."
+            )
 
     def _value(self, key: str, default: Any) -> Any:
         if not self.has(key) and default is None:

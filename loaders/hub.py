@@ -55,7 +55,8 @@ def _explaining_failure(repo: str) -> Iterator[None]:
     except Exception as error:  # the transport's errors, whose classes vary with the hub's version
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise MlcspecError(
-                f"Cannot store {repo} in the hub cache: {error}. Make room, or move it with HF_HOME."
+                f"Cannot store {repo} in the hub cache: {error.strerror}. "
+                "Make room there, or move the cache with HF_HOME."
             ) from error
         raise MlcspecError(
             f"{repo} is not a folder here, and the Hugging Face hub cannot be reached to fetch it "

@@ -3,11 +3,13 @@
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders import eagle, llama, medusa, mlc
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
+from mlcspec.loaders.decoder import FAMILIES
 from mlcspec.loaders.detect import MODEL_TYPES, choose_kind, kinds_in
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.source import SUPPORTED_WEIGHTS, Source
-from mlcspec.loaders.weight_files import WeightFiles, find_weights, refuse_gguf
+from mlcspec.loaders.weight_files import MEDUSA_FILES, WeightFiles, find_weights, refuse_gguf
 
+_HEAD_TYPES = ("eagle", "eagle3", "medusa")
 _LOADERS = {
     "llama": llama.load,
     "eagle": eagle.load,
@@ -19,7 +21,7 @@ _LOADERS = {
 def load(source: Source, model_type: str = "auto") -> Checkpoint:
     """Validates everything but the values, which stay mapped and unread."""
     config = _read_config(source, model_type)
-    if _is_whole_model_without_weights(source, config, model_type):
+    if _is_whole_model(source, config, model_type):
         llama.read_spec(config)  # a bad config should not cost a download
     files = WeightFiles(source, prefer_medusa=model_type == "medusa")
     names = files.names()
@@ -30,7 +32,8 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
         )
     found = kinds_in(names)
     kind = choose_kind(found, model_type, source.name)
-    if len(found) > 1 and model_type == "auto":
+    has_heads = "medusa" in found or not source.names().isdisjoint(MEDUSA_FILES)
+    if kind == "llama" and has_heads and model_type == "auto":
         config.notes.append(
             f"{source.name} holds both a model and its Medusa heads, so it converts twice. This is "
             "the model (--model-type llama); for the heads, use --model-type medusa and another -o."
@@ -41,7 +44,7 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
 def describe(source: Source, model_type: str = "auto") -> Description:
     """Fetches no weights of a whole model. A head is known only by its tensors."""
     config = _read_config(source, model_type)
-    if _is_whole_model_without_weights(source, config, model_type):
+    if _is_whole_model(source, config, model_type):
         return Description(llama.read_spec(config))
     return load(source, model_type)
 
@@ -68,18 +71,30 @@ def _read_config(source: Source, model_type: str) -> Fields:
         raise MlcspecError(
             f"{source.name} is quantized with {name}, which is not supported. {SUPPORTED_WEIGHTS}"
         )
+    _check_family(config, model_type)
     return config
 
 
-def _is_whole_model_without_weights(source: Source, config: Fields, model_type: str) -> bool:
-    head_types = ("eagle", "eagle3", "medusa")
-    if model_type in head_types or config.text("model_type") in (None, *head_types):
+def _is_whole_model(source: Source, config: Fields, model_type: str) -> bool:
+    """Whether that much is plain without downloading weights."""
+    family, layers = config.text("model_type"), config.values.get("num_hidden_layers")
+    if model_type in _HEAD_TYPES or family is None or family in _HEAD_TYPES or layers == 1:
         return False
     entry = find_weights(source)
-    if config.values.get("num_hidden_layers") == 1 or (entry or "").startswith("medusa"):
-        return False
-    return (
-        entry is None
-        or not source.at_hand(entry)
-        or (source.revision is not None and entry.endswith(".json"))
-    )
+    if entry is None or mlc.is_mlc_folder(source):
+        return True
+    if not source.at_hand(entry):
+        return entry not in MEDUSA_FILES and not (family in FAMILIES and layers in (None, 2))
+    try:
+        return "llama" in kinds_in(WeightFiles(source).names())
+    except MlcspecError:  # a clone without Git LFS still has a config and a tokenizer to give
+        return True
+
+
+def _check_family(config: Fields, model_type: str) -> None:
+    """The type llama stands for any whole model; another family's name has to be the config's."""
+    family = config.text("model_type")
+    if model_type in FAMILIES and model_type not in ("llama", family) and family:
+        raise MlcspecError(
+            f"{config.origin} describes a {family} model, not {model_type}. Leave --model-type out."
+        )

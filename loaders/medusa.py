@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import product
 
-from mlcspec.loaders.checkpoint import Checkpoint, Tensors, token_map
+from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors, token_map
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.spec import Medusa, ModelSpec
 
@@ -28,63 +28,61 @@ _VLLM = _Layout("blocks.{}.layers.{}", "lm_heads.{}.weight", "num_heads", "num_h
 def load(config: Fields, tensors: Tensors) -> Checkpoint:
     first = next(filter(None, map(BLOCK_NAME.fullmatch, tensors.arrays)))
     prefix, layout = first["prefix"], _VLLM if first["vllm"] else _ORIGINAL
-    block, projection = prefix + layout.block, prefix + layout.output
-    config.measured("hidden_size", tensors.matrix_shape(first[0])[0])
+    block = prefix + layout.block
+    config.measured("hidden_size", tensors.matrix_shape(f"{block.format(0, 0)}.weight")[0])
     hidden = config.size("hidden_size")
     heads = config.measured(layout.heads_key, tensors.count(block.format("{}", 0)))
     layers = config.measured(layout.layers_key, tensors.count(block.format(0, "{}")))
-    has_backbone = "model.embed_tokens.weight" in tensors
+    bias = f"{block.format(0, 0)}.bias" in tensors
 
-    outputs = {f"heads.{k}.output": projection.format(k, layers) for k in range(heads)}
-    shared = [name for name in (f"{prefix}lm_head.weight", *outputs.values()) if name in tensors]
-    output: Literal["per_head", "shared", "target"] = "per_head"
-    if not shared:
-        output, outputs = "target", {}
-    elif config.flag("original_lm_head") or shared == [f"{prefix}lm_head.weight"]:
-        output, outputs = "shared", {"output": shared[0]}
-        tensors.ignore(*map(re.escape, shared))
-    if not heads or not layers:
-        tensors.matrix_shape(f"{block.format(0, 0)}.weight")
-
+    own = {f"heads.{k}.output": prefix + layout.output.format(k, layers) for k in range(heads)}
+    shared = f"{prefix}lm_head.weight"
+    present = [name for name in (shared, *own.values()) if name in tensors]
+    if not present:
+        medusa, outputs = Medusa(heads, layers, bias, "target"), {}
+    elif config.flag("original_lm_head") or present == [shared]:
+        medusa, outputs = Medusa(heads, layers, bias, "shared"), {"output": present[0]}
+        tensors.ignore(*map(re.escape, present))
+    else:
+        medusa, outputs = Medusa(heads, layers, bias, "per_head"), own
+    taken, draft_vocab = _take_outputs(config, tensors, outputs, f"{prefix}token_map")
     vocab = config.size("vocab_size") if config.has("vocab_size") else None
-    rows = tensors.matrix_shape(next(iter(outputs.values())))[0] if outputs else 0
-    taken = {name: tensors.take(published, rows, hidden) for name, published in outputs.items()}
-    draft_vocab = None
-    if outputs and f"{prefix}token_map" in tensors:
-        ids = tensors.take_ids(f"{prefix}token_map")
-        vocab = vocab or config.size("vocab_size")
-        config.check()
-        draft_vocab = min(rows, len(ids)) or rows
-        mapping = token_map(
-            ids,
-            draft_vocab,
-            min(vocab, rows) if rows > draft_vocab else vocab,
-            f"In {tensors.origin}, token_map",
-        )
-        if rows > draft_vocab:  # the projections were saved whole
-            taken = {name: replace(tensor, selection=ids) for name, tensor in taken.items()}
-        taken["token_map"] = mapping
-    elif outputs:
-        if rows == config.values.get("truncated_vocab_size") and rows < (vocab or 0):
-            config.reject("truncated_vocab_size", "needs a token_map tensor, and there is none")
-        config.measured("vocab_size", rows)
-        vocab = config.size("vocab_size")
     config.check()
 
-    bias = f"{block.format(0, 0)}.bias" in tensors
-    for head in range(heads):
-        for layer in range(layers):
-            name, published = f"heads.{head}.{layer}", block.format(head, layer)
-            taken[name] = tensors.take(f"{published}.weight", hidden, hidden)
-            if bias:
-                taken[f"{name}_bias"] = tensors.take(f"{published}.bias", hidden)
-    if has_backbone:
+    for head, layer in product(range(heads), range(layers)):
+        name, published = f"heads.{head}.{layer}", block.format(head, layer)
+        taken[name] = tensors.take(f"{published}.weight", hidden, hidden)
+        if bias:
+            taken[f"{name}_bias"] = tensors.take(f"{published}.bias", hidden)
+    base_model = config.text("base_model_name_or_path")
+    if (embedding := tensors.arrays.get("model.embed_tokens.weight")) is not None:
+        base_model = tensors.origin  # the backbone was tuned along with its heads
         tensors.ignore(r"model\..*", r"lm_head\.weight")
     tensors.check()
-
-    medusa = Medusa(heads, layers, bias, output)
     spec = ModelSpec("medusa", hidden, vocab, medusa=medusa, draft_vocab_size=draft_vocab)
-    # Heads saved with their backbone were trained with that one, whatever it was tuned from.
-    base_model = tensors.origin if has_backbone else config.text("base_model_name_or_path")
-    embedding = tensors.arrays.get("model.embed_tokens.weight")
     return Checkpoint(spec, tuple(config.notes), base_model, taken, embedding)
+
+
+def _take_outputs(
+    config: Fields, tensors: Tensors, outputs: dict[str, str], map_name: str
+) -> tuple[dict[str, Tensor], int | None]:
+    """The output matrices, and how many tokens they score if that is not all."""
+    if not outputs:
+        return {}, None
+    rows, hidden = tensors.matrix_shape(next(iter(outputs.values())))[0], config.size("hidden_size")
+    taken = {name: tensors.take(published, rows, hidden) for name, published in outputs.items()}
+    if map_name not in tensors:
+        if rows == config.values.get("truncated_vocab_size") != config.values.get("vocab_size"):
+            config.reject("truncated_vocab_size", "needs a token_map tensor, and there is none")
+        config.measured("vocab_size", rows)
+        return taken, None
+
+    ids = tensors.take_ids(map_name)
+    if rows > len(ids) > 0:  # the matrices were saved whole
+        config.measured("vocab_size", rows)
+        taken = {name: replace(tensor, selection=ids) for name, tensor in taken.items()}
+        rows = len(ids)
+    vocab = config.size("vocab_size")
+    config.check()
+    taken["token_map"] = token_map(ids, rows, vocab, f"In {tensors.origin}, token_map")
+    return taken, rows

@@ -1,4 +1,4 @@
-"""Safetensors files, mapped. The library checks a file, but would copy each tensor that it reads."""
+"""Safetensors files, mapped. The library checks a file, but would copy the tensors."""
 
 import json
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from mlcspec.errors import MlcspecError
 CONFIG_NAMES = ("config.json", "mlc-chat-config.json")
 SUPPORTED_WEIGHTS = "Use the model's original float weights, in safetensors or PyTorch files."
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", ".txt")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -30,23 +32,23 @@ class Source:
         text = str(name)
         if prefix := re.match(r"(?i)hf:/+|https?:/+huggingface\.co/", text):
             return cls._on_hub(text[prefix.end() :].rstrip("/"))
-        path = Path(text).expanduser()
-        if path.is_dir():
+        path = Path(os.path.expanduser(text))
+        if os.path.isdir(path):  # unlike Path.is_dir, false for a name that cannot be looked up
             return cls(str(path), path.absolute())
         if path.suffix == ".gguf":
             raise MlcspecError(
                 f"{path} is a GGUF file, which is not supported. {SUPPORTED_WEIGHTS}"
             )
-        if path.is_file():
+        if os.path.isfile(path):
             if path.name not in CONFIG_NAMES:
                 raise MlcspecError(f"{path} is a file. Give the model's folder, {path.parent}.")
             return cls(str(path.parent), path.parent.absolute())
+        advice = "Give a model's folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
         if _HUB_ID.fullmatch(text.rstrip("/")) and path.name not in CONFIG_NAMES:
-            return cls._on_hub(text.rstrip("/"))
-        raise MlcspecError(
-            f"{path} does not exist. Give a model's folder, or a hub id such as "
-            "HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
+            if not os.path.isdir(path.parent):
+                return cls._on_hub(text.rstrip("/"))
+            advice = f"Check the spelling; if it is a hub id, write HF://{path}."
+        raise MlcspecError(f"{path} does not exist. {advice}")
 
     @classmethod
     def _on_hub(cls, repo: str) -> "Source":
@@ -59,6 +61,12 @@ class Source:
                 return cls(repo, config.parent, revision=config.parent.name)
             raise
         return cls(repo, None, revision, files)
+
+    @property
+    def advice_if_incomplete(self) -> str:
+        if self.folder and self.revision:
+            return "The hub cannot be reached and the cached copy is incomplete: check the network."
+        return "Download the model again."
 
     def names(self) -> frozenset[str]:
         """The files that it has, fetched or not."""
@@ -106,7 +114,7 @@ class Source:
         state: list[object] = [self.name, self.revision]
         if self.folder and not self.revision:
             state = [self.folder.resolve()]
-            for name in sorted(self.names()):
+            for name in sorted(name for name in self.names() if name.endswith(_MODEL_SUFFIXES)):
                 stat = (self.folder / name).stat()
                 state.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         return hashlib.sha256(ascii(state).encode()).hexdigest()[:16]

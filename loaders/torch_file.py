@@ -35,6 +35,16 @@ _TENSOR = "torch._utils._rebuild_tensor_v2"
 _PARAMETER = "torch._utils._rebuild_parameter"
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_OPERAND_COUNTS = {
+    **dict.fromkeys(("TUPLE1", "APPEND", "BINPERSID", "BUILD"), 1),
+    **dict.fromkeys(("TUPLE2", "SETITEM", "STACK_GLOBAL", "REDUCE"), 2),
+    "TUPLE3": 3,
+}
+# What an instruction raises on operands of the wrong kind, and zipfile on a broken archive.
+_MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, OverflowError),
+    *(zipfile.BadZipFile, struct.error, NotImplementedError, OSError),
+)
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 
 
@@ -47,17 +57,7 @@ def read_torch_file(path: Path) -> dict[str, NDArray[Any]]:
     try:
         with zipfile.ZipFile(path) as archive:
             state = _Reader(path, archive).run()
-    except (
-        zipfile.BadZipFile,
-        struct.error,
-        ValueError,
-        LookupError,
-        TypeError,
-        OverflowError,
-        AttributeError,
-        NotImplementedError,
-        OSError,
-    ) as error:
+    except _MALFORMED as error:
         with path.open("rb") as file:
             if _LEGACY_MAGIC in file.read(32):
                 raise MlcspecError(
@@ -140,7 +140,7 @@ class _Reader:
         self, _tag: str, kind: _Global, key: str, _device: str, count: int
     ) -> NDArray[Any]:
         _require(type(key) is str and type(count) is int, "a storage is malformed")
-        values = self._entry(f"data/{key}").view(_STORAGES[kind.name])
+        values: NDArray[Any] = self._entry(f"data/{key}").view(_STORAGES[kind.name])
         _require(len(values) == count, f"storage {key} has the wrong length")
         return values
 
@@ -165,13 +165,6 @@ class _Reader:
         )
 
 
-_OPERAND_COUNTS = {
-    **dict.fromkeys(("TUPLE1", "APPEND", "BINPERSID", "BUILD"), 1),
-    **dict.fromkeys(("TUPLE2", "SETITEM", "STACK_GLOBAL", "REDUCE"), 2),
-    "TUPLE3": 3,
-}
-
-
 def _call(function: _Global, arguments: tuple[Any, ...]) -> Any:
     if function.name == _DICT and arguments == ():
         return {}
@@ -180,8 +173,9 @@ def _call(function: _Global, arguments: tuple[Any, ...]) -> Any:
     _require(function.name == _TENSOR, f"{function.name} is called")
     storage, offset, shape, strides = arguments[:4]
     _require(all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)), "a bad shape")
-    _require(math.prod(shape) <= storage.size, "a tensor is larger than its storage")
-    # Unlike as_strided, this constructor checks that the view stays inside its buffer.
+    last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    fits = math.prod(shape) <= storage.size and (0 in shape or last < storage.size)
+    _require(fits, "a tensor reaches outside its storage")
     size = storage.itemsize
     strides = [stride * size for stride in strides]
     return np.ndarray(shape, storage.dtype, storage.view(np.uint8), offset * size, strides)

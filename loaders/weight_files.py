@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from typing import NoReturn
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders import mlc
@@ -44,7 +45,7 @@ class WeightFiles:
         if missing := sorted(set(files) - self.source.names()):
             raise MlcspecError(
                 f"{self.source.name} lacks {listed(missing)}, which {self.entry} lists. "
-                "Download the model again."
+                f"{self.source.advice_if_incomplete}"
             )
         arrays: dict[str, Array] = {}
         for name in files:
@@ -70,16 +71,16 @@ class WeightFiles:
             )
         return shards
 
-    def _refuse(self) -> str:
+    def _refuse(self) -> NoReturn:
         refuse_gguf(self.source)
         shards = sorted(name for name in self.source.names() if "-of-0" in name)
-        raise MlcspecError(
-            f"{self.source.name} has shards such as {shards[0]} but not their index.json. "
-            "Download the model again."
+        fault = (
+            f"has shards such as {shards[0]} but not their index.json"
             if shards
-            else f"{self.source.name} has no weights: expected model.safetensors or "
-            "pytorch_model.bin (whole or sharded), or medusa_lm_head.pt. Download the model again."
+            else "has no weights: expected model.safetensors or pytorch_model.bin (whole or "
+            "sharded), or medusa_lm_head.pt"
         )
+        raise MlcspecError(f"{self.source.name} {fault}. {self.source.advice_if_incomplete}")
 
 
 def refuse_gguf(source: Source) -> None:

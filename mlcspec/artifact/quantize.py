@@ -8,9 +8,9 @@ from mlcspec.errors import MlcspecError
 
 Floats = NDArray[np.float32]
 
-# Where a 4-bit group's extreme value may land, in steps from zero. Beyond 8 it is clipped, which
-# buys finer steps for the other 31.
-_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
+# Where a 4-bit group's extreme value may land, in steps from zero. Clipping it (beyond 8) lowers
+# the squared error further, yet moves a real model's predictions more: outliers matter most.
+_REACHES = (7.0, 7.5, 8.0)
 _GROUPS_AT_ONCE = 4096  # keeps the working arrays in a core's cache
 _SMALLEST_SCALE = np.float32(2.0**-24)
 
