@@ -1,15 +1,15 @@
-"""Import this before TVM.
+"""TVM imports torch wherever it is installed, which costs seconds and hundreds of megabytes."""
 
-tvm_ffi imports torch wherever it is installed, which costs seconds and hundreds of megabytes.
-"""
-
+import importlib
 import sys
 
-_hide_torch = "torch" not in sys.modules
-if _hide_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # importing it raises ImportError
-try:
-    import tvm_ffi  # noqa: F401
-finally:
-    if _hide_torch:
-        del sys.modules["torch"]
+
+def import_without_torch(name: str) -> None:
+    hide = "torch" not in sys.modules
+    if hide:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # importing it raises ImportError
+    try:
+        importlib.import_module(name)
+    finally:
+        if hide:
+            del sys.modules["torch"]

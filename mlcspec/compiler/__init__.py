@@ -1,3 +1,5 @@
 """Relax graphs and TIR kernels, built into one library."""
 
-import mlcspec.ffi  # noqa: F401
+from mlcspec.ffi import import_without_torch
+
+import_without_torch("tvm")

@@ -20,6 +20,7 @@ class Backend:
     arch: tuple[str, ...] = ()
     cpu_features: tuple[str, ...] = ()
     native_sources: tuple[Path, ...] = ()  # C++ files that are linked into the library
+    tir_pipeline: str = "default"
     finish: Callable[[Any], None] = lambda executable: None  # runs before it is exported
 
 

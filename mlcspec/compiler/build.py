@@ -64,12 +64,16 @@ def lower(module: Any, backend: Backend) -> Any:
             passes.AttachGlobalSymbol(),
         ]
     )
-    return relax.build(module, backend.target, relax_pipeline=pipeline)
+    return relax.build(
+        module, backend.target, relax_pipeline=pipeline, tir_pipeline=backend.tir_pipeline
+    )
 
 
 def export(executable: Any, backend: Backend, library: Path) -> None:
     backend.finish(executable)
-    compiler = "c++" if backend.machine == platform.machine() else f"{backend.machine}-linux-gnu-g++"
+    compiler = (
+        "c++" if backend.machine == platform.machine() else f"{backend.machine}-linux-gnu-g++"
+    )
     sources = [str(path) for path in backend.native_sources]
     executable.export_library(library, fcompile=partial(link, compiler=compiler), addons=sources)
 

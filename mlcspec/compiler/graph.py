@@ -109,7 +109,9 @@ class Graph:
             for head, state in enumerate(states):
                 for layer in range(self.spec.medusa.layers):
                     name = f"heads.{head}.{layer}"
-                    y = self.ops.linear(state, self._matrix(name), bias=self._vector(f"{name}_bias"))
+                    y = self.ops.linear(
+                        state, self._matrix(name), bias=self._vector(f"{name}_bias")
+                    )
                     states[head] = state = self.ops.pointwise(formulas.add_silu, state, y)
             self._return(relax.Tuple(states))
 
@@ -182,7 +184,9 @@ class Graph:
         if cached:
             block = self.spec.decoder
             assert block
-            cache = _tensor((block.kv_heads * 2, size("cached"), padded(block.head_dim) // 2), "int32")
+            cache = _tensor(
+                (block.kv_heads * 2, size("cached"), padded(block.head_dim) // 2), "int32"
+            )
             self._caches = relax.Var("caches", relax.TupleType([cache] * block.layers))
             state.append(self._caches)
         if weighted:

@@ -1,3 +1,5 @@
 """Devices, and compiled models running on them."""
 
-import mlcspec.ffi  # noqa: F401
+from mlcspec.ffi import import_without_torch
+
+import_without_torch("tvm_ffi")

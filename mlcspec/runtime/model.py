@@ -72,8 +72,11 @@ class Model:
     def allocate(self, slots: int, taps: Sequence[int] = ()) -> None:
         """Make the KV cache and, for a draft head to read, a store of the tapped layers' states."""
         allocate = self.device.allocate
-        self.caches = tvm_ffi.Array([allocate(shape, "int32") for shape in self.cache_shapes(slots)])
-        self.features = allocate((slots, len(taps) * padded(self.spec.hidden_size)), "float32")
+        self.caches = tvm_ffi.Array(
+            [allocate(shape, "int32") for shape in self.cache_shapes(slots)]
+        )
+        shape = (slots, len(taps) * padded(self.spec.hidden_size)) if taps else (1, TILE)
+        self.features = allocate(shape, "float32")
         self._taps = self.indices(taps)
 
     def indices(self, values: Sequence[int] | NDArray[np.integer[Any]]) -> Tensor:
@@ -116,7 +119,9 @@ class Model:
     ) -> Logits:
         own_matrix = self.spec.medusa and self.spec.medusa.output == "per_head"
         project = self.function(f"project_{head}" if own_matrix else "project")
-        return Logits(self, project(hidden, self.indices(picks), columns.panels, self._weights), columns)
+        return Logits(
+            self, project(hidden, self.indices(picks), columns.panels, self._weights), columns
+        )
 
     def _batch(self, rows: Rows) -> list[Tensor]:
         assert 0 < len(rows) <= self.max_rows

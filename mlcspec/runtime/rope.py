@@ -29,7 +29,9 @@ def _frequencies(rope: Rope, dim: int) -> NDArray[np.float64]:
         kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
     elif rope.scaling == "yarn":
         low, high = (
-            dim * math.log(rope.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.theta))
+            dim
+            * math.log(rope.original_context / (2 * math.pi * turns))
+            / (2 * math.log(rope.theta))
             for turns in (rope.beta_fast, rope.beta_slow)
         )
         if rope.truncate:

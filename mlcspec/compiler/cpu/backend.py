@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+from tvm.tirx import compilation_pipeline
 
 from mlcspec.artifact.layout import TILE, Quantization
 from mlcspec.artifact.library import CPU_FEATURES, host_cpu_path
@@ -25,16 +26,29 @@ TARGETS: dict[tuple[str, str], dict[str, Any]] = {
 }
 
 
+def _as_written() -> tuple[Any, Any, Any]:
+    """The kernels need no scheduling, and TVM's simplifiers take ten times as long as this."""
+    _, *finalizers = tvm.tirx.get_tir_pipeline("default")
+    passes = tvm.tirx.transform
+    lowering = [passes.FlattenBuffer(), passes.SplitHostDevice(), passes.MakePackedAPI()]
+    return tvm.transform.Sequential(lowering), *finalizers
+
+
+compilation_pipeline.register_tir_pipeline("as_written", _as_written)
+
+
 def cpu_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
     name = ",".join(arch) or host_cpu_path()
     if name not in (*ISAS, "aarch64"):
-        raise MlcspecError(f"For the CPU, --arch is one of {', '.join(ISAS)} or aarch64, not {name}.")
+        raise MlcspecError(
+            f"For the CPU, --arch is one of {', '.join(ISAS)} or aarch64, not {name}."
+        )
     machine = {"aarch64": "aarch64", "portable": platform.machine()}.get(name, "x86_64")
     path = "portable" if name == "aarch64" else name
     target = tvm.target.Target(TARGETS.get((machine, path), {"kind": "llvm"}))
     pool = Path(__file__).with_name("pool.cc")
     ops = CpuOps(quantization, ISAS[path], target)
-    return Backend(ops, target, machine, (path,), CPU_FEATURES[path], native_sources=(pool,))
+    return Backend(ops, target, machine, (path,), CPU_FEATURES[path], (pool,), "as_written")
 
 
 class CpuOps(Ops):

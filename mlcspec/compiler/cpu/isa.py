@@ -39,7 +39,9 @@ def _dot_avx2(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits
     def dot_of_nibbles(nibbles: Sequence[Expr], factor: int) -> Expr:
         # 16 products of at most 15 * 127 fit in int16; whole bytes would saturate.
         pairs = [
-            llvm("int16x16", "x86.avx2.pmadd.ub.sw", _as("uint8", 4, w), _as("int8", 4, splat(x, 8)))
+            llvm(
+                "int16x16", "x86.avx2.pmadd.ub.sw", _as("uint8", 4, w), _as("int8", 4, splat(x, 8))
+            )
             for w, x in zip(nibbles, inputs, strict=True)
         ]
         total = let(reduce(add, pairs))

@@ -69,7 +69,9 @@ class Product:
             argument("tiles", (self.panels, self.groups, self.weights.tile_words), "int32"),
         )
 
-    def sweep(self, records: Buffer, tiles: Buffer, panel: Expr, first: Expr, count: Expr) -> Buffer:
+    def sweep(
+        self, records: Buffer, tiles: Buffer, panel: Expr, first: Expr, count: Expr
+    ) -> Buffer:
         """One panel's outputs for `count` rows, as [count * 32].
 
         Some weights are unpacked into registers and every row is run past them, with the sums in
@@ -102,7 +104,9 @@ class Product:
         lanes, bits = self.isa.lanes, self.weights.bits
         held = []
         for channel in channels:
-            codes = [let(load(tiles, [panel, group, j * TILE + channel], lanes)) for j in range(bits)]
+            codes = [
+                let(load(tiles, [panel, group, j * TILE + channel], lanes)) for j in range(bits)
+            ]
             if bits == 4:
                 mask, four = splat(0x0F0F0F0F, lanes), splat(4, lanes)
                 codes = [let(half & mask) for word in codes for half in (word, word >> four)]
@@ -136,7 +140,9 @@ class Product:
                 for c in channels
             ]
             with loop(count) as row:
-                xs = [let(bits_as(load(records, [group, first + row, j]), "float32")) for j in inputs]
+                xs = [
+                    let(bits_as(load(records, [group, first + row, j]), "float32")) for j in inputs
+                ]
                 for channel, weights in zip(channels, held, strict=True):
                     # Summing apart from `sums` lets one step start before the last has ended.
                     total = weights[0] * splat(xs[0], lanes)

@@ -44,7 +44,10 @@ def _copy(source: Buffer, row: Expr, to: Buffer, to_row: Expr, column: Expr, wid
 
 def take(width: int) -> None:
     rows = size("rows")
-    source, picks = argument("source", (size("sources"), width)), argument("picks", (rows,), "int32")
+    source, picks = (
+        argument("source", (size("sources"), width)),
+        argument("picks", (rows,), "int32"),
+    )
     y = argument("y", (rows, width))
     with loop(rows) as row:
         _copy(source, load(picks, [row]), y, row, 0, width)

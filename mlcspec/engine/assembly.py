@@ -1,0 +1,108 @@
+"""Load a target and its draft on a device, and put the loop together."""
+
+import time
+
+from mlcspec.engine.assets import Artifact
+from mlcspec.engine.budget import Budget
+from mlcspec.engine.costs import KNOTS, CostCurve
+from mlcspec.engine.drafters.base import Drafter, ModelDrafter
+from mlcspec.engine.drafters.eagle import EagleHead
+from mlcspec.engine.drafters.lookup import Lookup
+from mlcspec.engine.drafters.medusa import MedusaHeads
+from mlcspec.engine.drafters.shortlist import Shortlist
+from mlcspec.engine.drafters.small import SmallDraft
+from mlcspec.engine.limits import Limits
+from mlcspec.engine.loop import Loop
+from mlcspec.engine.options import Overrides
+from mlcspec.engine.policy import FixedShape, Policy
+from mlcspec.engine.scheduler import Scheduler
+from mlcspec.engine.slots import Slots
+from mlcspec.engine.vocabulary import Vocabulary
+from mlcspec.loaders.spec import ModelSpec
+from mlcspec.runtime.device import Device
+from mlcspec.runtime.model import Columns, Model
+from mlcspec.runtime.rows import Rows
+
+DRAFTERS: dict[str, type[ModelDrafter]] = {
+    "llama": SmallDraft,
+    "eagle": EagleHead,
+    "eagle3": EagleHead,
+    "medusa": MedusaHeads,
+}
+MEASURING_SECONDS = 1.0
+
+
+def tapped_layers(target: ModelSpec, draft: ModelSpec | None) -> tuple[int, ...]:
+    """The layers whose inputs a head reads. One past the last is the final norm's output."""
+    assert target.decoder
+    layers = target.decoder.layers
+    if draft is None or draft.kind == "llama":
+        return ()
+    if draft.eagle and draft.kind == "eagle3":
+        return draft.eagle.feature_layers or (2, layers // 2, layers - 3)
+    return (layers,)
+
+
+def assemble(
+    device: Device,
+    target: Artifact,
+    draft: Artifact | None,
+    *,
+    lookup: bool,
+    vocabulary: Vocabulary,
+    limits: Limits,
+    overrides: Overrides,
+    cache_prefixes: bool,
+) -> Loop:
+    """Call on the thread that will run the loop."""
+    model = Model(device, target.library, target.weights.tensors)
+    device.enter_thread(overrides.threads)
+    model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec if draft else None))
+    columns = model.columns(model.column_ids(vocabulary.has_token))
+    slots, max_rows = Slots(limits.slots, cache_prefixes), model.max_rows
+    length, width, nodes = (
+        overrides.spec_draft_length,
+        overrides.spec_tree_width,
+        overrides.spec_tree_nodes,
+    )
+
+    drafters: list[Drafter] = [Lookup()] if lookup else []
+    if draft:
+        guesser = Model(device, draft.library, draft.weights.tensors)
+        guesser.allocate(limits.slots)
+        output = guesser if guesser.has_output else model
+        shortlist = Shortlist(output, vocabulary.has_token, cut=not length)
+        drafters.append(DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist))
+        max_rows = min(max_rows, guesser.max_rows)
+
+    policy: Policy
+    if length or not drafters:
+        length, width = length or 0, width or 1
+        policy = FixedShape(length, width, nodes or 1 + length * width)
+    else:
+        curve = CostCurve(_measure(model, columns, min(limits.slots, max_rows)), scale_rate=0.25)
+        depths = 3 if draft and draft.config.spec.kind != "llama" else 1
+        policy = Budget(curve, time.perf_counter, depths=depths, width=width, nodes=nodes)
+    scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
+    return Loop(model, columns, scheduler, drafters, policy)
+
+
+def _measure(model: Model, columns: Columns, most_rows: int) -> dict[int, float]:
+    """Seconds for a pass, by its rows: the best of a few sweeps, since noise only adds."""
+
+    def seconds(count: int) -> float:
+        start, rows = time.perf_counter(), Rows()
+        place = rows.share(range(count))
+        for position in range(count):
+            rows.add(0, place, position + 1)
+        model.project(model.forward(rows), range(count), columns).rank([(0.0, 0, 0)] * count, 1)
+        return time.perf_counter() - start
+
+    seconds(1)  # the first pass pages the weights in, or builds kernels
+    deadline = time.perf_counter() + MEASURING_SECONDS
+    best: dict[int, float] = {}
+    for count in [knot for knot in KNOTS if knot <= min(most_rows, 16)] * 3:
+        if len(best) >= 3 and time.perf_counter() > deadline:
+            break
+        best[count] = min(seconds(count), best.get(count, float("inf")))
+    return best

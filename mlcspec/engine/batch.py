@@ -1,0 +1,27 @@
+"""Requests and tree nodes as the rows of one batch."""
+
+from mlcspec.engine.sequence import Request
+from mlcspec.engine.tree import Node
+from mlcspec.runtime.rows import Rows
+
+
+class Batch(Rows):
+    def __init__(self, skipped: int = 0) -> None:
+        """`skipped`: how many of each request's first tokens this model has no row for."""
+        super().__init__()
+        self._skipped = skipped
+        self._places: dict[Request, int] = {}
+
+    def add_token(self, request: Request, position: int) -> int:
+        return self.add(
+            request.tokens[position], self._place(request), position + 1 - self._skipped
+        )
+
+    def add_node(self, node: Node) -> int:
+        count = len(node.request.tokens) - self._skipped
+        return self.add(node.token, self._place(node.request), count, node.branch())
+
+    def _place(self, request: Request) -> int:
+        if request not in self._places:
+            self._places[request] = self.share(request.slots) + self._skipped
+        return self._places[request]

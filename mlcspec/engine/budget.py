@@ -1,0 +1,134 @@
+"""The measured budget: draft and verify only what is expected to save time.
+
+Time is counted in one-row passes of the target. `_price` is the tokens that a unit of time has
+been yielding, so any work is worth doing if it promises more tokens than its time at that price.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate
+
+from mlcspec.engine.acceptance import Acceptance
+from mlcspec.engine.costs import KNOTS, CostCurve
+from mlcspec.engine.policy import Policy
+from mlcspec.engine.tree import Node, likeliest
+
+Clock = Callable[[], float]
+
+PROBE_SHARE = 0.02  # of all time, for trying a draft that seems not to pay
+EXPECTED_ANSWER = 128  # tokens over which catching up must pay for itself, if the limit allows
+_MAX_FRONTIER = 16
+_RATE = 0.05
+
+
+class Budget(Policy):
+    def __init__(
+        self,
+        verify: CostCurve,
+        clock: Clock,
+        *,
+        depths: int = 1,
+        width: int | None = None,
+        nodes: int | None = None,
+    ) -> None:
+        self.width, self.height, self._guesses = width or 4, 32, (nodes or 64) - 1
+        self._verify, self._clock = verify, clock
+        self._draft: CostCurve | None = None  # unknown until its first step
+        self._acceptance = Acceptance(depths)
+        self._yield = 0.6  # how much of a node's reach its expansion hands on to its children
+        self._tokens = self._plain_tokens = 1.0  # lately: expected, and without drafts in that time
+        self._probe_credit = 0.0
+
+    def begin_round(self, decoding: int, rows: int) -> None:
+        self._decoding, self._rows, self._drafting_time = decoding, rows, 0.0
+        self._expected = float(decoding)
+        self._plain_price = decoding / self._verify.shape(max(decoding, 1))
+        self._price = self._plain_price * max(1.0, self._tokens / self._plain_tokens)
+        self._row_cost = (self._verify.shape(rows + 4) - self._verify.shape(rows)) / 4
+
+    def judge(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            node.chance = self._acceptance.chance(node)
+
+    def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
+        if self._draft is None:
+            return list(backlogs)[:1]
+        cost, count = self._draft.cost, max(1, len(backlogs))
+        # Time saved for each token by drafting just one deep, with both of a round's tokens read.
+        overhead = self._row_cost + cost(2 * count) / count
+        saving = (self._yield / self._plain_price - overhead) / (1 + self._yield)
+        paying = []
+        for root, backlog in backlogs.items():
+            horizon = min(root.request.remaining, max(EXPECTED_ANSWER, root.request.generated))
+            if saving * horizon > cost(backlog) - cost(1):
+                paying.append(root)
+        if paying:
+            return self._worth_expanding(paying, self._plain_price)
+        probe = min(backlogs, key=backlogs.__getitem__, default=None)
+        if probe is None or cost(backlogs[probe]) > self._probe_credit:
+            return []
+        self._probe_credit -= cost(backlogs[probe])
+        return [probe]
+
+    def frontier(self, newest: list[Node], free: bool) -> list[Node]:
+        return self._worth_expanding(newest, self._price)[: _MAX_FRONTIER * self._decoding]
+
+    def select(self, roots: list[Node]) -> list[Node]:
+        nodes = likeliest(
+            [n for root in roots for n in likeliest(root.descendants())[: self._guesses]]
+        )
+        gains = [node.reach for node in nodes]
+        count = _best_count(gains, lambda n: self._price * self._verify.shape(self._rows + n))
+        self._expected += sum(gains[:count])
+        return nodes[:count]
+
+    @contextmanager
+    def drafting(self, rows: int) -> Iterator[None]:
+        start = self._clock()
+        yield
+        cost = max((self._clock() - start) / self._verify.scale, 1e-6)
+        if self._draft is None:
+            # A first step is cold and reads a prompt, so err low: later steps will correct it.
+            shape = {knot: 1 + self._verify.shape(knot) / 2 - 0.5 for knot in KNOTS}
+            one_row = min(cost / self._verify.shape(rows), 0.1)
+            self._draft = CostCurve({n: one_row * c for n, c in shape.items()}, scale_rate=0.1)
+        self._draft.observe(rows, cost)
+        self._drafting_time += min(cost, self._draft.cost(2 * self._decoding))  # not catching up
+
+    @contextmanager
+    def verifying(self, rows: int, decode_only: bool) -> Iterator[None]:
+        start = self._clock()
+        yield
+        elapsed = self._clock() - start
+        self._probe_credit += PROBE_SHARE * self._verify.shape(rows)
+        if decode_only:
+            self._verify.observe(rows, elapsed)
+            time = self._verify.shape(rows) + self._drafting_time
+            self._tokens += _RATE * (self._expected / self._decoding - self._tokens)
+            self._plain_tokens += _RATE * (
+                time / self._verify.shape(self._decoding) - self._plain_tokens
+            )
+
+    def observe(self, parent: Node, token: int) -> None:
+        self._acceptance.observe(parent, token)
+        if parent.expanded:
+            guesses = [node for node in parent.children.values() if node.confidence]
+            best = max(guesses, key=lambda node: node.confidence, default=None)
+            self._yield += _RATE * ((best is not None and best.token == token) - self._yield)
+
+    def _worth_expanding(self, nodes: list[Node], price: float) -> list[Node]:
+        assert self._draft
+        cost = self._draft.cost
+
+        def gain(node: Node) -> float:
+            uncovered = 1 - sum(child.chance for child in node.children.values())
+            return node.reach * self._yield * uncovered - price * self._row_cost * uncovered
+
+        nodes = sorted(nodes, key=gain, reverse=True)
+        return nodes[: _best_count([*map(gain, nodes)], lambda n: price * cost(n) if n else 0.0)]
+
+
+def _best_count(gains: list[float], cost: Callable[[int], float]) -> int:
+    """How many of the falling `gains` to take, for the most gain over cost."""
+    profits = [gain - cost(count) for count, gain in enumerate(accumulate(gains, initial=0.0))]
+    return profits.index(max(profits))

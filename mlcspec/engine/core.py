@@ -1,0 +1,175 @@
+"""One loaded model and its draft: checks requests, and hands them to the loop's thread."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.artifact.library import Manifest
+from mlcspec.engine.assembly import assemble, tapped_layers
+from mlcspec.engine.assets import prepare
+from mlcspec.engine.limits import MODES, Footprint, plan_limits
+from mlcspec.engine.options import Overrides, parse_additional_model, parse_speculative_mode
+from mlcspec.engine.pairing import resolve_mode
+from mlcspec.engine.request import Deliver, Sampling
+from mlcspec.engine.sequence import Evaluate, Request
+from mlcspec.engine.tokenizer import Tokenizer
+from mlcspec.engine.vocabulary import Vocabulary
+from mlcspec.engine.worker import Worker
+from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.runtime.device import open_device
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
+Location = str | os.PathLike[str]
+AdditionalModel = Location | Sequence[Location | None]
+
+
+class Core:
+    def __init__(
+        self,
+        model: Location,
+        device: str,
+        *,
+        model_lib: Location | None,
+        additional_models: Sequence[AdditionalModel],
+        speculative_mode: str,
+        mode: str,
+        quantization: str | None,
+        conv_template: str | None,
+        prefix_cache_mode: str,
+        overrides: str | Mapping[str, Any] | None,
+    ) -> None:
+        settings, asked = Overrides.parse(overrides), parse_speculative_mode(speculative_mode)
+        _check_choice("mode", mode, MODES)
+        _check_choice("prefix cache mode", prefix_cache_mode, ("radix", "disable"))
+        drafts = [parse_additional_model(entry) for entry in additional_models]
+        if len(drafts) > 1:
+            raise MlcspecError(f"A model takes one draft, not {len(drafts)}. Keep one of them.")
+        library = Path(model_lib).expanduser() if model_lib else None
+        if device == "auto" and library:
+            device = Manifest.read(library).device
+        self.device = open_device(device)
+
+        target = prepare(os.fspath(model), library, self.device.kind, quantization, conv_template)
+        draft = prepare(*drafts[0], self.device.kind) if drafts else None
+        self.speculative_mode = resolve_mode(target, draft, asked)
+        if self.speculative_mode in ("disable", "lookup"):
+            draft = None
+        joins = asked == "auto" and not settings.spec_draft_length  # a fixed shape is the draft's
+
+        self.name, config = target.name, target.config
+        self.tokenizer = Tokenizer.open(target.folder, config, conv_template)
+        self.vocab_size = config.spec.vocab_size or 0
+        self._vocabulary = Vocabulary(self.vocab_size, self.tokenizer.token_ids)
+        self._defaults = config.sampling_defaults
+
+        loaded = [target, draft] if draft else [target]
+        footprint = Footprint.of(
+            [artifact.config.spec for artifact in loaded],
+            sum(t.nbytes for artifact in loaded for t in artifact.weights.tensors.values()),
+            len(tapped_layers(config.spec, draft.config.spec if draft else None)),
+        )
+        free, most = self.device.free_bytes(), self.device.max_buffer_bytes
+        limits = plan_limits(config, mode, settings, footprint, free, most)
+        self.context_size, self.max_requests = limits.context, limits.requests
+        self.worker = Worker(
+            lambda: assemble(
+                self.device,
+                target,
+                draft,
+                lookup=joins or self.speculative_mode == "lookup",
+                vocabulary=self._vocabulary,
+                limits=limits,
+                overrides=settings,
+                cache_prefixes=prefix_cache_mode == "radix",
+            )
+        )
+        self.stats = self.worker.stats
+
+    @property
+    def alive(self) -> bool:
+        return self.worker.alive
+
+    def sampling(self, **fields: Any) -> Sampling:
+        known = [field.name for field in dataclasses.fields(Sampling)]
+        if unknown := sorted(set(fields) - set(known)):
+            raise RequestError(
+                f"{unknown[0]} is not a setting. Use {', '.join(known)}.", unknown[0]
+            )
+        given = {name: value for name, value in fields.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        if callable(given.get("logits_processor")):
+            given["logits_processor"] = [given["logits_processor"]]
+        for name in ("stop_token_ids", "logit_bias"):
+            self._vocabulary.check(given.get(name, ()), name)
+        return Sampling(**{**self._defaults, **given})
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        if is_chat(prompt):
+            return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+        return self._vocabulary.check(prompt, "prompt")
+
+    def request(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        deliver: Deliver,
+        *,
+        index: int = 0,
+        choice: int = 0,
+        chat: bool = False,
+        evaluate: Evaluate | None = None,
+    ) -> Request:
+        """`chat`: the prompt is a conversation, though it may already be token ids."""
+        tokens, chat = self.tokenize(prompt), chat or is_chat(prompt)
+        param = "messages" if chat else "prompt"
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.", param)
+        room = self.context_size - len(tokens)
+        max_tokens = max(room, 1) if sampling.max_tokens is None else sampling.max_tokens
+        if max_tokens > room:
+            raise RequestError(
+                f"The prompt's {len(tokens)} tokens and {max_tokens} to generate exceed the context "
+                f"of {self.context_size}. Shorten the prompt or lower max_tokens, or start with a "
+                "larger context_window_size and max_total_seq_length.",
+                param if room <= 0 else "max_tokens",
+            )
+        return Request(
+            tokens,
+            sampling,
+            max_tokens,
+            self.tokenizer,
+            self._vocabulary,
+            deliver,
+            is_chat=chat,
+            index=index,
+            choice=choice,
+            evaluate=evaluate,
+        )
+
+    def submit(self, request: Request) -> None:
+        request.submitted_at = time.perf_counter()
+        self.worker.submit(request)
+
+    def cancel(self, request: Request) -> None:
+        self.worker.cancel(request)
+
+    def reset(self) -> None:
+        self.worker.call(lambda loop: (loop.slots.forget_prefixes(), loop.update_levels()))
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise MlcspecError(f"{value!r} is not a {name}. Use one of {', '.join(choices)}.")

@@ -1,0 +1,108 @@
+"""The one interface of drafters, and the tree growing that all draft models share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.artifact.library import MAX_RANKED, NO_TOKEN
+from mlcspec.engine.batch import Batch
+from mlcspec.engine.drafters.shortlist import Shortlist
+from mlcspec.engine.policy import Policy
+from mlcspec.engine.sequence import Request
+from mlcspec.engine.slots import Slots
+from mlcspec.engine.tree import Node, likeliest
+from mlcspec.runtime.model import Columns, Model
+
+
+class Drafter(Protocol):
+    def propose(self, roots: list[Node], policy: Policy) -> None:
+        """Grow guesses under the roots. Each request's tokens and slots show what was kept."""
+
+
+Guesses = tuple[list[list[int]], list[list[float]]]  # for each node: tokens, log-probabilities
+
+
+class ModelDrafter(ABC):
+    """Grows every request's tree a level at a time, with one batch for each level."""
+
+    max_depth = 1 << 30
+    skipped = 0  # leading tokens that the model has no row for
+    runs_nodes = True  # each node that it expands takes a row and a KV slot
+
+    def __init__(self, model: Model, target: Model, slots: Slots, shortlist: Shortlist) -> None:
+        self.model, self.target, self.slots, self.shortlist = model, target, slots, shortlist
+        self.max_rows = min(model.max_rows, target.max_rows)
+
+    @abstractmethod
+    def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
+        """The likeliest children of nodes of one depth: roots, or children of the last call's."""
+
+    def can_draft(self, request: Request) -> bool:
+        return True
+
+    def propose(self, roots: list[Node], policy: Policy) -> None:
+        eligible = (root for root in roots if self.can_draft(root.request))
+        backlogs = {root: len(self.unread(root.request)) for root in eligible}
+        frontier = policy.start(backlogs)
+        if not frontier:
+            return
+        columns = self.shortlist.columns([root.request for root in frontier])
+        rows = sum(backlogs[root] for root in frontier)
+        while frontier:
+            with policy.drafting(rows):
+                guesses = self.guess(frontier, columns, min(policy.width, MAX_RANKED))
+                newest = list(_grow(frontier, guesses, policy))
+            if frontier[0].depth + 1 == min(policy.height, self.max_depth):
+                break
+            frontier = policy.frontier([n for n in newest if n.can_grow], not self.runs_nodes)
+            if self.runs_nodes:
+                frontier = self._with_slots(frontier)
+            rows = len(frontier)
+
+    def unread(self, request: Request) -> NDArray[np.intp]:
+        """The positions that the model has yet to read. The root's is always the last of them."""
+        slots = np.frombuffer(request.slots, np.int32)[self.skipped :]
+        return np.flatnonzero(~self.slots.draft_has_read[slots]) + self.skipped
+
+    def catch_up(self, roots: Sequence[Node]) -> Iterator[tuple[Batch, list[int]]]:
+        """Batches of the unread tokens, each with the slots of the tokens before them.
+
+        The last batch ends with the roots. Reading is lazy, so a paused draft costs nothing.
+        """
+        earlier = []
+        for request in (root.request for root in roots):
+            for position in self.unread(request).tolist():
+                self.slots.draft_has_read[request.slots[position]] = True
+                if position < len(request.tokens) - 1:
+                    earlier.append((request, position))
+        tokens = earlier + [(root.request, len(root.request.tokens) - 1) for root in roots]
+        for stop in reversed(range(len(tokens), 0, -self.max_rows)):
+            batch, chunk = Batch(self.skipped), tokens[max(0, stop - self.max_rows) : stop]
+            for request, position in chunk:
+                batch.add_token(request, position)
+            yield batch, [request.slots[position - 1] for request, position in chunk]
+
+    def _with_slots(self, nodes: list[Node]) -> list[Node]:
+        """When slots or rows run short, the draft shrinks."""
+        room = min(self.slots.available, self.max_rows)
+        if len(nodes) > room:
+            kept = set(likeliest(nodes)[:room])
+            nodes = [node for node in nodes if node in kept]
+        for node in nodes:
+            node.slot = self.slots.take()
+        return nodes
+
+
+def _grow(frontier: list[Node], guesses: Guesses, policy: Policy) -> Iterator[Node]:
+    for parent, tokens, logprobs in zip(frontier, *guesses, strict=True):
+        parent.expanded = True
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if token != NO_TOKEN and logprob <= 1:  # NaN fails this too
+                child = parent.child(token)
+                child.confidence = min(math.exp(logprob), 1.0)
+                yield child
+        policy.judge(parent.children.values())

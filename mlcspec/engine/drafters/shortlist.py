@@ -1,0 +1,38 @@
+"""The tokens that a draft considers. Its output matrix can cost more than all its layers."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.artifact.layout import TILE
+from mlcspec.engine.sequence import Request
+from mlcspec.runtime.model import Columns, Model
+
+COMMON_TOKENS = 12288  # tokenizers number their tokens roughly by frequency
+
+
+class Shortlist:
+    """Every token; or, if `cut`, the common ones and the panels of those in the requests' text."""
+
+    def __init__(self, output: Model, has_token: NDArray[np.bool_], cut: bool) -> None:
+        self.output = output
+        self._ids = output.column_ids(has_token)
+        self._all = output.columns(self._ids)
+        self._cut = cut and self._ids.size > 2 * COMMON_TOKENS
+        self._panel_of = np.zeros(len(has_token), np.intp)
+        columns = np.flatnonzero(self._ids.ravel() >= 0)
+        self._panel_of[self._ids.ravel()[columns]] = columns // TILE
+        self._seen: WeakKeyDictionary[Request, tuple[NDArray[np.bool_], int]] = WeakKeyDictionary()
+
+    def columns(self, requests: Sequence[Request]) -> Columns:
+        if not self._cut:
+            return self._all
+        wanted = np.arange(len(self._ids)) < COMMON_TOKENS // TILE
+        for request in requests:
+            panels, counted = self._seen.get(request) or (np.zeros_like(wanted), 0)
+            panels[self._panel_of[request.tokens[counted:]]] = True
+            self._seen[request] = panels, len(request.tokens)
+            wanted |= panels
+        return self.output.columns(self._ids, np.flatnonzero(wanted))

@@ -1,0 +1,25 @@
+"""A small language model with the target's tokenizer."""
+
+from mlcspec.engine.batch import Batch
+from mlcspec.engine.drafters.base import Guesses, ModelDrafter
+from mlcspec.engine.sequence import Request
+from mlcspec.engine.tree import Node
+from mlcspec.runtime.model import Columns
+
+
+class SmallDraft(ModelDrafter):
+    def can_draft(self, request: Request) -> bool:
+        return len(request.tokens) < (self.model.spec.context_size or 0)
+
+    def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
+        if nodes[0].parent is None:
+            for batch, _ in self.catch_up(nodes):
+                hidden = self.model.forward(batch)
+        else:
+            batch = Batch()
+            for node in nodes:
+                batch.add_node(node)
+                self.slots.draft_has_read[node.slot] = True  # it stays right if it is accepted
+            hidden = self.model.forward(batch)
+        logits = self.model.project(hidden, range(len(batch) - len(nodes), len(batch)), columns)
+        return logits.rank([node.noise() for node in nodes], count)

@@ -1,0 +1,141 @@
+"""The Python interface."""
+
+import os
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any, Self
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from mlcspec.engine.core import AdditionalModel, Core, Location, Prompt
+from mlcspec.engine.request import Logits, Output, Sampling
+from mlcspec.engine.sequence import Evaluate, Request
+
+
+class Engine:
+    """A model, ready to run. It is safe to call from several threads, whose requests are batched.
+
+    A prompt is text, a list of chat messages, or token ids. The settings of `generate` and
+    `stream` are the fields of `Sampling`; the model's own defaults fill the rest.
+    """
+
+    def __init__(
+        self,
+        model: Location,
+        device: str = "auto",
+        *,
+        model_lib: Location | None = None,
+        additional_models: Sequence[AdditionalModel] = (),
+        speculative_mode: str = "auto",
+        mode: str = "local",
+        quantization: str | None = None,
+        conv_template: str | None = None,
+        prefix_cache_mode: str = "radix",
+        overrides: str | Mapping[str, Any] | None = None,
+    ) -> None:
+        alone = isinstance(additional_models, str | os.PathLike)
+        self.core = Core(
+            model,
+            device,
+            model_lib=model_lib,
+            additional_models=[additional_models] if alone else additional_models,  # type: ignore[list-item]
+            speculative_mode=speculative_mode,
+            mode=mode,
+            quantization=quantization,
+            conv_template=conv_template,
+            prefix_cache_mode=prefix_cache_mode,
+            overrides=overrides,
+        )
+        self._close = weakref.finalize(self, self.core.worker.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fail the requests in progress and free the model."""
+        self._close()
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return self.core.tokenize(prompt)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self.core.tokenizer.decode(self.core.tokenize(token_ids))
+
+    def generate(self, prompt: Prompt | Sequence[Prompt], **settings: Any) -> Any:
+        """The Output for a prompt, or a list of them for a list of prompts."""
+        outputs = [Output(index) for index in range(len(_as_batch(prompt)))]
+        with closing(self.stream(prompt, **settings)) as pieces:
+            for piece in pieces:
+                outputs[piece.index].extend(piece)
+        return outputs if _is_batch(prompt) else outputs[0]
+
+    def stream(
+        self, prompt: Prompt | Sequence[Prompt], **settings: Any
+    ) -> Generator[Output, None, None]:
+        """Pieces of output as they are made. Closing the iterator cancels the rest."""
+        return self._run(*self._requests(_as_batch(prompt), self.core.sampling(**settings)))
+
+    def eval(
+        self, tokens: Sequence[int], logits_all: bool = False, show_progress: bool = False
+    ) -> Logits:
+        """The logits after the last token, or a row for each token.
+
+        Without `logits_all`, only the tokens beyond a cached prefix are evaluated.
+        """
+        evaluate: Evaluate = "all" if logits_all else "last"
+        requests, inbox = self._requests([tokens], Sampling(max_tokens=0), evaluate)
+        (request,), filled = requests, 0
+        total = len(request.tokens)
+        rows = np.empty((total if logits_all else 1, self.core.vocab_size), np.float32)
+        progress = Progress(console=Console(stderr=True), disable=not show_progress)
+        with closing(self._run(requests, inbox)) as pieces, progress:
+            task = progress.add_task("Evaluating", total=total)
+            for piece in pieces:
+                for row in piece.logits:
+                    rows[filled], filled = row, filled + 1
+                progress.update(task, completed=total if request.done else request.computed)
+        return rows if logits_all else rows[0]
+
+    def _requests(
+        self, prompts: Sequence[Prompt], sampling: Sampling, evaluate: Evaluate | None = None
+    ) -> tuple[list[Request], SimpleQueue[Output | Exception]]:
+        inbox: SimpleQueue[Output | Exception] = SimpleQueue()
+        return [
+            self.core.request(prompt, sampling, inbox.put, index=index, evaluate=evaluate)
+            for index, prompt in enumerate(prompts)
+        ], inbox
+
+    def _run(
+        self, requests: list[Request], inbox: SimpleQueue[Output | Exception]
+    ) -> Generator[Output, None, None]:
+        unfinished = dict(enumerate(requests))
+        try:
+            for request in requests:
+                self.core.submit(request)
+            while unfinished:
+                piece = inbox.get()
+                if isinstance(piece, Exception):
+                    raise piece
+                if piece.finish_reason:
+                    del unfinished[piece.index]
+                yield piece
+        finally:
+            for request in unfinished.values():
+                self.core.cancel(request)
+
+
+def _is_batch(prompt: Prompt | Sequence[Prompt]) -> bool:
+    if isinstance(prompt, str) or not len(prompt):
+        return False
+    return isinstance(prompt[0], str | Sequence | np.ndarray)
+
+
+def _as_batch(prompt: Any) -> Sequence[Prompt]:
+    return prompt if _is_batch(prompt) else [prompt]  # type: ignore[no-any-return]

@@ -1,0 +1,187 @@
+"""The one loop: schedule, draft, run the target once, and commit what it agrees with."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlcspec.artifact.library import NO_TOKEN
+from mlcspec.engine.batch import Batch
+from mlcspec.engine.drafters.base import Drafter
+from mlcspec.engine.policy import Policy
+from mlcspec.engine.scheduler import Scheduler
+from mlcspec.engine.sequence import Request
+from mlcspec.engine.stats import Stats
+from mlcspec.engine.tree import Node, root_of
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime.model import Columns, Logits, Model
+
+logger = logging.getLogger("mlcspec")
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """The target's logits after each scored prompt position and node, and the device's picks."""
+
+    row_of: dict[Node | tuple[Request, int], int]
+    logits: Logits
+    picks: list[list[int]]
+
+
+class Loop:
+    def __init__(
+        self,
+        target: Model,
+        columns: Columns,
+        scheduler: Scheduler,
+        drafters: Sequence[Drafter],
+        policy: Policy,
+    ) -> None:
+        self.target, self.columns, self.scheduler = target, columns, scheduler
+        self.drafters, self.policy, self.slots = drafters, policy, scheduler.slots
+        self.stats = Stats(kv_capacity=self.slots.capacity)
+
+    def step(self) -> None:
+        """One round. Every decoding request gains at least a token: plain is an empty draft."""
+        started = time.perf_counter()
+        plan = self.scheduler.plan()
+        decoding = [request for request in plan if request.decoding]
+        roots = {r: root_of(r) for r, count in plan.items() if r.computed + count == len(r.tokens)}
+        guesses = self._draft([roots[request] for request in decoding], sum(plan.values()))
+        drafted = time.perf_counter()
+
+        rows = sum(plan.values()) + len(guesses)
+        with self.policy.verifying(rows, decode_only=len(decoding) == len(plan)):
+            verdicts = self._run(plan, roots, guesses)
+        verified = time.perf_counter()
+
+        prefilled = sum(plan.values()) - len(decoding)
+        for request, count in plan.items():
+            if not request.decoding and not request.generated:
+                request.usage.prefill_s += verified - started
+            try:
+                self._advance(request, count, roots.get(request), verdicts)
+            except Exception as error:
+                request.fail(error)
+            if root := roots.get(request):
+                self.slots.release([n.slot for n in root.descendants() if n.slot is not None])
+        for request in plan:
+            if request.done:
+                self._retire(request)
+
+        stats = self.stats
+        stats.prefill_tokens += prefilled
+        stats.prefill_s += (verified - drafted) * prefilled / rows
+        stats.verify_s += (verified - drafted) * (1 - prefilled / rows)
+        if decoding:
+            stats.draft_size = len(guesses)
+            stats.draft_s += drafted - started
+            stats.commit_s += time.perf_counter() - verified
+        self.update_levels()
+        for request in plan:
+            request.flush()
+            if request.done:  # its receiver may have gone just now
+                self.scheduler.remove(request)
+
+    def update_levels(self) -> None:
+        stats, scheduler = self.stats, self.scheduler
+        stats.waiting, stats.running = len(scheduler.waiting), len(scheduler.running)
+        stats.kv_in_use, stats.kv_cached = self.slots.in_use, self.slots.cached
+        stats.preemptions = scheduler.preemptions
+
+    def _draft(self, roots: list[Node], rows: int) -> list[Node]:
+        """The nodes to verify, each with a slot."""
+        self.policy.begin_round(len(roots), rows)
+        roots = [root for root in roots if root.request.sampling.speculative and root.can_grow]
+        if not roots:
+            return []
+        for drafter in self.drafters:
+            drafter.propose(roots, self.policy)
+        guesses = []
+        for node in self.policy.select(roots)[: self.scheduler.max_rows - rows]:
+            if node.slot is None and self.slots.available:
+                node.slot = self.slots.take()
+            if node.slot is not None:  # so has its parent, which came earlier
+                guesses.append(node)
+        return guesses
+
+    def _run(
+        self, plan: dict[Request, int], roots: dict[Request, Node], guesses: list[Node]
+    ) -> Verdicts | None:
+        batch = Batch()
+        scored: dict[Node | tuple[Request, int], int] = {}
+        for request, count in plan.items():
+            for position in range(request.computed, request.computed + count):
+                row = batch.add_token(request, position)
+                if position == len(request.tokens) - 1:
+                    scored[roots[request]] = row
+                elif position >= request.first_scored:
+                    scored[request, position] = row
+        scored |= {node: batch.add_node(node) for node in guesses}
+        hidden = self.target.forward(batch)
+        if not scored:
+            return None
+        logits = self.target.project(hidden, list(scored.values()), self.columns)
+        noise = [key.noise() if isinstance(key, Node) else (0.0, 0, 0) for key in scored]
+        picks, _ = logits.rank(noise, 1)
+        return Verdicts({key: row for row, key in enumerate(scored)}, logits, picks)
+
+    def _advance(
+        self, request: Request, count: int, root: Node | None, verdicts: Verdicts | None
+    ) -> None:
+        was_decoding = request.decoding
+        request.computed += count
+        if verdicts is None:
+            return
+        if not was_decoding:
+            for position in range(
+                request.first_scored, min(request.computed, len(request.tokens) - 1)
+            ):
+                request.score_prompt(
+                    position, verdicts.logits.row(verdicts.row_of[request, position])
+                )
+        if root is None:
+            return
+        if not was_decoding:
+            self.slots.publish(request.tokens, request.slots)
+        if not request.max_tokens:
+            request.score_prompt(request.computed - 1, verdicts.logits.row(verdicts.row_of[root]))
+            return request.finish("length")
+        before = request.generated
+        last = self._accept(root, verdicts)
+        if was_decoding:
+            verified = [node.depth for node in root.descendants() if node in verdicts.row_of]
+            request.usage.verify_rounds += 1
+            request.usage.drafted_tokens += len(verified)
+            self.stats.verify_rounds += 1
+            self.stats.decode_tokens += request.generated - before
+            self.stats.drafted_at_depth.update(set(verified))
+            self.stats.accepted_at_depth.update(range(1, last.depth + 1))
+
+    def _accept(self, node: Node, verdicts: Verdicts) -> Node:
+        """Take the target's token; while a verified child holds it, step there and repeat."""
+        request = node.request
+        while not request.done:
+            row = verdicts.row_of[node]
+            logits = verdicts.logits.row(row) if request.needs_logits else None
+            if logits is not None and request.sampler.on_host:
+                token = request.sampler.pick(logits, request.tokens, request.generated)
+            elif (token := verdicts.picks[row][0]) == NO_TOKEN:
+                raise MlcspecError("The model's logits are not finite. Convert its weights again.")
+            self.policy.observe(node, token)
+            child = node.children.get(token)
+            request.commit(token, logits, drafted=child in verdicts.row_of)
+            if child is None or child not in verdicts.row_of:
+                break
+            assert child.slot is not None
+            request.slots.append(child.slot)  # no KV moves
+            request.computed += 1
+            node, child.slot = child, None
+        return node
+
+    def _retire(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        self.stats.finished_requests += 1
+        self.stats.prompt_tokens += request.usage.prompt_tokens
+        self.stats.completion_tokens += request.usage.completion_tokens
+        self.stats.last_finished = request.usage

@@ -1,0 +1,143 @@
+"""A request while the engine works on it."""
+
+import logging
+import secrets
+import time
+from array import array
+from typing import Literal
+
+from mlcspec.engine.grammar import Grammar
+from mlcspec.engine.request import Deliver, FinishReason, Logits, Output, Sampling, Usage
+from mlcspec.engine.sampler import Sampler, token_logprob
+from mlcspec.engine.text_stream import TextStream
+from mlcspec.engine.tokenizer import Tokenizer
+from mlcspec.engine.vocabulary import Vocabulary
+
+logger = logging.getLogger("mlcspec")
+
+Evaluate = Literal["last", "all"]  # the prompt's logits to return
+
+
+class Request:
+    """`slots[i]` is the KV slot of `tokens[i]`, and the first `computed` of them are filled."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        max_tokens: int,
+        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
+        deliver: Deliver,
+        *,
+        is_chat: bool,
+        index: int = 0,
+        choice: int = 0,
+        evaluate: Evaluate | None = None,
+    ) -> None:
+        assert prompt and max_tokens >= 0
+        self.tokens, self.sampling, self.max_tokens = list(prompt), sampling, max_tokens
+        self.slots, self.computed = array("i"), 0
+        self.done = False
+        seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
+        self.usage = Usage(seed, len(prompt))
+        schema = sampling.json_schema
+        grammar = None if schema is None else Grammar(tokenizer, vocabulary.size, schema)
+        self.sampler = Sampler(sampling, seed, choice, vocabulary.has_token, grammar)
+        self.submitted_at = self._first_token_at = time.perf_counter()
+
+        self._vocabulary, self._deliver, self._evaluate = vocabulary, deliver, evaluate
+        self._output = Output(index)
+        self._stop_ids = set(sampling.stop_token_ids)
+        stop_strings = list(sampling.stop)
+        if not sampling.ignore_eos:
+            self._stop_ids.update(tokenizer.stop_token_ids)
+            stop_strings += tokenizer.stop_strings if is_chat and not grammar else ()
+        self._text = TextStream(tokenizer, prompt, stop_strings, continues_prompt=not is_chat)
+        # The first position whose logits the caller still waits for.
+        every_row = sampling.prompt_logprobs or evaluate == "all"
+        self._unreported = 0 if every_row else len(prompt) - 1
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.usage.prompt_tokens
+
+    @property
+    def remaining(self) -> int:
+        return self.max_tokens - self.generated
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def first_scored(self) -> int:
+        """The first position whose logits are needed. The prefix cache may supply those before."""
+        return len(self.tokens) - 1 if self.generated else self._unreported
+
+    @property
+    def needs_logits(self) -> bool:
+        s = self.sampling
+        return self.sampler.on_host or s.return_logits or s.logprobs is not None
+
+    def score_prompt(self, position: int, logits: Logits) -> None:
+        assert position == self._unreported
+        self._unreported += 1
+        if self._evaluate:
+            self._output.logits.append(logits)
+        elif self.sampling.prompt_logprobs and position + 1 < self.usage.prompt_tokens:
+            token, count = self.tokens[position + 1], self.sampling.logprobs or 0
+            entry = token_logprob(logits, token, count, self._vocabulary.ids)
+            self._output.prompt_logprobs.append(entry)
+
+    def commit(self, token: int, logits: Logits | None, drafted: bool) -> None:
+        """Every output token passes through here, one at a time. It alone ends an answer."""
+        assert not self.done and self.remaining > 0
+        output, sampling = self._output, self.sampling
+        self.tokens.append(token)
+        self.usage.completion_tokens += 1
+        self.usage.accepted_tokens += drafted
+        if self.generated == 1:
+            self._first_token_at = time.perf_counter()
+            self.usage.ttft_s = self._first_token_at - self.submitted_at
+        output.token_ids.append(token)
+        output.drafted.append(drafted)
+        if logits is not None and sampling.return_logits:
+            output.logits.append(logits)
+        if logits is not None and sampling.logprobs is not None:
+            entry = token_logprob(logits, token, sampling.logprobs, self._vocabulary.ids)
+            output.logprobs.append(entry)
+
+        if token in self._stop_ids:
+            return self.finish("stop")
+        output.text += self._text.push(token)
+        if self._text.stopped or (self.sampler.grammar and self.sampler.grammar.finished):
+            self.finish("stop")
+        elif not self.remaining:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        self.done = True
+        if self.generated > 1:
+            self.usage.decode_s = time.perf_counter() - self._first_token_at
+        self._output.text += self._text.finish()
+        self._output.finish_reason = "stop" if self._text.stopped else reason
+        self._output.usage = self.usage
+
+    def flush(self) -> None:
+        """Hand over what the last round produced. An evaluation reports every chunk."""
+        if self._output.token_ids or self._output.finish_reason or self._evaluate:
+            output, self._output = self._output, Output(self._output.index)
+            self._send(output)
+
+    def fail(self, error: Exception) -> None:
+        self.done, self._evaluate = True, None
+        self._output = Output(self._output.index)
+        self._send(error)
+
+    def _send(self, message: Output | Exception) -> None:
+        try:
+            self._deliver(message)
+        except Exception:
+            logger.debug("A request's receiver has gone.", exc_info=True)
+            self.done = True

@@ -1,0 +1,101 @@
+"""KV slots: one for each token, numbered alike in the target and its draft. Also the prefix cache.
+
+The cache is a trie whose nodes are slots. A slot's contents depend only on the tokens up to it,
+bit for bit, so any request with that prefix may share it.
+"""
+
+import heapq
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, MutableSequence, Sequence
+
+import numpy as np
+
+_ROOT = -1
+Edge = tuple[int, int]  # the slot before, and a token
+
+
+class Slots:
+    def __init__(self, capacity: int, cache_prefixes: bool) -> None:
+        self.capacity, self._cache_prefixes = capacity, cache_prefixes
+        self.draft_has_read = np.zeros(capacity, np.bool_)  # the draft's KV is there too
+        self._holders: dict[int, int] = {}
+        self._untouched = 0  # memory is taken when first written, so the lowest slots go first
+        self._freed: list[int] = []
+        self._trie: dict[Edge, int] = {}
+        self._edges: dict[int, Edge] = {}
+        # Cached and held by nobody, oldest first. A slot always stands before its parent.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.in_use
+
+    def take(self) -> int:
+        assert self.available
+        if self._freed:
+            slot = heapq.heappop(self._freed)
+        elif self._untouched < self.capacity:
+            slot, self._untouched = self._untouched, self._untouched + 1
+        else:
+            slot = self._evict()
+        self._holders[slot] = 1
+        self.draft_has_read[slot] = False
+        return slot
+
+    def release(self, slots: Sequence[int]) -> None:
+        for slot in reversed(slots):
+            self._holders[slot] -= 1
+            if not self._holders[slot]:
+                del self._holders[slot]
+                if slot in self._edges:
+                    self._idle[slot] = None
+                else:
+                    heapq.heappush(self._freed, slot)
+
+    def match(self, tokens: Iterable[int]) -> "array[int]":
+        """The slots of the longest cached prefix."""
+        slots, slot = array("i"), _ROOT
+        for token in tokens:
+            if (slot, token) not in self._trie:
+                break
+            slot = self._trie[slot, token]
+            slots.append(slot)
+        return slots
+
+    def count_idle(self, slots: Iterable[int]) -> int:
+        return sum(slot in self._idle for slot in slots)
+
+    def hold(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self._idle.pop(slot, None)
+            self._holders[slot] = self._holders.get(slot, 0) + 1
+
+    def publish(self, tokens: Sequence[int], slots: MutableSequence[int]) -> None:
+        """Cache the filled slots of `tokens`. Where a twin is cached, it takes the slot's place."""
+        parent = _ROOT
+        for position, token in enumerate(tokens if self._cache_prefixes else ()):
+            own = slots[position]
+            cached = self._trie.setdefault((parent, token), own)
+            self._edges[cached] = (parent, token)
+            if cached != own:
+                self.hold([cached])
+                self.release([own])
+            parent = slots[position] = cached
+
+    def forget_prefixes(self) -> None:
+        while self._idle:
+            heapq.heappush(self._freed, self._evict())
+
+    def _evict(self) -> int:
+        slot, _ = self._idle.popitem(last=False)
+        del self._trie[self._edges.pop(slot)]
+        return slot

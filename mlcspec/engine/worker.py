@@ -1,0 +1,97 @@
+"""The thread that owns the loop. Other threads reach it only through its inbox."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+from mlcspec.engine.loop import Loop
+from mlcspec.engine.sequence import Request
+from mlcspec.errors import EngineStoppedError
+
+logger = logging.getLogger("mlcspec")
+
+Result = TypeVar("Result")
+# What to do between rounds, and whom to tell if the engine stops first.
+_Job = tuple[Callable[[Loop], None], Callable[[Exception], None]]
+
+
+class Worker:
+    def __init__(self, build: Callable[[], Loop]) -> None:
+        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._lock = threading.Lock()  # so that no job is posted after the inbox's last reading
+        self._stopped: str | None = None
+        built: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(build, built), daemon=True)
+        self._thread.start()
+        try:
+            built.result()
+        except BaseException:
+            self._inbox.put(None)
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return self._stopped is None
+
+    def submit(self, request: Request) -> None:
+        self._post(lambda loop: loop.scheduler.waiting.append(request), request.fail)
+
+    def cancel(self, request: Request) -> None:
+        self._inbox.put((lambda loop: loop.scheduler.remove(request), lambda error: None))
+
+    def call(self, action: Callable[[Loop], Result]) -> Result:
+        """Run `action` between two rounds, and wait for it."""
+        future: Future[Result] = Future()
+
+        def run(loop: Loop) -> None:
+            try:
+                future.set_result(action(loop))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._post(run, future.set_exception)
+        return future.result()
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, *job: Callable[..., None]) -> None:
+        with self._lock:
+            if self._stopped:
+                raise EngineStoppedError(self._stopped)
+            self._inbox.put((job[0], job[1]))
+
+    def _run(self, build: Callable[[], Loop], built: "Future[None]") -> None:
+        try:
+            loop = build()
+        except Exception as error:
+            return built.set_exception(error)
+        self.stats = loop.stats
+        built.set_result(None)
+        reason = "The engine has been closed."
+        try:
+            self._serve(loop)
+        except BaseException as error:
+            logger.exception("The engine has stopped.")
+            reason = f"The engine has stopped after an error ({error!r}). Start it again."
+        with self._lock:
+            self._stopped = reason
+        for request in (*loop.scheduler.running, *loop.scheduler.waiting):
+            request.fail(EngineStoppedError(reason))
+        while not self._inbox.empty():
+            if job := self._inbox.get():
+                job[1](EngineStoppedError(reason))
+
+    def _serve(self, loop: Loop) -> None:
+        while True:
+            while loop.scheduler.idle or not self._inbox.empty():
+                loop.update_levels()
+                if (job := self._inbox.get()) is None:
+                    return
+                job[0](loop)
+            loop.step()
