@@ -87,11 +87,9 @@ class Conversation(_Fields):
 
 class ChatConfig(_Fields):
     quantization: Annotated[str, AfterValidator(lambda name: find_quantization(name).name)]
-    context_window_size: int | None = Field(
-        None, ge=2, lt=2**31
-    )  # None for heads, which follow their target
-    prefill_chunk_size: int | None = Field(None, ge=1, lt=2**31)  # None: the engine chooses
-    max_batch_size: int | None = Field(None, ge=1, lt=2**31)
+    context_window_size: int = Field(-1, ge=2, lt=2**31)  # -1 for heads, which follow their target
+    prefill_chunk_size: int = Field(8192, ge=1, lt=2**31)
+    max_batch_size: int = Field(128, ge=1, lt=2**31)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
@@ -140,17 +138,12 @@ class ChatConfig(_Fields):
                 if version
                 else f"{path} was not written by mlcspec. Run `mlcspec gen_config` to make one."
             )
-        sizes = fields.get("model_config")
-        sizes = sizes if isinstance(sizes, dict) else {}
-        spec = fields.get("spec")
-        trained = (
-            {"context_window_size": spec.get("context_size")} if isinstance(spec, dict) else {}
-        )
-        # -1 is MLC-LLM's word for "not set".
-        layers = (trained, fields, sizes)
-        given = {
-            key: value for each in layers for key, value in each.items() if value not in (None, -1)
-        }
+        sizes, spec = (_section(fields, name) for name in ("model_config", "spec"))
+        # MLC-LLM keeps some sizes at both levels.
+        given = {"context_window_size": spec.get("context_size")} | sizes | without_unset(fields)
+        for name in ("context_window_size", "prefill_chunk_size"):
+            if name in sizes and sizes[name] != given[name]:
+                raise MlcspecError(f"{path} gives {name} two different values. Keep one.")
         config = cls.checked(given, str(path))
         for stated, facts in zip((fields, sizes), config._facts(), strict=True):
             for name, fact in facts.items():
@@ -210,6 +203,15 @@ class ChatConfig(_Fields):
 
 def holds_our_config(source: Source) -> bool:
     return VERSION_FIELD in (source.json(CONFIG_NAME) or {})
+
+
+def without_unset(fields: dict[str, Any]) -> dict[str, Any]:
+    """MLC-LLM writes -1 for "not set"."""
+    return {name: value for name, value in fields.items() if value not in (None, -1)}
+
+
+def _section(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    return without_unset(fields[name]) if isinstance(fields.get(name), dict) else {}
 
 
 def _read_fields(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlcspec import loaders, templates
 from mlcspec.artifact.base_model import BaseModel, implied_names, size_mismatch
-from mlcspec.artifact.config import CONFIG_NAME, SAMPLING_FIELDS, ChatConfig
+from mlcspec.artifact.config import CONFIG_NAME, SAMPLING_FIELDS, ChatConfig, without_unset
 from mlcspec.artifact.conversation import find_template, with_stops
 from mlcspec.artifact.files import replacing
 from mlcspec.artifact.output import check_output
@@ -34,7 +34,7 @@ def gen_config(
     max_batch_size: int | None = None,
     standalone: bool = True,
 ) -> ChatConfig:
-    """With `standalone` off, a model may lack a template, and a head gets no tokenizer."""
+    """With `standalone` off, the template is left for serving to choose, and no base is sought."""
     if conv_template:
         templates.named(conv_template)
     find_quantization(quantization)
@@ -43,7 +43,7 @@ def gen_config(
     described = loaders.describe(source, model_type)
     spec = described.spec
     fields = _model_settings(source, spec)
-    flags = {
+    flags: dict[str, Any] = {
         "conv_template": conv_template,
         "context_window_size": context_window_size,
         "prefill_chunk_size": prefill_chunk_size,
@@ -58,19 +58,18 @@ def gen_config(
             f"degrade in a context of {context_window_size}."
         )
 
+    tokenizer = TokenizerFiles.read(source)
     if spec.kind == "llama":
         if base_model:
             logger.info(f"--base-model has no effect here: {source.name} is not a draft head.")
-        tokenizer = TokenizerFiles.read(source)
-        config = _with_conversation(config, tokenizer, needs_template=standalone)
+        config = _with_stop_ids(config, tokenizer, needs_template=standalone)
     else:
         names = [base_model] if base_model else implied_names(source, described.base_model)
-        command = ["mlcspec", "gen_config", source.name, "--quantization", quantization]
-        for name, value in ({"model_type": model_type} | flags | {"output": output}).items():
-            command += [] if value == "auto" else [f"--{name.replace('_', '-')}", str(value)]
-        base = _reach_base(source.name, spec, names, command) if standalone else None
-        tokenizer = base.tokenizer if base else None
-        made_for = base.name if base else next(iter(names), None)
+        made_for = next(iter(names), None)
+        if standalone and (names or not tokenizer):
+            flags |= {"model_type": model_type, "quantization": quantization, "output": output}
+            if base := _reach_base(source.name, spec, names, flags):
+                tokenizer, made_for = base.tokenizer, base.name
         config = config.model_copy(update={"base_model": made_for})
 
     contents = tokenizer.contents if tokenizer else {}
@@ -80,23 +79,20 @@ def gen_config(
 
 
 def _model_settings(source: Source, spec: ModelSpec) -> dict[str, Any]:
-    """Sampling defaults, stop ids and MLC-LLM's template. A later file overrides an earlier one."""
-    settings: dict[str, Any] = {"context_window_size": spec.context_size}
-    eos: list[Any] = []
-    for file in ("config.json", "generation_config.json", CONFIG_NAME):
-        fields = source.json(file) or {}
-        for name in (*SAMPLING_FIELDS, "conv_template"):
-            if fields.get(name) is not None:
-                settings[name] = fields[name]
-        # MLC-LLM writes 2 where it found no EOS, and stops on its template's ids alone.
-        if file != CONFIG_NAME and (ids := fields.get("eos_token_id")) is not None:
-            eos += [
-                token for token in (ids if isinstance(ids, list) else [ids]) if token not in eos
-            ]
-    return settings | {"eos_token_id": eos}
+    """Sampling defaults and stop ids and, from a folder of MLC-LLM's, its template and sizes."""
+    settings: dict[str, Any] = {"context_window_size": spec.context_size, "eos_token_id": []}
+    for file in ("config.json", "generation_config.json"):
+        fields = without_unset(source.json(file) or {})
+        settings |= {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
+        eos = fields.get("eos_token_id", [])
+        settings["eos_token_id"] += eos if isinstance(eos, list) else [eos]
+    # Not its eos_token_id: MLC-LLM writes 2 where it found none, and stops on the template's ids.
+    fields = without_unset(source.json(CONFIG_NAME) or {})
+    kept = (*SAMPLING_FIELDS, "conv_template", "context_window_size", "prefill_chunk_size")
+    return settings | {name: fields[name] for name in kept if name in fields}
 
 
-def _with_conversation(
+def _with_stop_ids(
     config: ChatConfig, files: TokenizerFiles | None, needs_template: bool
 ) -> ChatConfig:
     if files is None:
@@ -106,27 +102,27 @@ def _with_conversation(
         )
     tokenizer = files.load()
     conversation = config.conv_template
-    if template := find_template(conversation, files.chat_template):
+    if needs_template:
+        if (template := find_template(conversation, files.chat_template)) is None:
+            raise MlcspecError(
+                f"{config.source_name} has no chat template of its own. Pass {templates.CHOICES}."
+            )
         conversation = with_stops(conversation, template, files, tokenizer)
-    elif needs_template:
-        raise MlcspecError(
-            f"{config.source_name} has no chat template of its own. Pass {templates.CHOICES}."
-        )
     named = tokenizer.token_to_id(files.named_tokens.get("eos_token", ""))
     eos = dict.fromkeys([*config.eos_token_id, *([] if named is None else [named])])
     return config.model_copy(update={"conv_template": conversation, "eos_token_id": tuple(eos)})
 
 
 def _reach_base(
-    head: str, spec: ModelSpec, names: list[str], command: list[str]
+    head: str, spec: ModelSpec, names: list[str], flags: dict[str, Any]
 ) -> BaseModel | None:
-    """The first of `names` that can be read. `command` reruns this stage."""
-    cause = "Its base model is not known."
+    """The first of `names` that can be read. `flags` are this run's, for advice if none can."""
+    cause = "Nothing says which model that is."
     for name in names:
         try:
             base = BaseModel.fetch(name)
         except MlcspecError as error:
-            cause = f"Its base model is out of reach: {error}"
+            cause = str(error)
             continue
         whole = base.spec.kind == "llama"
         if fault := size_mismatch(spec, base.spec) if whole else "that is a draft head too":
@@ -136,10 +132,12 @@ def _reach_base(
             )
         logger.info(f"The tokenizer comes from the base model, {name}.")
         return base
-    retry = shlex.join([*command, "--base-model", names[-1] if names else "BASE_MODEL"])
+    command = ["mlcspec", "gen_config", head]
+    for flag, value in (flags | {"base_model": names[-1] if names else "BASE_MODEL"}).items():
+        command += [] if value == "auto" else [f"--{flag.replace('_', '-')}", str(value)]
     logger.warning(
-        f"{head} gets no tokenizer, so serve will use the target's. {cause}\n"
-        f"To add the tokenizer: {retry}"
+        f"{head} gets no tokenizer from its base model, so serve will use the target's. {cause}\n"
+        f"To add the tokenizer: {shlex.join(command)}"
     )
     return None
 

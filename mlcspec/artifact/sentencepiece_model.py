@@ -67,7 +67,7 @@ def _parse(model: bytes, origin: str) -> Any:
 
 def _set_spacing(tokenizer: Tokenizer, rules: Any, legacy: bool) -> None:
     """A legacy tokenizer puts a space after every special token, a newer one only at the start."""
-    normalize = []
+    normalize: list[normalizers.Normalizer] = []
     decode = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if rules.precompiled_charsmap:
         normalize.append(normalizers.Precompiled(rules.precompiled_charsmap))

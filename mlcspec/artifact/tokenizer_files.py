@@ -92,8 +92,8 @@ class TokenizerFiles:
         extra = self.settings.get("additional_special_tokens", [])
         named = {*self.named_tokens.values(), *map(_text, extra)}
         for text in filter(None, named):
-            if (index := tokenizer.token_to_id(text)) is not None:
-                added.setdefault(index, {"content": text})
+            if (known := tokenizer.token_to_id(text)) is not None:
+                added.setdefault(known, {"content": text})
 
         tokens = []
         for _, entry in sorted(added.items()):

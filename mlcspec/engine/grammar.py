@@ -11,7 +11,7 @@ from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.errors import RequestError
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions
+    from llguidance._lib import JsonCompileOptions
 
 # One line, with an optional space after each separator: a model cannot idle in whitespace.
 _SPACING: "JsonCompileOptions" = {

@@ -1,5 +1,6 @@
 """Text and conversations to token ids, and ids back to text."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -19,6 +20,8 @@ from mlcspec.templates.render import render
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+logger = logging.getLogger("mlcspec")
 
 # Put inside special-token text, these noncharacters hide it from the search for special tokens.
 # The normalizer, which runs next, removes them, so the text is tokenized like any other.
@@ -50,6 +53,8 @@ class Tokenizer:
         self._template = find_template(conversation, files.chat_template)
         if self._template:
             conversation = with_stops(conversation, self._template, files, backend)
+        else:
+            logger.info(f"{config.source_name} has no chat template. To chat, pass {CHOICES}.")
         stops = {*config.stop_token_ids, *conversation.stop_token_ids}
         self.stop_token_ids = tuple(sorted(token for token in stops if token < self._rows))
         self.stop_strings = conversation.stop_str

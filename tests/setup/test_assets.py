@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+from checkpoints import save_mlc
 from mlcspec.artifact.config import CONFIG_NAME
 from mlcspec.artifact.gen_config import gen_config
 from mlcspec.engine import assets
 from mlcspec.engine.assets import compile_inputs, prepare
+from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.errors import MlcspecError
 from support import VECTORS
 
@@ -88,6 +90,24 @@ def test_models_on_the_hub(is_converted, hub_models, converted):
     artifact = prepare("HF://org/model", None, "cpu")
     assert artifact.name == "org/model" and (artifact.folder / "tokenizer.json").exists()
     assert compile_inputs("HF://org/model") == (artifact.config.spec, "q4f16_1")
+
+
+def test_a_folder_of_mlc_llms_keeps_its_quantization_and_settings(tmp_path, edit):
+    folder = tmp_path / "target-MLC"
+    save_mlc(folder, TARGET, "llama", "q0f16")
+    shutil.copy(TARGET / "tokenizer.json", folder)
+    conversation = {"name": "x", "roles": {"user": "Q", "assistant": "A"}, "stop_token_ids": [258]}
+    settings = {"temperature": 0.7, "context_window_size": 128}
+    edit(folder / CONFIG_NAME, conv_template=conversation, eos_token_id=2, **settings)
+    artifact = prepare(folder / CONFIG_NAME, None, "cpu")
+    config = artifact.config
+    assert compile_inputs(folder) == (config.spec, config.quantization) == (config.spec, "q0f16")
+    assert config.model_dump(include={*settings}) == settings
+    tokenizer = Tokenizer.open(artifact.folder, config)
+    assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "?"}])) == "Q?A"
+    assert tokenizer.stop_token_ids == (258,)
+    with pytest.raises(MlcspecError, match="already converted to q0f16"):
+        prepare(folder, None, "cpu", "q4f16_1")
 
 
 def test_a_head_needs_no_base_model_to_be_served(copy_of, hub_models):

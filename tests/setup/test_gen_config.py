@@ -107,10 +107,17 @@ def test_a_base_out_of_reach_gets_the_command_that_adds_the_tokenizer(copy_of, o
     assert files_in(output).keys() == {CONFIG_NAME}
     assert "is gated" in caplog.text
     assert shlex.split(caplog.messages[-1].partition("To add the tokenizer:")[2]) == [
-        *("mlcspec", "gen_config", str(head), "--quantization", "q0f16", "--model-type", "eagle"),
-        *("--conv-template", "llama-2", "--output", str(output)),
+        *("mlcspec", "gen_config", str(head), "--conv-template", "llama-2"),
+        *("--model-type", "eagle", "--quantization", "q0f16", "--output", str(output)),
         *("--base-model", "lmsys/vicuna-7b-v1.3"),
     ]
+
+
+def test_a_head_keeps_a_tokenizer_that_it_came_with(copy_of, output, caplog):
+    head = copy_of("eagle")
+    (head / "tokenizer.json").write_bytes(TOKENIZER)
+    gen_config(head, "q0f16", output)
+    assert files_in(output)["tokenizer.json"] == TOKENIZER and "no tokenizer" not in caplog.text
 
 
 @pytest.mark.parametrize("head", ["eagle", "medusa"])
@@ -178,7 +185,7 @@ def test_edited_settings_are_honoured(edit, output):
     path.write_text(path.read_text(), encoding="utf-8-sig")
     config = ChatConfig.open(output)
     assert Sampling(**config.sampling_defaults) == Sampling(temperature=0.2)
-    assert (config.context_window_size, config.prefill_chunk_size) == (128, None)
+    assert (config.context_window_size, config.prefill_chunk_size) == (128, 8192)
     assert config.max_batch_size == 3
     tokenizer = Tokenizer.open(output, config)
     chat = tokenizer.encode_chat([{"role": "user", "content": "a"}])
@@ -197,6 +204,7 @@ def test_edited_settings_are_honoured(edit, output):
         ({"tensor_parallel_shards": 2}, "tensor_parallel_shards .* Set it back to 1"),
         ({"model_config": {"position_embedding_base": 1e4}}, "Set it back to 500000"),
         ({"conv_template": {"seps": ["\n"]}}, "conv_template sets seps, which needs roles"),
+        ({"model_config": {"context_window_size": 64}}, "two different values"),
         ({"spec": None}, "spec is missing"),
         ({"mlcspec_format": 2}, "Upgrade mlcspec"),
         ({"mlcspec_format": None}, "not written by mlcspec"),

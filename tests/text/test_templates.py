@@ -116,6 +116,11 @@ def test_a_model_without_a_template_lists_the_choices(checkpoint, tokenizer_of, 
         assert all(name in str(error.value) for name in templates.NAMES)
 
 
+def test_a_named_template_rescues_a_model_whose_own_is_broken(checkpoint, tokenizer_of):
+    source = checkpoint({"chat_template.jinja": "{% if"})
+    assert spelled(tokenizer_of(source, "chatml"), CHAT) == CHATML
+
+
 def test_serving_can_replace_the_configured_template(checkpoint, tmp_path):
     config = gen_config(checkpoint(), "q0f32", tmp_path, conv_template="llama-2")
     assert spelled(Tokenizer.open(tmp_path, config), CHAT) == "<s>" + EXPECTED["llama-2"]
