@@ -54,7 +54,7 @@ def serve(
     with reserve(host, port) as reserved, flags.open() as engine:
         from mlcspec.server.run import run
 
-        run(engine.core, reserved, settings)
+        run(engine, reserved, settings)
 
 
 def _list(flag: str, text: str) -> list[str]:

@@ -8,14 +8,14 @@ from bisect import insort
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from mlcspec.api.choices import ChatWriter, TextWriter
 from mlcspec.api.replies import Choice, CompletionUsage, Reply
 from mlcspec.api.requests import ChatBody, TextBody
 from mlcspec.api.usage import completion_usage
-from mlcspec.engine.core import Core
+from mlcspec.engine.engine import Engine
 from mlcspec.engine.request import Output, Usage
+from mlcspec.engine.sequence import Request
 
 _Event = Output | Exception | None  # None: aborted
 
@@ -27,27 +27,29 @@ class Completion:
     cancels what still runs.
     """
 
-    def __init__(self, core: Core, body: ChatBody | TextBody, name: str | None = None) -> None:
-        prefix = "chatcmpl" if isinstance(body, ChatBody) else "cmpl"
-        self.id = name or f"{prefix}-{secrets.token_hex(12)}"
+    def __init__(self, engine: Engine, body: ChatBody | TextBody, name: str | None = None) -> None:
+        chat = isinstance(body, ChatBody)
+        self.id = name or ("chatcmpl-" if chat else "cmpl-") + secrets.token_hex(12)
         self.usages: dict[int, Usage] = {}  # of the finished answers, by index
-        self._core, self.body, self._created = core, body, int(time.time())
+        self._engine, self.body, self._created = engine, body, int(time.time())
         self._post: Callable[[_Event], object] = lambda event: None
         self._aborted = False
         self._choices: list[Choice] = []  # kept for a whole reply
 
+        core = engine.core
         sampling = core.sampling(**body.sampling_fields())
         if sampling.seed is None:  # one for all the answers, so that the one reported repeats them
             sampling = replace(sampling, seed=secrets.randbits(31))
-        self._requests: list[Any] = []
+        self._requests: list[Request] = []
         self._writers: list[ChatWriter | TextWriter] = []
         for prompt in body.prompts():
             tokens = core.tokenize(prompt)
             for choice in range(body.n):
                 index = len(self._requests)
-                self._requests.append(
-                    core.request(tokens, sampling, self._deliver, index=index, choice=choice)
+                request = core.request(
+                    tokens, sampling, self._deliver, index=index, choice=choice, chat=chat
                 )
+                self._requests.append(request)
                 self._writers.append(
                     ChatWriter(core.tokenizer, body)
                     if isinstance(body, ChatBody)
@@ -77,6 +79,7 @@ class Completion:
                     replies = await asyncio.to_thread(self._replies_to, event)
                 for reply in replies:
                     yield reply
+                await asyncio.sleep(0)  # a backlog would otherwise keep the loop to itself
 
     def abort(self) -> None:
         """End the replies early, from any thread."""
@@ -92,12 +95,12 @@ class Completion:
         self._post = post
         try:
             for request in self._requests:
-                self._core.submit(request)
+                self._engine.core.submit(request)
             yield
         finally:
             for index, request in enumerate(self._requests):
                 if index not in self.usages:
-                    self._core.cancel(request)
+                    self._engine.core.cancel(request)
             self._requests.clear()  # they refer to self, and would wait for the cycle collector
 
     def _deliver(self, event: Output | Exception) -> None:
@@ -133,7 +136,7 @@ class Completion:
             id=self.id,
             object=chat if isinstance(self.body, ChatBody) else "text_completion",
             created=self._created,
-            model=self._core.name,
+            model=self._engine.core.name,
             choices=choices,
             usage=usage,
         )

@@ -64,7 +64,7 @@ class _Base:
         **fields: Any,
     ) -> Completion:
         body = kind.parse(fields | (extra_body or {}))
-        completion = Completion(self._engine.core, body, request_id)
+        completion = Completion(self._engine, body, request_id)
         self._completions[completion.id] = completion
         return completion
 

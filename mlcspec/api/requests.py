@@ -81,7 +81,7 @@ class NamedSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    mlc_schema: Json[dict[str, Any]] | dict[str, Any] | None = Field(None, alias="schema")
+    mlc_schema: Json[dict[str, Any]] | dict[str, Any] | None = Field(default=None, alias="schema")
 
     def required_schema(self) -> dict[str, Any] | None:
         if self.type == "text":
@@ -190,7 +190,8 @@ class TextBody(Body):
 
 def _explained(error: ValidationError) -> RequestError:
     fault = error.errors()[0]
-    name, path = str(fault["loc"][0]), ".".join(map(str, fault["loc"]))
+    path = ".".join(map(str, fault["loc"])) or "A field's name"
+    name = str(fault["loc"][0]) if fault["loc"] else None
     if name in _TOOL_FIELDS:
         return RequestError(f"{name} cannot be used: {_NO_TOOLS}.", name)
     if fault["type"] == "extra_forbidden":

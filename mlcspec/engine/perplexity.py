@@ -61,6 +61,7 @@ def _windows(tokens: list[int], size: int, bos: list[int]) -> Iterator[tuple[lis
 
 
 def _log_softmax(logits: Logits) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max()
+    shifted = logits.astype(np.float64)
+    shifted -= shifted.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted

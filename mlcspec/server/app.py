@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from mlcspec.api.requests import ChatBody, TextBody
 from mlcspec.api.usage import engine_metrics
-from mlcspec.engine.core import Core
+from mlcspec.engine.engine import Engine
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.server.completions import CompletionRoute
 from mlcspec.server.errors import error_response
@@ -22,9 +22,9 @@ from mlcspec.server.metrics import Metrics
 from mlcspec.server.settings import Settings
 
 
-def make_app(core: Core, settings: Settings) -> ASGIApp:
+def make_app(engine: Engine, settings: Settings) -> ASGIApp:
     app: ASGIApp = Starlette(
-        routes=_routes(core, settings),
+        routes=_routes(engine, settings),
         exception_handlers={404: _no_route, HTTPException: _refuse, MlcspecError: _refuse},
     )
     if settings.api_key:
@@ -40,8 +40,8 @@ def make_app(core: Core, settings: Settings) -> ASGIApp:
     return app
 
 
-def _routes(core: Core, settings: Settings) -> list[Route]:
-    queue = Queue(settings.max_queue_size)
+def _routes(engine: Engine, settings: Settings) -> list[Route]:
+    core, queue = engine.core, Queue(settings.max_queue_size)
     metrics = Metrics(core, queue)
     card = {"id": core.name, "object": "model", "created": int(time.time()), "owned_by": "mlcspec"}
 
@@ -66,7 +66,7 @@ def _routes(core: Core, settings: Settings) -> list[Route]:
         await asyncio.to_thread(core.reset)
         return JSONResponse({"status": "ok"})
 
-    shared = core, queue, metrics, settings.max_body_bytes
+    shared = engine, queue, metrics, settings.max_body_bytes
     routes = [
         Route("/v1/chat/completions", CompletionRoute(ChatBody, *shared), methods=["POST"]),
         Route("/v1/completions", CompletionRoute(TextBody, *shared), methods=["POST"]),

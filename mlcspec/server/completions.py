@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from mlcspec.api.completion import Completion
 from mlcspec.api.replies import Reply
 from mlcspec.api.requests import ChatBody, TextBody
-from mlcspec.engine.core import Core
+from mlcspec.engine.engine import Engine
 from mlcspec.errors import EngineStoppedError, RequestError
 from mlcspec.server.errors import error_response
 from mlcspec.server.guards import Queue, read_body
@@ -23,7 +23,7 @@ from mlcspec.server.metrics import Metrics
 @dataclass
 class CompletionRoute:
     kind: type[ChatBody] | type[TextBody]
-    core: Core
+    engine: Engine
     queue: Queue
     metrics: Metrics
     max_body_bytes: int
@@ -41,8 +41,8 @@ class CompletionRoute:
         try:
             body = await asyncio.to_thread(self._parse, data)
             with self.queue.admit(len(body.prompts()) * body.n):
-                completion = await asyncio.to_thread(Completion, self.core, body)
-                if not self.core.alive:  # say so while a status can still be sent
+                completion = await asyncio.to_thread(Completion, self.engine, body)
+                if not self.engine.core.alive:  # say so while a status can still be sent
                     raise EngineStoppedError("The engine has stopped. Restart the server.")
                 async with aclosing(completion.async_replies()) as replies:
                     if body.stream:
@@ -77,5 +77,5 @@ async def _events(replies: AsyncIterator[Reply]) -> AsyncIterator[bytes]:
         async for reply in replies:
             yield b"data: %b\n\n" % reply.model_dump_json().encode()
     except Exception as error:  # the status has been sent, so the error is an event
-        yield b"data: %b\n\n" % error_response(error).body
+        yield b"data: %b\n\n" % bytes(error_response(error).body)
     yield b"data: [DONE]\n\n"

@@ -1,9 +1,10 @@
 """Every failure in OpenAI's shape, with the status that its clients expect."""
 
+import json
 import logging
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
 from mlcspec.errors import EngineStoppedError, RequestError
 
@@ -16,7 +17,7 @@ _KINDS = {  # status: (type, code)
 }
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: Exception) -> Response:
     message, param, headers = str(error), None, None
     match error:
         case HTTPException():
@@ -30,4 +31,4 @@ def error_response(error: Exception) -> JSONResponse:
             logging.getLogger("mlcspec").error("A request failed.", exc_info=error)
     kind, code = _KINDS.get(status, ("invalid_request_error", None))
     fault = {"message": message, "type": kind, "param": param, "code": code}
-    return JSONResponse({"error": fault}, status, headers)
+    return Response(json.dumps({"error": fault}), status, headers, "application/json")

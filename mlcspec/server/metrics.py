@@ -31,7 +31,8 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        values = engine_metrics(self._core.stats) | {"queue_size": self._queue.size}
+        values = engine_metrics(self._core.stats)
+        values["queue_size"] = self._queue.size
         for name, by_step in values.pop("spec_decode").items():
             # MLC-LLM repeats the name of each ratio.
             repeated = name if name.endswith("_count") else f"{name}_{name}"

@@ -7,7 +7,7 @@ from types import FrameType
 
 import uvicorn
 
-from mlcspec.engine.core import Core
+from mlcspec.engine.engine import Engine
 from mlcspec.server.address import url
 from mlcspec.server.app import make_app
 from mlcspec.server.settings import Settings
@@ -33,7 +33,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def run(core: Core, reserved: socket.socket, settings: Settings) -> None:
-    app = make_app(core, settings)
+def run(engine: Engine, reserved: socket.socket, settings: Settings) -> None:
+    app = make_app(engine, settings)
     config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning")
     _Server(config).run([reserved])

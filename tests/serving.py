@@ -1,0 +1,120 @@
+"""Runs `mlcspec` as users do, and talks to servers that the tests start on 127.0.0.1."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from mlcspec.engine.assets import prepare
+from support import VECTORS
+
+DOCS = Path(__file__).parents[1] / "docs"
+MLCSPEC = [sys.executable, "-m", "mlcspec"]
+PATIENCE_S = 120  # reached only by a hang
+
+
+def built(name="target", quantization="q0f32"):
+    """The folder and library of a tiny model, made once a run."""
+    artifact = prepare(VECTORS / name, None, "cpu", quantization)
+    return str(artifact.folder), str(artifact.library)
+
+
+def model_flags(overrides=""):
+    """The tiny target, drafted by its own 4-bit copy, which is right often but not always."""
+    folder, library = built()
+    draft = ",".join(built(quantization="q4f16_1"))
+    return [
+        *(folder, "--model-lib", library, "--device", "cpu", "--additional-models", draft),
+        *("--overrides", f"spec_draft_length=3;threads=1;{overrides}"),
+    ]
+
+
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@dataclass
+class Server:
+    port: int
+    key: str = "unused"
+    process: subprocess.Popen | None = None
+    log: list[str] = field(default_factory=list)
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key=self.key,
+            max_retries=0,
+            timeout=PATIENCE_S,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def send(self, path, body=None, method=None, headers=None):
+        """A connection whose reply has not been read. `body` is bytes, or is sent as JSON."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def fetch(self, *arguments, **options):
+        with closing(self.send(*arguments, **options)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def metrics(self):
+        """By name, or by (name, label)."""
+        families = text_string_to_metric_families(self.fetch("/metrics").text)
+        return {
+            (sample.name, *sample.labels.values()) if sample.labels else sample.name: sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def wait_until_idle(self):
+        levels = ("queue_size", "waiting_requests", "running_requests", "kv_in_use_tokens")
+        wait_until(lambda: not any(map(self.metrics().__getitem__, levels)))
+
+
+def events(text):
+    *data, done = (event.removeprefix("data: ") for event in text.strip().split("\n\n"))
+    assert done == "[DONE]"
+    return [json.loads(event) for event in data]
+
+
+@contextmanager
+def serve(*arguments, key="unused", **options):
+    command = [*MLCSPEC, "serve", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        log = []
+        reader = threading.Thread(target=lambda: [log.append(line) for line in process.stderr])
+        reader.start()
+        try:
+            ready = re.compile(r"Serving at http://127\.0\.0\.1:(\d+)")
+            wait_until(lambda: ready.search("".join(log)) or not reader.is_alive())
+            found = ready.search("".join(log))
+            assert found, "".join(log)
+            yield Server(int(found[1]), key, process, log)
+        finally:
+            process.kill()
+            reader.join()
+    assert "Traceback" not in "".join(log), "".join(log)
