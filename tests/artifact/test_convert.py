@@ -127,14 +127,15 @@ def test_bad_values_are_named_and_leave_earlier_output(tmp_path, name, value, qu
     [
         ("notes.txt", "did not write, such as notes.txt"),
         (WEIGHTS_NAME, "did not write"),
+        ("mlc-chat-config.json", "did not write"),
         ("config.json", "another checkpoint"),
         ("tensor-cache.json", "another checkpoint"),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_alone(tmp_path, present, named):
-    (tmp_path / present).write_text("mine")
+    (tmp_path / present).write_text("{}")
     assert named in refusal(convert_weight, VECTORS / "target", "q0f32", tmp_path)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {present: "mine"}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {present: "{}"}
 
 
 def test_the_output_is_neither_the_source_nor_a_file(tmp_path):

@@ -3,14 +3,16 @@
 import contextlib
 import copy
 import json
+import shutil
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 from checkpoints import FAMILIES, load, refusal, save_mlc, unpack
-from mlcspec import loaders
+from mlcspec import Engine, loaders
 from mlcspec.artifact.convert import convert_weight
 from mlcspec.artifact.weights import Weights
 from mlcspec.errors import MlcspecError
@@ -59,6 +61,19 @@ def test_heads(tmp_path):
     assert np.array_equal(unpack(weights, "fc"), values["fc.weight"])
     weights, values = imported(tmp_path, VECTORS / "medusa", "medusa", "q0f16")
     assert np.array_equal(unpack(weights, "heads.4.output"), values["medusa_head.4.1.weight"])
+
+
+def test_a_folder_is_served_as_it_is_with_its_template(tmp_path):
+    save_mlc(tmp_path, VECTORS / "target", "llama", "q0f32")
+    shutil.copy(VECTORS / "target" / "tokenizer.json", tmp_path)
+    template = {"roles": {"user": "Q", "assistant": "A"}, "role_content_sep": ":", "seps": [";"]}
+    edit_json(tmp_path / "mlc-chat-config.json", conv_template=template)
+    expected = load_file(VECTORS / "expected.safetensors")
+    with Engine(tmp_path, "cpu") as engine:
+        logits = engine.eval(expected["tokens"].tolist(), logits_all=True)
+        prompt = engine.tokenize([{"role": "user", "content": "hi"}])
+        assert engine.detokenize(prompt) == "Q:hi;A"
+    assert np.abs(logits - expected["target.logits"]).max() < 1e-2
 
 
 def test_more_bits_keep_the_values_and_warn(tmp_path, caplog):
