@@ -133,7 +133,7 @@ class ChatConfig(_Fields):
         fields = _read_fields(path)
         if (version := fields.get(VERSION_FIELD)) != FORMAT_VERSION:
             raise MlcspecError(
-                f"{path} has format {version}, and this mlcspec reads format {FORMAT_VERSION}. "
+                f"{path} has format {version!r}, and this mlcspec reads format {FORMAT_VERSION}. "
                 "Upgrade mlcspec, or run `mlcspec gen_config` again."
                 if version
                 else f"{path} was not written by mlcspec. Run `mlcspec gen_config` to make one."
@@ -202,7 +202,9 @@ class ChatConfig(_Fields):
 
 
 def holds_our_config(source: Source) -> bool:
-    return VERSION_FIELD in (source.json(CONFIG_NAME) or {})
+    """True even after an edit has broken the JSON, so that gen_config may replace it."""
+    path = source.file(CONFIG_NAME)
+    return path is not None and VERSION_FIELD in path.read_text("utf-8", "replace")
 
 
 def without_unset(fields: dict[str, Any]) -> dict[str, Any]:

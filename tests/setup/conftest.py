@@ -7,6 +7,7 @@ import types
 import pytest
 
 from mlcspec.artifact.convert import convert_weight
+from mlcspec.artifact.files import replacing
 from mlcspec.artifact.gen_config import gen_config
 from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
@@ -68,7 +69,9 @@ def builds(monkeypatch, tmp_path):
 
     def compile_model(spec, quantization, device, output):
         built.append(output)
-        Manifest(spec, quantization, device, platform.machine(), (), (), 1, ()).append_to(output)
+        manifest = Manifest(spec, quantization, device, platform.machine(), (), (), 1, ())
+        with replacing(output) as temporary:
+            manifest.append_to(temporary)
 
     compiler = types.SimpleNamespace(compile_model=compile_model)
     monkeypatch.setitem(sys.modules, "mlcspec.compiler.build", compiler)

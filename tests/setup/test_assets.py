@@ -77,11 +77,10 @@ def test_a_cache_entry_that_lost_a_file_is_rebuilt():
     assert (prepare(TARGET, None, "cpu", "q0f16").folder / "chat_template.jinja").exists()
 
 
-def test_simultaneous_starts_convert_once(conversions):
-    source = assets.Source.find(TARGET)
+def test_simultaneous_starts_build_once(builds, conversions):
     with ThreadPoolExecutor(4) as pool:
-        folders = set(pool.map(assets._cached_conversion, [source] * 4, ["q0f16"] * 4))
-    assert [*folders] == conversions
+        artifacts = list(pool.map(lambda _: prepare(TARGET, None, "cpu", "q0f16"), range(4)))
+    assert {(each.folder, each.library) for each in artifacts} == {(*conversions, *builds)}
 
 
 @pytest.mark.parametrize("is_converted", [False, True])

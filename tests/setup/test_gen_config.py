@@ -219,7 +219,7 @@ def test_other_edits_get_a_message(changes, cause, edit, output):
 
 def test_a_config_that_is_no_longer_json_can_be_made_again(output):
     gen_config(TARGET, "q0f16", output)
-    (output / CONFIG_NAME).write_text('{"temperature": 1,}')
-    with pytest.raises(MlcspecError, match=r"not valid JSON.*line 1"):
+    (output / CONFIG_NAME).write_text((output / CONFIG_NAME).read_text().replace(",", ",,", 1))
+    with pytest.raises(MlcspecError, match=r"not valid JSON.*line 2"):
         ChatConfig.open(output)
     assert gen_config(TARGET, "q0f16", output) == ChatConfig.open(output)

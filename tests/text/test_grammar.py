@@ -41,6 +41,20 @@ def test_any_walk_through_the_masks_ends_in_valid_json(tokenizer, seed):
     assert tuple(np.flatnonzero(grammar.allowed())) == tokenizer.stop_token_ids
 
 
+@pytest.mark.parametrize("legacy", [True, False])
+def test_sentencepiece_adds_no_space_to_text_that_the_schema_dictates(
+    checkpoint, tokenizer_of, legacy
+):
+    files = {"tokenizer_config.json": {"legacy": legacy}}
+    tokenizer = tokenizer_of(checkpoint(files, kind="sentencepiece"))
+    grammar, text = Grammar(tokenizer, ROWS, {"const": "the other"}), b""
+    while not grammar.finished:
+        token = int(np.flatnonzero(grammar.allowed())[-1])
+        grammar.accept(token)
+        text += tokenizer.token_bytes(token)
+    assert text == b'"the other"'
+
+
 def test_stop_tokens_wait_for_a_complete_value(bytewise):
     stops = list(bytewise.stop_token_ids)
     assert not after(bytewise, {"type": "integer"}, "-").allowed()[stops].any()
