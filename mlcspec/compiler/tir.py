@@ -58,7 +58,8 @@ def cast(value: Expr, element: str) -> Expr:
 
 
 def bits_as(value: Expr, element: str) -> Expr:
-    return tirx.reinterpret(_type_like(value, element), value)
+    named = value if isinstance(value, tirx.Var) else let(value)  # C sources take its address
+    return tirx.reinterpret(_type_like(value, element), named)
 
 
 def like(value: Expr, constant: float) -> Expr:

@@ -2,17 +2,11 @@
 
 import ctypes
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import tvm_ffi
 
-
-def package_folder(name: str) -> Path:
-    found = find_spec(name)
-    assert found and found.origin, f"{name} is not installed"
-    return Path(found.origin).parent
+from mlcspec.artifact.extension import package_folder
 
 
 @cache

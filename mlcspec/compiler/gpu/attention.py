@@ -1,0 +1,262 @@
+"""Attention over slots listed in logical order, parallel over the context.
+
+What a row sees is cut into spans of 64 positions, which are dealt in turn to `strands` blocks.
+Each block keeps a running softmax, and a last kernel merges them. Both cuts follow from the
+row's own length, so other rows cannot change a sum.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
+from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.gpu import simt
+from mlcspec.compiler.gpu.dialect import LOWEST, Dialect, exp, fma, inverse_root_mean, real
+from mlcspec.compiler.gpu.records import Records
+from mlcspec.compiler.gpu.simt import QUAD, Array, divide, extent, tensor, unrolled
+from mlcspec.compiler.ops import Attention
+from mlcspec.compiler.tir import Expr, let, when
+
+SPAN = 64
+MAX_STRANDS = 16
+QUARTERS = 4  # of a span, whose values are summed side by side
+PEAK, TOTAL = 0, 1  # these follow a strand's weighted sum of values
+
+
+@dataclass(frozen=True)
+class Plan:
+    dialect: Dialect
+    shape: Attention
+    max_rows: int
+
+    @property
+    def strands(self) -> int:
+        strand_bytes = 4 * self.max_rows * self.shape.heads * (self.shape.cache_dim + 2)
+        return max(1, min(MAX_STRANDS, self.dialect.max_buffer_bytes // strand_bytes))
+
+    @property
+    def heads_abreast(self) -> int:
+        """Query heads that share each load of a key or value."""
+        most = max(1, min(8, 1024 // self.shape.cache_dim))
+        return _largest_divisor(self.shape.heads // self.shape.kv_heads, most)
+
+    @property
+    def key_threads(self) -> int:
+        return _largest_divisor(self.shape.cache_dim // TILE, 4)
+
+    def queries_shape(self, rows: Expr) -> tuple[Expr, ...]:
+        return rows, self.shape.heads, self.shape.cache_dim
+
+    def partials_shape(self, rows: Expr) -> tuple[Expr, ...]:
+        return rows, self.shape.heads, self.strands, self.shape.cache_dim + 2
+
+    def cache_argument(self) -> Array:
+        shape = (2 * self.shape.kv_heads, extent("slots"), self.shape.cache_dim // 2)
+        return tensor("cache", shape, "int32")
+
+    def seen_by(self, rows: Array, row: Expr) -> tuple[Expr, Expr]:
+        """The first position that a row sees, and the one after its own."""
+        end = let(rows[row, SHARED_COUNT] + rows[row, BRANCH_COUNT])
+        return let(tirx.max(end - self.shape.window, 0)) if self.shape.window else 0, end
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if number % n == 0)
+
+
+def rotate_and_cache(plan: Plan) -> None:
+    """(qkv, [q norm, k norm], rows, rotations, cache, queries). A thread takes two values."""
+    shape, count = plan.shape, extent("count")
+    dim, half, heads = shape.head_dim, shape.head_dim // 2, shape.heads + 2 * shape.kv_heads
+    qkv = tensor("qkv", (count, shape.qkv_width))
+    normed = shape.norm_eps is not None
+    norms = [tensor(name, (shape.cache_dim,)) for name in ("q_norm", "k_norm") if normed]
+    rows, rotations = (
+        tensor("rows", (count, ROW_FIELDS), "int32"),
+        tensor("rotations", (count, dim)),
+    )
+    cache, queries = plan.cache_argument(), tensor("queries", plan.queries_shape(count))
+
+    def value(d: Expr) -> Expr:
+        x = qkv[row, head * dim + d]
+        return x * scale * tirx.Select(is_query, norms[0][d], norms[1][d]) if normed else x
+
+    def rotated(d: Expr) -> Expr:
+        low = let(tirx.Select(d < half, d, d - half))
+        other = tirx.Select(d < half, -value(low + half), value(low))
+        turned = fma(value(d), rotations[row, low], other * rotations[row, low + half])
+        return tirx.Select(head < shape.heads + shape.kv_heads, turned, qkv[row, head * dim + d])
+
+    with simt.each(count * (heads * shape.cache_dim // 2)) as item:
+        rest, word = divide(item, shape.cache_dim // 2)
+        row, head = divide(rest, heads)
+        is_query = head < shape.heads
+        if shape.norm_eps is not None:
+            squares = simt.private(1)
+            squares[0] = 0.0
+            with simt.loop(half) as j:
+                for x in qkv.run(row, head * dim + 2 * j, words=2):
+                    squares[0] = fma(x, x, squares[0])
+            scale = inverse_root_mean(squares[0], dim, shape.norm_eps)
+        inside = let(2 * tirx.min(word, half - 1))
+        pair = [let(tirx.Select(word < half, rotated(inside + i), real(0))) for i in (0, 1)]
+        with when(is_query):
+            for i, x in enumerate(pair):
+                queries[row, head, 2 * word + i] = x * real(shape.scale)
+        with when(head >= shape.heads):
+            low, high = map(plan.dialect.narrow, pair)
+            cache[head - shape.heads, rows[row, SLOT], word] = low | (high << 16)
+
+
+def attend(plan: Plan) -> None:
+    """(queries, rows, table, cache, partials). A block takes a row, some heads and a strand."""
+    shape, count, widen = plan.shape, extent("count"), plan.dialect.widen
+    dim, abreast, team = shape.cache_dim, plan.heads_abreast, plan.key_threads
+    queries = tensor("queries", plan.queries_shape(count))
+    rows = tensor("rows", (count, ROW_FIELDS), "int32")
+    table = tensor("table", (extent("seen"),), "int32")
+    cache, partials = plan.cache_argument(), tensor("partials", plan.partials_shape(count))
+    depth, across = dim // TILE // team, SPAN * team // QUARTERS
+
+    def slot_at(position: Expr) -> Expr:
+        """Past the end, the row's own: a slot that was never written may hold NaN."""
+        position, shared = let(tirx.min(position, end - 1)), let(rows[row, SHARED_COUNT])
+        base = tirx.Select(position < shared, rows[row, SHARED], rows[row, BRANCH] - shared)
+        return let(table[base + position])
+
+    def multiply_keys(start: Expr) -> None:
+        place, member = divide(block.thread, team)
+        slot, dots = slot_at(start + place), simt.private(abreast)
+        slots[parity, place, member] = slot
+        with unrolled(abreast) as h:
+            dots[h] = 0.0
+        with unrolled(dim // 2 // QUAD // team) as i:
+            word = let((i * team + member) * QUAD)
+            key = [x for pair in cache.run(kv_head, slot, word) for x in widen(let(pair))]
+            with unrolled(abreast) as h:
+                asked = [*query.run(h, 2 * word), *query.run(h, 2 * word + QUAD)]
+                for a, b in zip(asked, key, strict=True):
+                    dots[h] = fma(a, b, dots[h])
+        with unrolled(abreast) as h:
+            scratch[h * block.threads + block.thread] = dots[h]
+
+    def weigh(start: Expr) -> None:
+        with block.spread(abreast * SPAN) as item:
+            score = sum((scratch[item * team + i] for i in range(1, team)), scratch[item * team])
+            score = SoftCap(shape.cap)(exp, score) if shape.cap else score
+            scores[0, item] = tirx.Select(start + divide(item, SPAN)[1] < end, score, real(LOWEST))
+        simt.barrier()
+        with block.spread(abreast * SPAN) as item:
+            (h, place), peak = divide(item, SPAN), simt.private(1)
+            peak[0] = peaks[parity, h]
+            with simt.loop(SPAN // QUAD) as i:
+                a, b, c, d = scores.run(h, i * QUAD)
+                peak[0] = tirx.max(peak[0], tirx.max(tirx.max(a, b), tirx.max(c, d)))
+            weight = exp(scores[h, place] - peak[0])
+            weights[h, place] = tirx.Select(start + place < end, weight, real(0))
+            with when(place < 1):
+                peaks[1 - parity, h] = peak[0]
+
+    def add_values() -> None:
+        with unrolled(abreast) as h:
+            shrink = exp(peaks[parity, h] - peaks[1 - parity, h])
+            for i in range(2 * depth + 1):
+                sums[h, i] = sums[h, i] * shrink
+        with unrolled(SPAN // QUARTERS) as i:
+            place = let(quarter * (SPAN // QUARTERS) + i)
+            at = (shape.kv_heads + kv_head, let(slots[parity, place, 0]))
+            words = [let(cache[*at, d * across + lane]) for d in range(depth)]
+            value = [x for word in words for x in widen(word)]
+            with unrolled(abreast) as h:
+                weight = let(weights[h, place])
+                for d, x in enumerate([*value, real(1)]):
+                    sums[h, d] = fma(weight, x, sums[h, d])
+
+    def write_partials() -> None:
+        met = Array(scratch.buffer, (QUARTERS, abreast, dim + 1))
+        with unrolled(abreast) as h:
+            for d in range(2 * depth):
+                met[quarter, h, 2 * (d // 2 * across + lane) + d % 2] = sums[h, d]
+            with when(lane < 1):
+                met[quarter, h, dim] = sums[h, 2 * depth]
+        simt.barrier()
+        with block.spread(abreast * (dim + 1)) as item:
+            h, d = divide(item, dim + 1)
+            total = (met[0, h, d] + met[1, h, d]) + (met[2, h, d] + met[3, h, d])
+            partials[row, first_head + h, strand, tirx.Select(d < dim, d, dim + TOTAL)] = total
+            with when(d < 1):
+                partials[row, first_head + h, strand, dim + PEAK] = peaks[turns & 1, h]
+
+    # No row sees more slots than the table lists, so further strands would be empty.
+    strands = let(tirx.min(simt.pieces(table.shape[0], SPAN), plan.strands))
+    with simt.launch(count * strands * (shape.heads // abreast), SPAN * team) as block:
+        rest, row = divide(block.index, count)
+        head_group, strand = divide(rest, strands)
+        first_head = let(head_group * abreast)
+        kv_head, _ = divide(first_head, shape.heads // shape.kv_heads)
+        quarter, lane = divide(block.thread, across)
+        begin, end = plan.seen_by(rows, row)
+        turns = simt.pieces(tirx.max(simt.pieces(end - begin, SPAN) - strand, 0), plan.strands)
+
+        query, peaks = simt.shared(abreast, dim), simt.shared(2, abreast)
+        scores, weights = simt.shared(abreast, SPAN), simt.shared(abreast, SPAN)
+        slots = simt.shared(2, SPAN, team, dtype="int32")
+        scratch = simt.shared(abreast * max(block.threads, QUARTERS * (dim + 1)))
+        sums = simt.private(abreast, 2 * depth + 1)  # the last is of the weights alone
+        with unrolled(abreast * (2 * depth + 1)) as i:
+            sums[0, i] = 0.0
+        with block.spread(abreast * dim) as item:
+            query[0, item] = queries[row, first_head, item]
+        with when(block.thread < abreast):
+            peaks[0, block.thread] = real(LOWEST)
+        simt.barrier()
+        with simt.loop(turns) as turn:
+            # Turns alternate between two copies of what the previous one may still be reading.
+            start, parity = let(begin + (turn * plan.strands + strand) * SPAN), let(turn & 1)
+            multiply_keys(start)
+            simt.barrier()
+            weigh(start)
+            simt.barrier()
+            add_values()
+        write_partials()
+
+
+def merge(plan: Plan, form: Records) -> None:
+    """(partials, rows, out, [records of out]). A block takes 32 outputs of a row."""
+    shape, count, dim = plan.shape, extent("count"), plan.shape.cache_dim
+    partials = tensor("partials", plan.partials_shape(count))
+    rows, out = (
+        tensor("rows", (count, ROW_FIELDS), "int32"),
+        tensor("mixed", (count, shape.out_width)),
+    )
+    records = form.argument("records", count) if form.quantized else None
+    with simt.launch(count * form.groups, TILE) as block:
+        row, group = divide(block.index, form.groups)
+        column, true_width = let(group * TILE + block.thread), shape.heads * shape.head_dim
+        head, d = divide(tirx.min(column, true_width - 1), shape.head_dim)
+        begin, end = plan.seen_by(rows, row)
+        spans = simt.pieces(end - begin, SPAN)
+
+        def field(strand: Expr, index: Expr) -> Expr:
+            return partials[row, head, tirx.min(strand, spans - 1), index]
+
+        peak, total, mixed = (simt.private(1) for _ in range(3))
+        peak[0], total[0], mixed[0] = real(LOWEST), 0.0, 0.0
+        with unrolled(plan.strands) as strand:
+            peak[0] = tirx.max(peak[0], field(strand, dim + PEAK))
+        with unrolled(plan.strands) as strand:
+            share = let(
+                tirx.Select(strand < spans, exp(field(strand, dim + PEAK) - peak[0]), real(0))
+            )
+            total[0] = fma(share, field(strand, dim + TOTAL), total[0])
+            mixed[0] = fma(share, field(strand, d), mixed[0])
+        mean = let(tirx.Select(column < true_width, mixed[0] / total[0], real(0)))
+        out[row, column] = mean
+        if records:
+            means = simt.shared(TILE)
+            means[block.thread] = mean
+            simt.barrier()
+            with when(block.thread < 1):
+                form.store(records, row, group, means.run)

@@ -1,0 +1,140 @@
+"""Scalar maths, and the little in which the three kernel languages differ."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from mlcspec.compiler.gpu.simt import integer
+from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
+
+LOWEST = -1e30
+HALF_MAX = 65504.0
+
+
+def _call(name: str, *arguments: Expr, dtype: str = "float32") -> Expr:
+    return tirx.call_pure_extern(dtype, name, *arguments)
+
+
+def real(value: float) -> Expr:
+    """A float32 constant. Sources print seven digits, so one that needs more goes as its bits."""
+    bits = struct.pack("f", value)
+    if struct.pack("f", float(f"{value:e}")) == bits:
+        return tirx.const(value, "float32")
+    return bits_as(integer(struct.unpack("i", bits)[0]), "float32")
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    # Explicit, so that the compiler never chooses where to round.
+    return _call("fma", a, b, c)
+
+
+def magnitude(x: Expr) -> Expr:
+    return tirx.max(x, -x)
+
+
+def inverse_root_mean(total: Expr, count: int, eps: float) -> Expr:
+    return let(real(1) / _call("sqrt", fma(total, real(1 / count), real(eps))))
+
+
+def exp(x: Expr) -> Expr:
+    """Held within 2**-100 and 2**100, clear of denormals and of infinity."""
+    power = tirx.min(tirx.max(x * real(math.log2(math.e)), real(-100)), real(100))
+    return let(_call("exp2", power))
+
+
+def log(x: Expr) -> Expr:
+    """For positive normal x. Next to 1, Vulkan's own may even have the wrong sign."""
+    bits = let(bits_as(x, "int32"))
+    power = let((bits - 0x3F3504F3) >> 23)  # leaves √½ to √2
+    rest = let(bits_as(bits - power * (1 << 23), "float32"))
+    z = let((rest - real(1)) / (rest + real(1)))
+    series = real(2 / 9)
+    for n in (7, 5, 3, 1):
+        series = fma(series, z * z, real(2 / n))
+    return let(fma(cast(power, "float32"), real(math.log(2)), z * series))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The defaults ask only for what every OpenCL and Vulkan GPU has. None needs float16."""
+
+    max_buffer_bytes: int = 128 << 20
+    max_threads: int = 256
+    # Rows that share a weight load. With one size, a tile branches past the rows that it lacks.
+    row_tiles: tuple[int, ...] = (8,)
+
+    def nearest(self, x: Expr) -> Expr:
+        """The nearest integer; a tie takes the even one."""
+        return cast(_call("rint", x), "int32")
+
+    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+        """start + the products of the words' signed bytes: an integer that float32 holds exactly."""
+        total = cast(start, "float32")
+        for words in zip(weights, inputs, strict=True):
+            floats = (_call("convert_float4", _call("as_char4", word)) for word in words)
+            total = total + _call("dot", *floats)
+        return total
+
+    def widen(self, word: Expr, dtype: str = "float16") -> list[Expr]:
+        """The two finite 16-bit floats in a word."""
+        word = let(bits_as(word, "uint32"))
+        tops = [let(word << like(word, 16)), let(word & like(word, 0xFFFF0000))]
+        return [
+            let(self._half(top) if dtype == "float16" else bits_as(top, "float32")) for top in tops
+        ]
+
+    def _half(self, top: Expr) -> Expr:
+        rebased = let(((top & like(top, 0x7FFF0000)) >> like(top, 3)) + like(top, 112 << 23))
+        normal = let(bits_as(rebased, "float32"))
+        # The second is the value of a subnormal half, and is the smaller only then.
+        size = let(tirx.min(normal, fma(normal, real(2), real(-(2.0**-14)))))
+        return bits_as(let(bits_as(size, "uint32") | (top & like(top, 1 << 31))), "float32")
+
+    def narrow(self, x: Expr) -> Expr:
+        """The bits of the nearest finite float16."""
+        x = let(x)
+        size = let(tirx.min(magnitude(x), real(HALF_MAX)))
+        bits = let(bits_as(size, "int32"))
+        normal = (bits + (0xFFF - (112 << 23)) + ((bits >> 13) & 1)) >> 13
+        half = tirx.Select(size < real(2.0**-14), self.nearest(size * real(2.0**24)), normal)
+        return let(half | ((bits_as(x, "int32") >> 16) & 0x8000))
+
+
+@dataclass(frozen=True)
+class Wgsl(Dialect):
+    def nearest(self, x: Expr) -> Expr:
+        return cast(_call("round", x), "int32")
+
+    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+        for words in zip(weights, inputs, strict=True):
+            unsigned = (bits_as(word, "uint32") for word in words)
+            start = start + _call("dot4I8Packed", *unsigned, dtype="int32")
+        return cast(start, "float32")
+
+
+_CUDA_HALF = """
+static __device__ __forceinline__ float from_half(unsigned top) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(top >> 16)));
+  return value;
+}
+"""
+
+
+@dataclass(frozen=True)
+class Cuda(Dialect):
+    max_buffer_bytes: int = 4 << 30
+    max_threads: int = 512
+    row_tiles: tuple[int, ...] = (1, 4, 8)
+
+    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+        for words in zip(weights, inputs, strict=True):
+            start = _call("__dp4a", *words, start, dtype="int32")
+        return cast(start, "float32")
+
+    def _half(self, top: Expr) -> Expr:
+        return cuda_func_call("from_half", top, source_code=_CUDA_HALF, return_type="float32")

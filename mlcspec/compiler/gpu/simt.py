@@ -1,0 +1,189 @@
+"""Blocks of threads and the arrays that they work on.
+
+Indices are int32, and threads meet only at barriers: nothing depends on a subgroup's size.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from mlcspec.compiler.tir import Buffer, Expr, let, when
+
+QUAD = 4  # words in the widest load
+
+
+def extent(name: str) -> Expr:
+    """A size that each call reads from its arguments' shapes."""
+    return tirx.Var(name, "int32")
+
+
+def integer(value: Expr) -> Expr:
+    return tirx.const(value, "int32") if isinstance(value, int) else value
+
+
+def divide(index: Expr, size: Expr) -> tuple[Expr, Expr]:
+    """divmod, for an index that is not negative."""
+    index = let(integer(index))
+    return let(tirx.truncdiv(index, size)), let(tirx.truncmod(index, size))
+
+
+def pieces(total: Expr, size: int) -> Expr:
+    return let(tirx.truncdiv(total + (size - 1), size))
+
+
+@dataclass(frozen=True)
+class Array:
+    """Indices are flattened here, so one may run on past the end of its axis."""
+
+    buffer: Buffer
+    shape: Sequence[Expr]
+
+    def _offset(self, index: Any) -> Expr:
+        offset, *rest = index if isinstance(index, tuple) else (index,)
+        for size, position in zip(self.shape[1:], rest, strict=True):
+            offset = offset * size + position
+        return integer(offset)
+
+    def _at(self, index: Any) -> list[Expr]:
+        return [*(integer(0) for _ in self.buffer.shape[1:]), self._offset(index)]
+
+    def __getitem__(self, index: Any) -> Expr:
+        return tirx.BufferLoad(self.buffer, self._at(index))
+
+    def __setitem__(self, index: Any, value: Expr) -> None:
+        if isinstance(value, int | float):
+            value = tirx.const(value, self.buffer.dtype)
+        T.buffer_store(self.buffer, value, self._at(index))
+
+    def run(self, *index: Expr, words: int = QUAD) -> list[Expr]:
+        """Neighbouring words in one load. The index is a multiple of their number."""
+        # TVM loads word by word unless it sees a flat buffer and a plain multiple.
+        flat, scope = self.buffer, self.buffer.scope()
+        if len(flat.shape) > 1:
+            flat = T.decl_buffer((_volume(self.shape),), flat.dtype, data=flat.data, scope=scope)
+        start = let(self._offset(index) >> (words.bit_length() - 1)) * words
+        vector = let(tirx.BufferLoad(flat, [tirx.Ramp(start, 1, words)]))
+        return [tirx.Shuffle([vector], [integer(lane)]) for lane in range(words)]
+
+
+def _volume(shape: Sequence[Expr]) -> Expr:
+    return integer(reduce(lambda a, b: a * b, shape))
+
+
+def tensor(name: str, shape: Sequence[Expr], dtype: str = "float32") -> Array:
+    """The kernel's next argument."""
+    return Array(T.arg(name, T.buffer([integer(size) for size in shape], dtype)), shape)
+
+
+def scalar(name: str) -> Expr:
+    """The kernel's next argument, an integer."""
+    return T.arg(name, extent(name))
+
+
+def private(*shape: int, dtype: str = "float32") -> Array:
+    """Registers, so long as only constants and `unrolled` loops index them."""
+    return Array(T.alloc_buffer((_volume(shape),), dtype, scope="local"), shape)
+
+
+def shared(*shape: int, dtype: str = "float32") -> Array:
+    return Array(T.alloc_buffer((_volume(shape),), dtype, scope="shared"), shape)
+
+
+def loop(count: Expr) -> Any:
+    return T.serial(integer(count))
+
+
+@contextmanager
+def unrolled(count: int) -> Iterator[Expr]:
+    """The device's compiler unrolls it, so the source stays short. opencl.cc goes by the name."""
+    with T.unroll(integer(count)) as index:
+        yield IRBuilder.name("unrolled", index)
+
+
+def barrier() -> None:
+    """Every thread of the block must reach it: never put one under a condition."""
+    T.evaluate(tirx.op.tvm_storage_sync("shared"))
+
+
+@dataclass(frozen=True)
+class Block:
+    index: Expr
+    thread: Expr
+    threads: int
+
+    @contextmanager
+    def spread(self, count: Expr) -> Iterator[Expr]:
+        """The items below `count`, dealt to the threads in turn."""
+        with loop(pieces(integer(count), self.threads)) as turn:
+            item = let(turn * self.threads + self.thread)
+            with when(item < count):
+                yield item
+
+
+@contextmanager
+def launch(blocks: Expr, threads: int) -> Iterator[Block]:
+    with (
+        T.launch_thread("blockIdx.x", integer(blocks)) as index,
+        T.launch_thread("threadIdx.x", integer(threads)) as thread,
+    ):
+        yield Block(index, thread, threads)
+
+
+@contextmanager
+def each(count: Expr, threads: int = 128) -> Iterator[Expr]:
+    """A thread for each item."""
+    count = let(count)
+    with launch(pieces(count, threads), threads) as block:
+        item = let(block.index * threads + block.thread)
+        with when(item < count):
+            yield item
+
+
+Combine = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
+
+
+class Reduction:
+    """Combines a tuple from each thread of a block, in a fixed order, and tells them all."""
+
+    def __init__(
+        self, block: Block, combine: Combine, dtypes: Sequence[str] = ("float32",)
+    ) -> None:
+        self.block, self.combine = block, combine
+        self.leaders = 8 if block.threads % 8 == 0 else 1
+        self.of_threads = [shared(block.threads, dtype=dtype) for dtype in dtypes]
+        self.of_leaders = [shared(self.leaders, dtype=dtype) for dtype in dtypes]
+        self.held = [private(1, dtype=dtype) for dtype in dtypes]
+
+    def __call__(self, *values: Expr) -> list[Expr]:
+        thread = self.block.thread
+        _assign(self.of_threads, thread, values)
+        barrier()
+        with when(thread < self.leaders):
+            count = self.block.threads // self.leaders
+            _assign(
+                self.of_leaders, thread, self._fold(self.of_threads, thread, self.leaders, count)
+            )
+        barrier()
+        return self._fold(self.of_leaders, 0, 1, self.leaders)
+
+    def _fold(self, arrays: Sequence[Array], first: Expr, step: int, count: int) -> list[Expr]:
+        _assign(self.held, 0, [array[first] for array in arrays])
+        with loop(count - 1) as i:
+            others = [let(array[first + (i + 1) * step]) for array in arrays]
+            _assign(self.held, 0, self.combine([let(held[0]) for held in self.held], others))
+        return [let(held[0]) for held in self.held]
+
+
+def _assign(arrays: Sequence[Array], index: Expr, values: Sequence[Expr]) -> None:
+    for array, value in zip(arrays, values, strict=True):
+        array[index] = value
+
+
+def summing(block: Block) -> Reduction:
+    return Reduction(block, lambda a, b: [a[0] + b[0]])

@@ -1,0 +1,1 @@
+"""GPUs: CUDA through TVM's own runtime, OpenCL and Vulkan through the C++ back ends here."""

@@ -1,0 +1,124 @@
+"""What every GPU has in common: tensors in its memory, and copies to and from them."""
+
+import ctypes
+import math
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import numpy as np
+import psutil
+import tvm_ffi
+from numpy.typing import NDArray
+
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime import native
+from mlcspec.runtime.device import Device, Tensor
+
+_AVAILABLE_MEMORY = 15  # in TVM's DeviceAttrKind
+_INDEXABLE_BYTES = 4 << 30  # kernels index with int32
+_SMALLEST_LOAN = 1024  # words
+
+tvm_ffi.register_error("DeviceError", MlcspecError)
+
+
+class Hardware(IntEnum):
+    DISCRETE = 0
+    INTEGRATED = 1
+    SOFTWARE = 2
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    hardware: Hardware
+    max_buffer_bytes: int = _INDEXABLE_BYTES
+
+
+class Gpu(Device):
+    tvm_kind: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def adapters(cls) -> list[Adapter]:
+        """This kind's devices by index: at least one, or an error that says what to install."""
+
+    def __init__(self, index: int) -> None:
+        adapters = self.adapters()
+        if index >= len(adapters):
+            listed = ", ".join(f"{self.kind}:{i} ({a.name})" for i, a in enumerate(adapters))
+            raise MlcspecError(f"There is no {self.kind}:{index}. This machine has {listed}.")
+        self.name, self.hardware = adapters[index].name, adapters[index].hardware
+        self.max_buffer_bytes = min(adapters[index].max_buffer_bytes, _INDEXABLE_BYTES)
+        self.handle = tvm_ffi.device(self.tvm_kind, index)
+        self._loans: dict[int, list[Tensor]] = defaultdict(list)
+        self._lending = threading.Lock()
+        self.download(self.upload(np.zeros(1, np.int32)))  # a broken driver fails here
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Into a buffer that an earlier upload has finished with. The queue keeps them in order."""
+        words = max(_SMALLEST_LOAN, 1 << (array.size - 1).bit_length())
+        with self._lending:
+            buffers = self._loans[words]
+            buffer = next((buffer for buffer in buffers if not _has_views(buffer)), None)
+            if buffer is None:
+                buffers.append(buffer := self.allocate((words,), "int32"))
+            tensor = _view(buffer, array.shape, array.dtype.name)
+        return _fill(tensor, array)
+
+    def place(self, weights: NDArray[Any]) -> Tensor:
+        return _fill(self.allocate(weights.shape, weights.dtype.name), weights)
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        size = 4 * math.prod(shape)
+        try:
+            if size > (self.max_buffer_bytes or size):
+                raise MlcspecError(f"Its buffers hold at most {self.max_buffer_bytes} bytes.")
+            new = native.function("runtime.TVMTensorAllocWithScope")
+            return new(tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), self.handle, None)
+        except (MlcspecError, RuntimeError) as error:
+            raise MlcspecError(
+                f"{self.name} has no room for {size} more bytes. Use a smaller model or "
+                f"quantization, or lower max_total_seq_length in --overrides. {error}"
+            ) from error
+
+    def download(self, tensor: Tensor, row: int | None = None) -> NDArray[Any]:
+        shape, dtype = tuple(tensor.shape), str(tensor.dtype)
+        array = np.empty(shape if row is None else shape[1:], dtype)
+        if row is not None:
+            tensor = _view(tensor, array.shape, dtype, range(shape[0])[row] * array.nbytes)
+        copy = native.function("runtime.TVMTensorCopyToBytes")
+        copy(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
+        return array
+
+    def free_bytes(self) -> int:
+        free = int(self._attribute(_AVAILABLE_MEMORY))
+        shares_memory = self.hardware != Hardware.DISCRETE
+        return min(free, int(psutil.virtual_memory().available)) if shares_memory else free
+
+    def enter_thread(self, threads: int | None) -> None:
+        """Each kernel selects its own device."""
+
+    def _attribute(self, kind: int) -> Any:
+        ask = native.function("runtime.GetDeviceAttr")
+        return ask(self.handle.dlpack_device_type(), self.handle.index, kind)
+
+
+def _view(tensor: Tensor, shape: tuple[int, ...], dtype: str, offset: int = 0) -> Tensor:
+    view = native.function("runtime.TVMTensorCreateView")
+    return view(tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), offset)
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """A view holds a reference, and in tvm_ffi's C ABI an object starts with the count of them."""
+    return ctypes.c_uint32.from_address(tensor.__chandle__()).value > 1
+
+
+def _fill(tensor: Tensor, array: NDArray[Any]) -> Tensor:
+    if array.size:  # unlike a copy from bytes, this does not wait for the device
+        source = tvm_ffi.from_dlpack(np.require(array, requirements="CW"))
+        native.function("runtime.TVMTensorCopyFromTo")(source, tensor)
+    return tensor

@@ -1,0 +1,173 @@
+// OpenCL 1.2. It needs no OpenCL headers, and portable.py has opened the loader library.
+#include <array>
+#include <deque>
+
+#include "module.h"
+
+using Handle = void*;
+using Status = int32_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+#define WAIT_LIST u32 = 0, const Handle* = nullptr, Handle* = nullptr
+extern "C" {
+Status clGetPlatformIDs(u32, Handle*, u32*);
+Status clGetDeviceIDs(Handle, u64, u32, Handle*, u32*);
+Status clGetDeviceInfo(Handle, u32, size_t, void*, size_t*);
+Handle clCreateContext(const intptr_t*, u32, const Handle*, void*, void*, Status*);
+Handle clCreateCommandQueue(Handle, Handle, u64, Status*);
+Handle clCreateBuffer(Handle, u64, size_t, void*, Status*);
+Handle clCreateProgramWithSource(Handle, u32, const char**, const size_t*, Status*);
+Status clBuildProgram(Handle, u32, const Handle*, const char*, void*, void*);
+Status clGetProgramBuildInfo(Handle, Handle, u32, size_t, void*, size_t*);
+Handle clCreateKernel(Handle, const char*, Status*);
+Status clSetKernelArg(Handle, u32, size_t, const void*);
+Status clEnqueueWriteBuffer(Handle, Handle, u32, size_t, size_t, const void*, WAIT_LIST);
+Status clEnqueueReadBuffer(Handle, Handle, u32, size_t, size_t, void*, WAIT_LIST);
+Status clEnqueueNDRangeKernel(Handle, Handle, u32, const size_t*, const size_t*, const size_t*,
+                              WAIT_LIST);
+Status clFinish(Handle);
+Status clReleaseMemObject(Handle);
+Status clReleaseProgram(Handle);
+}
+
+namespace mlcspec {
+namespace {
+
+// Values fixed by the OpenCL specification.
+constexpr u64 kTypeGpu = 1 << 2, kTypeAll = 0xFFFFFFFF, kReadWrite = 1;
+constexpr u32 kType = 0x1000, kMaxAlloc = 0x1010, kMemory = 0x101F, kName = 0x102B,
+              kUnifiedMemory = 0x1035, kBuildLog = 0x1183;
+constexpr size_t kMostStaged = 4 << 20;
+
+void Check(Status status, std::string_view doing) {
+  if (status == 0) return;
+  static const std::map<Status, const char*> kCauses = {
+      {-2, "the device is busy"},
+      {-4, "the device is out of memory"},
+      {-5, "the device is out of memory or other resources"},
+      {-6, "the host is out of memory"},
+      {-54, "the device does not allow so many threads in a block"},
+      {-61, "the buffer is larger than the device allows"}};
+  auto cause = kCauses.find(status);
+  TVM_FFI_THROW(DeviceError) << "OpenCL failed in " << doing << ": "
+                             << (cause == kCauses.end() ? "driver error" : cause->second) << " ("
+                             << status << ").";
+}
+
+class OpenCL final : public Driver {
+ public:
+  explicit OpenCL(Handle device) : device_(device) {
+    Status status;
+    context_ = clCreateContext(nullptr, 1, &device_, nullptr, nullptr, &status);
+    Check(status, "opening the device");
+    queue_ = clCreateCommandQueue(context_, device_, 0, &status);
+    Check(status, "opening the device");
+  }
+
+  void* Alloc(size_t size) final {
+    Status status;
+    Handle buffer = clCreateBuffer(context_, kReadWrite, size, nullptr, &status);
+    Check(status, "allocating " + std::to_string(size) + " bytes");
+    return buffer;
+  }
+  void Free(void* buffer) final { clReleaseMemObject(buffer); }  // queued commands hold their own
+
+  // A round's small inputs are copied aside, so that the host need not wait for the queue.
+  void Write(void* to, size_t offset, const void* host, size_t size) final {
+    staged_bytes_ += size;
+    bool waits = staged_bytes_ > kMostStaged;
+    if (!waits) host = staged_.emplace_back(static_cast<const char*>(host), size).data();
+    Check(clEnqueueWriteBuffer(queue_, to, waits, offset, size, host), "copying to the device");
+    if (waits) Sync();
+  }
+  void Read(void* from, size_t offset, void* host, size_t size) final {
+    Check(clEnqueueReadBuffer(queue_, from, true, offset, size, host), "copying from the device");
+  }
+  void Sync() final {
+    Check(clFinish(queue_), "running kernels");
+    staged_.clear();
+    staged_bytes_ = 0;
+  }
+
+  Kernel Compile(const KernelSpec& spec) final {
+    Status status;
+    const char* texts[] = {"#pragma OPENCL FP_CONTRACT OFF\n", spec.source.c_str()};
+    Handle program = clCreateProgramWithSource(context_, 2, texts, nullptr, &status);
+    Check(status, "loading " + spec.name);
+    std::shared_ptr<void> release(program, clReleaseProgram);
+    if (clBuildProgram(program, 1, &device_, "-w", nullptr, nullptr) != 0) {
+      size_t size = 0;
+      clGetProgramBuildInfo(program, device_, kBuildLog, 0, nullptr, &size);
+      std::string log(size, '\0');
+      clGetProgramBuildInfo(program, device_, kBuildLog, size, log.data(), nullptr);
+      TVM_FFI_THROW(DeviceError) << "The OpenCL driver cannot build " << spec.name << ":\n"
+                                 << log.c_str();
+    }
+    Handle kernel = clCreateKernel(program, spec.name.c_str(), &status);
+    Check(status, "loading " + spec.name);
+    return [this, kernel, name = spec.name](const Launch& launch) {
+      u32 index = 0;
+      for (const auto& [buffer, number] : launch.arguments) {
+        Check(buffer ? clSetKernelArg(kernel, index++, sizeof buffer, &buffer)
+                     : clSetKernelArg(kernel, index++, sizeof number, &number),
+              name);
+      }
+      size_t total = launch.blocks * launch.threads;
+      Check(clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &total, &launch.threads), name);
+    };
+  }
+
+ private:
+  Handle device_, context_, queue_;
+  std::deque<std::string> staged_;
+  size_t staged_bytes_ = 0;
+};
+
+template <class T>
+T Info(Handle device, u32 key) {
+  T value{};
+  Check(clGetDeviceInfo(device, key, sizeof value, &value, nullptr), "describing a device");
+  return value;
+}
+
+std::vector<Adapter> Find() {
+  constexpr u32 kMost = 64;
+  std::vector<Adapter> found;
+  Handle platforms[kMost]{};
+  clGetPlatformIDs(kMost, platforms, nullptr);  // fails where there are none
+  for (Handle platform : platforms) {
+    Handle devices[kMost]{};
+    if (platform) clGetDeviceIDs(platform, kTypeAll, kMost, devices, nullptr);
+    for (Handle device : devices) {
+      if (!device) break;
+      Hardware gpu = Info<u32>(device, kUnifiedMemory) ? kIntegrated : kDiscrete;
+      found.push_back({Info<std::array<char, 1024>>(device, kName).data(),
+                       Info<u64>(device, kType) & kTypeGpu ? gpu : kSoftware,
+                       Info<u64>(device, kMemory), Info<u64>(device, kMaxAlloc),
+                       [=] { return new OpenCL(device); }});
+    }
+  }
+  return found;
+}
+
+// "cl", the signatures, and one text in which a comment starts each self-contained kernel.
+KernelSpecs Parse(Reader& in) {
+  in.Text();
+  KernelSpecs specs = ReadSignatures(in);
+  const std::string text = in.Text(), marker = "// Function: ";
+  for (auto& [name, spec] : specs) {
+    size_t begin = text.find(marker + name + "\n");
+    TVM_FFI_CHECK(begin != text.npos, RuntimeError) << "it has no source for " << name;
+    begin = text.rfind("__kernel", text.find('{', begin));  // past the others' declarations
+    spec.source = text.substr(begin, text.find(marker, begin) - begin);
+    ReplaceAll(spec.source, "for (int unrolled", "\n#pragma unroll\nfor (int unrolled");
+  }
+  return specs;
+}
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() { Register("opencl", Parse, Find); }
+
+}  // namespace mlcspec

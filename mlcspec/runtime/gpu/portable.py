@@ -1,0 +1,61 @@
+"""OpenCL and Vulkan, which TVM's wheel cannot run until our back ends are loaded beside it."""
+
+import ctypes
+from importlib.util import find_spec
+from pathlib import Path
+
+from mlcspec.artifact.extension import load_extension, package_folder
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime import native
+from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware
+
+_HERE = Path(__file__).parent
+
+
+class OpenCl(Gpu):
+    kind = tvm_kind = "opencl"
+
+    @classmethod
+    def adapters(cls) -> list[Adapter]:
+        fix = (
+            "Install your GPU's OpenCL driver (on Debian: `apt install intel-opencl-icd`, "
+            "`mesa-opencl-icd` or `nvidia-opencl-icd`; `pocl-opencl-icd` runs on the CPU)."
+        )
+        _open_loader("libOpenCL.so.1", fix)
+        load_extension(_HERE / "opencl.cc")
+        return _listed(cls.tvm_kind, f"OpenCL finds no device. {fix}")
+
+
+class Vulkan(Gpu):
+    kind, tvm_kind = "vulkan", "webgpu"
+
+    @classmethod
+    def adapters(cls) -> list[Adapter]:
+        if not find_spec("wgpu"):
+            raise MlcspecError(
+                "Vulkan needs the wgpu package. Run `pip install 'mlcspec[vulkan]'`."
+            )
+        fix = (
+            "Install your GPU's Vulkan driver (on Debian: `apt install mesa-vulkan-drivers`, or "
+            "`nvidia-vulkan-icd`)."
+        )
+        _open_loader("libvulkan.so.1", fix)
+        resources = package_folder("wgpu") / "resources"
+        ctypes.CDLL(str(resources / "libwgpu_native-release.so"), ctypes.RTLD_GLOBAL)
+        load_extension(_HERE / "vulkan.cc", ["wgpu"], [resources])
+        return _listed(cls.tvm_kind, f"Vulkan finds no device. {fix}")
+
+
+def _open_loader(name: str, fix: str) -> None:
+    native.load_runtime()
+    try:
+        ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+    except OSError:
+        raise MlcspecError(f"{name} is missing. {fix}") from None
+
+
+def _listed(tvm_kind: str, otherwise: str) -> list[Adapter]:
+    found = native.function(f"mlcspec.adapters.{tvm_kind}")()
+    if not found:
+        raise MlcspecError(otherwise)
+    return [Adapter(str(name), Hardware(hardware), largest) for name, hardware, largest in found]
