@@ -22,7 +22,7 @@ class CostCurve:
             else:
                 before = max(0, index - 3)
                 rise, run = self._shape[-1] - self._shape[before], KNOTS[index - 1] - KNOTS[before]
-                cost = self._shape[-1] + (rows - KNOTS[index - 1]) * rise / run
+                cost = self._shape[-1] + (rows - KNOTS[index - 1]) * max(rise, 0) / run
             self._shape.append(cost)
         self._make_rising()
 
