@@ -11,6 +11,7 @@ from mlcspec.runtime.gpu.base import Gpu, Hardware
 from mlcspec.runtime.gpu.portable import OpenCl, Vulkan
 
 GPUS: dict[str, type[Gpu]] = {"vulkan": Vulkan, "opencl": OpenCl}  # best first
+NOT_THERE_YET = ("android", "iphone", "macabi", "mali", "metal", "rocm", "webgpu")  # MLC-LLM's
 # A driver reaches its GPU through one of these. With none, no driver needs to be loaded or asked.
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/dxg", "/dev/mali*", "/dev/kgsl*")
 
@@ -18,6 +19,8 @@ DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/dxg", "/dev/mali
 def named_device(request: str) -> Device:
     if request in ("cpu", "cpu:0"):
         return Cpu()
+    if request.partition(":")[0] in NOT_THERE_YET:
+        raise MlcspecError(f"Running on {request} is not there yet. Use cpu, {', '.join(GPUS)}.")
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,9}))?", request)
     if not match or match[1] not in GPUS:
         raise MlcspecError(
