@@ -1,5 +1,6 @@
 """`mlcspec chat`: a conversation in the terminal, or from a pipe."""
 
+import io
 import logging
 import sys
 from collections import deque
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mlcspec.cli.model_flags import ModelFlags
-from mlcspec.errors import RequestError
+from mlcspec.errors import MlcspecError, RequestError
 
 if TYPE_CHECKING:
     from mlcspec.engine.engine import Engine
@@ -75,12 +76,16 @@ def _lines() -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
         _log.info("/help lists the commands.")
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig")
     while True:
         try:
-            line = input(">>> " if interactive else "").removeprefix("\ufeff").strip()
+            line = input(">>> " if interactive else "").strip()
         except KeyboardInterrupt:
             _log.info("\nTo leave, type /exit or press Ctrl-D.")
             continue
+        except UnicodeDecodeError:
+            raise MlcspecError("The input is not UTF-8 text. Save it as UTF-8.") from None
         except EOFError:
             return
         if line == "/exit":

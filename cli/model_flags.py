@@ -37,7 +37,7 @@ class ModelFlags:
         str, _option(metavar="KIND[:INDEX]", help="auto, cpu, cuda, opencl or vulkan.")
     ] = "auto"
     mode: Annotated[
-        str, _option(help="Requests run at once: interactive (1), local (4) or server (many).")
+        str, _option(help="Requests run at once: interactive (1), local (8) or server (many).")
     ] = "local"
     quantization: Annotated[
         str | None, _option(help="For a model that is not converted yet. Default: q4f16_1.")

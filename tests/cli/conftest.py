@@ -13,7 +13,8 @@ def mlcspec(capsys, monkeypatch, tmp_path):
 
     def run(*arguments, stdin="", status=0):
         capsys.readouterr()
-        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        data = stdin if isinstance(stdin, bytes) else stdin.encode()
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
         with pytest.raises(SystemExit) as ending:
             main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()

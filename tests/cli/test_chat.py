@@ -77,12 +77,13 @@ def test_help_and_stats(mlcspec):
     ("line", "words"),
     [
         ("/frobnicate", "/help lists"),
+        (b"caf\xe9", "not UTF-8"),
         ("/set heat=1", "no setting 'heat'"),
         ("/set top_p=high", "cannot be 'high'"),
         ("/set top_p=2", "from 0 to 1"),
         ("One\n" + "x" * 240, "/reset starts a new conversation"),
     ],
-    ids=lambda value: value[:16],
+    ids=lambda value: str(value)[:16],
 )
 def test_a_mistake_ends_a_pipe(mlcspec, line, words):
     assert words in mlcspec("chat", *model_flags(), "--set", SET, stdin=line, status=1).err

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from checkpoints import save_mlc
+from mlcspec.artifact.library import Manifest
 from serving import built, serve
 from support import VECTORS
 
@@ -67,6 +69,15 @@ def test_mlc_llms_commands_for_a_head(mlcspec, monkeypatch, kind):
 
     head = ["dist/HEAD-q4f16", "--model-lib", "dist/libs/HEAD-q4f16.so", "--device", "cpu"]
     assert "--additional-models dist/HEAD-q4f16" in mlcspec("chat", *head, status=1).err
+
+
+def test_compile_takes_mlc_llms_folder_and_an_architecture(mlcspec):
+    save_mlc(Path("head"), VECTORS / "medusa", "medusa", "q0f16")
+    mlcspec("compile", "head/", "--device", "cpu", "--arch", "portable", "-o", "head.so")
+    manifest = Manifest.read(Path("head.so"))
+    assert (manifest.quantization, list(manifest.arch)) == ("q0f16", ["portable"])
+    draft = ["--additional-models", "head,head.so", "--prompt", "Hi", "--set", "max_tokens=5"]
+    mlcspec("chat", built()[0], "--device", "cpu", *draft)
 
 
 def test_a_port_in_use_is_found_before_the_model_is_looked_for(mlcspec):

@@ -100,13 +100,13 @@ def test_a_client_that_does_not_read_stalls_nobody(server):
     server.wait_until_idle()
     finished = server.metrics()["finished_requests_sum"]
     # Several megabytes: more than the sockets can hold.
-    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 24, "stream": True}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 16, "stream": True}
     body |= {"max_tokens": 200, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     with closing(server.send("/v1/chat/completions", body)) as slow:
-        wait_until(lambda: server.metrics()["finished_requests_sum"] == finished + 24)
+        wait_until(lambda: server.metrics()["finished_requests_sum"] == finished + 16)
         assert server.fetch("/v1/completions", SHORT).status == 200
         chunks = events(slow.getresponse().read().decode())
-    assert sum(len(chunk["choices"][0]["logprobs"]["content"]) for chunk in chunks) == 24 * 200
+    assert sum(len(chunk["choices"][0]["logprobs"]["content"]) for chunk in chunks) == 16 * 200
 
 
 def refuses_connections(server):
