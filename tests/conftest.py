@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from hardware import GPUS, usable
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_home(tmp_path_factory):
@@ -10,3 +12,9 @@ def cache_home(tmp_path_factory):
         home = os.environ.get("MLCSPEC_TEST_HOME") or tmp_path_factory.mktemp("home")
         patch.setenv("MLCSPEC_HOME", str(home))
         yield home
+
+
+@pytest.fixture(scope="session", params=["cpu", *GPUS])
+def device(request, cache_home):
+    """Every device runs the same kernel and exactness suites."""
+    return usable(request.param)

@@ -17,7 +17,7 @@ from mlcspec.errors import MlcspecError
 def _as_written() -> tuple[Any, Any, Any]:
     """The kernels place their own barriers, and no simplifier may regroup their sums."""
     passes = tvm.tirx.transform
-    lowering = [passes.FlattenBuffer(), passes.SplitHostDevice(), passes.MakePackedAPI()]
+    lowering = [passes.SplitHostDevice(), passes.MakePackedAPI()]
     return (
         tvm.transform.Sequential(lowering),
         compilation_pipeline.finalize_host_passes,

@@ -50,26 +50,28 @@ class Array:
             offset = offset * size + position
         return integer(offset)
 
-    def _at(self, index: Any) -> list[Expr]:
-        return [*(integer(0) for _ in self.buffer.shape[1:]), self._offset(index)]
+    def _flat(self) -> Buffer:
+        if len(self.buffer.shape) == 1:
+            return self.buffer
+        return T.decl_buffer((_volume(self.shape),), self.buffer.dtype, data=self.buffer.data)
 
     def __getitem__(self, index: Any) -> Expr:
-        return tirx.BufferLoad(self.buffer, self._at(index))
+        return tirx.BufferLoad(self._flat(), [self._offset(index)])
 
     def __setitem__(self, index: Any, value: Expr) -> None:
         if isinstance(value, int | float):
             value = tirx.const(value, self.buffer.dtype)
-        T.buffer_store(self.buffer, value, self._at(index))
+        T.buffer_store(self._flat(), value, [self._offset(index)])
 
     def run(self, *index: Expr, words: int = QUAD) -> list[Expr]:
         """Neighbouring words in one load. The index is a multiple of their number."""
-        # TVM loads word by word unless it sees a flat buffer and a plain multiple.
-        flat, scope = self.buffer, self.buffer.scope()
-        if len(flat.shape) > 1:
-            flat = T.decl_buffer((_volume(self.shape),), flat.dtype, data=flat.data, scope=scope)
+        # TVM loads word by word unless it sees a plain multiple.
         start = let(self._offset(index) >> (words.bit_length() - 1)) * words
-        vector = let(tirx.BufferLoad(flat, [tirx.Ramp(start, 1, words)]))
-        return [tirx.Shuffle([vector], [integer(lane)]) for lane in range(words)]
+        loaded = tirx.BufferLoad(self._flat(), [tirx.Ramp(start, 1, words)])
+        # Its WGSL generator fails on a `let` of an integer vector.
+        vector = private(1, dtype=f"{self.buffer.dtype}x{words}")
+        vector[0] = loaded
+        return [tirx.Shuffle([vector[0]], [integer(lane)]) for lane in range(words)]
 
 
 def _volume(shape: Sequence[Expr]) -> Expr:

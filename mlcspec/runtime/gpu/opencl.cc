@@ -57,7 +57,7 @@ void Check(Status status, std::string_view doing) {
 
 class OpenCL final : public Driver {
  public:
-  explicit OpenCL(Handle device) : device_(device) {
+  OpenCL(Handle device, bool is_gpu) : device_(device), is_gpu_(is_gpu) {
     Status status;
     context_ = clCreateContext(nullptr, 1, &device_, nullptr, nullptr, &status);
     Check(status, "opening the device");
@@ -92,8 +92,11 @@ class OpenCL final : public Driver {
 
   Kernel Compile(const KernelSpec& spec) final {
     Status status;
-    const char* texts[] = {"#pragma OPENCL FP_CONTRACT OFF\n", spec.source.c_str()};
-    Handle program = clCreateProgramWithSource(context_, 2, texts, nullptr, &status);
+    std::string source = "#pragma OPENCL FP_CONTRACT OFF\n" + spec.source;
+    // Unrolling keeps a GPU's small arrays in registers. It doubles a software driver's build.
+    if (is_gpu_) ReplaceAll(source, "for (int unrolled", "\n#pragma unroll\nfor (int unrolled");
+    const char* text = source.c_str();
+    Handle program = clCreateProgramWithSource(context_, 1, &text, nullptr, &status);
     Check(status, "loading " + spec.name);
     std::shared_ptr<void> release(program, clReleaseProgram);
     if (clBuildProgram(program, 1, &device_, "-w", nullptr, nullptr) != 0) {
@@ -120,6 +123,7 @@ class OpenCL final : public Driver {
 
  private:
   Handle device_, context_, queue_;
+  bool is_gpu_;
   std::deque<std::string> staged_;
   size_t staged_bytes_ = 0;
 };
@@ -141,11 +145,11 @@ std::vector<Adapter> Find() {
     if (platform) clGetDeviceIDs(platform, kTypeAll, kMost, devices, nullptr);
     for (Handle device : devices) {
       if (!device) break;
+      bool is_gpu = Info<u64>(device, kType) & kTypeGpu;
       Hardware gpu = Info<u32>(device, kUnifiedMemory) ? kIntegrated : kDiscrete;
       found.push_back({Info<std::array<char, 1024>>(device, kName).data(),
-                       Info<u64>(device, kType) & kTypeGpu ? gpu : kSoftware,
-                       Info<u64>(device, kMemory), Info<u64>(device, kMaxAlloc),
-                       [=] { return new OpenCL(device); }});
+                       is_gpu ? gpu : kSoftware, Info<u64>(device, kMemory),
+                       Info<u64>(device, kMaxAlloc), [=] { return new OpenCL(device, is_gpu); }});
     }
   }
   return found;
@@ -161,7 +165,6 @@ KernelSpecs Parse(Reader& in) {
     TVM_FFI_CHECK(begin != text.npos, RuntimeError) << "it has no source for " << name;
     begin = text.rfind("__kernel", text.find('{', begin));  // past the others' declarations
     spec.source = text.substr(begin, text.find(marker, begin) - begin);
-    ReplaceAll(spec.source, "for (int unrolled", "\n#pragma unroll\nfor (int unrolled");
   }
   return specs;
 }

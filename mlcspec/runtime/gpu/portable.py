@@ -1,6 +1,7 @@
 """OpenCL and Vulkan, which TVM's wheel cannot run until our back ends are loaded beside it."""
 
 import ctypes
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,6 +41,8 @@ class Vulkan(Gpu):
             "`nvidia-vulkan-icd`)."
         )
         _open_loader("libvulkan.so.1", fix)
+        if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa would look for a desktop, and complain
+            os.environ.setdefault("NODEVICE_SELECT", "1")
         resources = package_folder("wgpu") / "resources"
         ctypes.CDLL(str(resources / "libwgpu_native-release.so"), ctypes.RTLD_GLOBAL)
         load_extension(_HERE / "vulkan.cc", ["wgpu"], [resources])
