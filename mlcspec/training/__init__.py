@@ -1,0 +1,1 @@
+"""Training a draft head on the target's own answers. The only package that imports torch."""

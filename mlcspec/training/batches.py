@@ -1,0 +1,94 @@
+"""Records as tensors: whole conversations, one after another along a single axis of rows."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mlcspec.training.corpus import Record
+
+DEPTH = 3  # draft steps that are trained and measured
+
+
+@dataclass(frozen=True)
+class Precision:
+    device: torch.device
+    dtype: torch.dtype  # of activations; parameters are float32
+
+    @staticmethod
+    def best() -> "Precision":
+        """bfloat16 only where the hardware has it: emulated, it is slower than float32."""
+        if torch.cuda.is_available():
+            device, native = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            device, native = "cpu", torch.cpu._is_avx512_bf16_supported()
+        return Precision(torch.device(device), torch.bfloat16 if native else torch.float32)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Row t holds x[t] and the states at t. From it, step s guesses x[t + 2 + s]."""
+
+    records: Sequence[Record]
+    precision: Precision
+    tokens: Tensor  # these two run on past the last row, so that no step reads out of bounds
+    answered: Tensor
+    positions: Tensor
+    final: Tensor
+
+    @staticmethod
+    def of(records: Sequence[Record], precision: Precision) -> "Batch":
+        def joined(parts: list[NDArray[Any]]) -> Tensor:
+            padded = np.concatenate([*parts, np.zeros(DEPTH + 2, np.int64)])
+            return torch.from_numpy(padded).to(precision.device)
+
+        return Batch(
+            records,
+            precision,
+            joined([record.tokens for record in records]),
+            joined([record.answered for record in records]).bool(),
+            joined([np.arange(len(record.tokens)) for record in records]),
+            _states([record.final for record in records], precision),
+        )
+
+    def inner(self) -> Tensor:
+        return _states([record.inner for record in self.records], self.precision)
+
+    @property
+    def ends(self) -> list[int]:
+        ends: list[int] = np.cumsum([len(record.tokens) for record in self.records]).tolist()
+        return ends
+
+    @property
+    def roots(self) -> Tensor:
+        """The rows from which an engine could draft: it has chosen x[t + 1], and will go on."""
+        return torch.nonzero(self.answered[1:-1] & self.answered[2:])[:, 0]
+
+
+def _states(parts: list[NDArray[np.int16]], precision: Precision) -> Tensor:
+    bits = torch.from_numpy(np.concatenate(parts))
+    return bits.view(torch.bfloat16).to(precision.device, precision.dtype)
+
+
+def grouped(records: Sequence[Record], answer_tokens: int) -> Iterator[list[Record]]:
+    """Runs of records that have at least so many answer tokens, and then what is left."""
+    group, count = [], 0
+    for record in records:
+        group.append(record)
+        count += int(record.answered.sum())
+        if count >= answer_tokens:
+            yield group
+            group, count = [], 0
+    if group:
+        yield group
+
+
+def epochs(records: Sequence[Record], answer_tokens: int, seed: int) -> Iterator[list[Record]]:
+    chance = random.Random(seed)
+    while True:
+        yield from grouped(chance.sample(records, len(records)), answer_tokens)

@@ -1,0 +1,109 @@
+"""Conversations with the target's states at every token, kept on disk in mapped shards."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from mlcspec.artifact.files import cache_dir, replacing
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.safetensors_file import map_tensors, read_metadata
+
+_VERSION = 1
+_SHARD_TOKENS = 32768
+_COLUMNS = ("tokens", "answered", "final", "inner")
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row for each token. States are bfloat16 bits; the last token was never run, and has 0."""
+
+    tokens: NDArray[np.int32]
+    answered: NDArray[np.int32]  # 1 where the target chose the token as part of an answer
+    final: NDArray[np.int16]  # after the final norm
+    inner: NDArray[np.int16]  # entering EAGLE-3's three layers
+    held_out: bool  # answered greedily, and never trained on
+
+    def __post_init__(self) -> None:
+        assert len({len(getattr(self, name)) for name in _COLUMNS}) == 1 and not self.answered[0]
+
+    def answers(self) -> list[range]:
+        edges = np.flatnonzero(np.diff(self.answered, prepend=0, append=0))
+        return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.training: list[Record] = []
+        self.held_out: list[Record] = []
+        self.seconds = 0.0  # that writing it has taken
+        self.begun = 0  # conversations; a later run goes on from here
+        self.answer_tokens = 0
+        self._shards: list[Path] = []
+        self._unsaved: list[Record] = []
+        for path in sorted(folder.glob("*.safetensors")):
+            self._read(path)
+
+    @staticmethod
+    def folder_for(*origin: object) -> Path:
+        """`origin` is all that decides the contents: the target and the prompts."""
+        key = hashlib.sha256(ascii((_VERSION, origin)).encode()).hexdigest()[:16]
+        return cache_dir() / "training" / key
+
+    @property
+    def usable(self) -> bool:
+        kinds = {record.held_out for record in self._unsaved}
+        return bool((self.training or False in kinds) and (self.held_out or True in kinds))
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self._shards)
+
+    @property
+    def crowds_disk(self) -> bool:
+        return bool(self._shards) and self.size > shutil.disk_usage(self.folder).free
+
+    def add(self, record: Record) -> None:
+        self._unsaved.append(record)
+        self.answer_tokens += int(record.answered.sum())
+        if sum(len(each.tokens) for each in self._unsaved) >= _SHARD_TOKENS:
+            self.save()
+
+    def save(self) -> None:
+        records, self._unsaved = self._unsaved, []
+        if not records:
+            return
+        arrays: dict[str, NDArray[Any]] = {
+            name: np.concatenate([getattr(record, name) for record in records]) for name in _COLUMNS
+        }
+        arrays["records"] = np.array([(len(each.tokens), each.held_out) for each in records])
+        arrays["totals"] = np.array([self.seconds, self.begun, self.answer_tokens], np.float64)
+        number = int(self._shards[-1].stem) + 1 if self._shards else 0
+        path = self.folder / f"{number:06}.safetensors"
+        with replacing(path) as temporary:
+            save_file(arrays, temporary)
+        self._read(path)
+
+    def _read(self, path: Path) -> None:
+        try:
+            read_metadata(path)
+        except SafetensorError as error:
+            raise MlcspecError(
+                f"{path} is damaged. Delete it and run the command again."
+            ) from error
+        arrays, start = map_tensors(path), 0
+        for length, held_out in arrays["records"].tolist():
+            columns = {name: arrays[name][start : start + length] for name in _COLUMNS}
+            record = Record(**columns, held_out=bool(held_out))
+            (self.held_out if held_out else self.training).append(record)
+            start += length
+        self.seconds, *counts = arrays["totals"].tolist()
+        self.begun, self.answer_tokens = map(int, counts)
+        self._shards.append(path)

@@ -1,0 +1,75 @@
+"""What every kind of head shares: weights under their published names, and stepping a draft."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mlcspec.training.batches import Batch
+from mlcspec.training.target import Target
+from mlcspec.training.teacher import Teacher
+
+Weights = dict[str, Tensor]
+# Takes the step and, as indices into the last step's rows, those that go on. Returns states for
+# the target's output matrix.
+Step = Callable[[int, Tensor], Tensor]
+
+
+class Head(ABC):
+    """A weight is a parameter times a fixed scale, which gives the parameter inputs and outputs
+    of unit variance. The forward pass uses the products, which are what the checkpoint holds."""
+
+    weights_file: ClassVar[str] = "model.safetensors"
+    feature_loss: ClassVar[float] = 0.0  # the weight of matching the target's next state
+    learns_every_row: ClassVar[bool] = False  # and not only those whose earlier guesses were right
+
+    def __init__(self, target: Target, teacher: Teacher, sample: Batch) -> None:
+        self.target, self.teacher = target, teacher
+        self.hidden = sample.final.shape[1]
+        self.vocabulary = teacher.token_ids  # that it can guess
+        self.parameters: Weights = {}
+        self.scales: dict[str, Tensor | float] = {}
+        final = sample.final[sample.roots].float()
+        self.final_size, self.final_mean = size_of(final), final.mean(0)
+        self.build(sample)
+
+    @abstractmethod
+    def build(self, sample: Batch) -> None:
+        """Add the parameters."""
+
+    @abstractmethod
+    def start(self, weights: Weights, batch: Batch, roots: Tensor, noise: float) -> Step:
+        """Begin drafts at the roots, with so much relative noise on the target's states."""
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]: ...
+
+    def checkpoint(self, weights: Weights) -> Weights:
+        return weights
+
+    def add(self, name: str, initial: Tensor, scale: Tensor | float = 1.0) -> None:
+        device = self.final_mean.device
+        self.parameters[name] = initial.to(device, torch.float32, copy=True).requires_grad_()
+        self.scales[name] = scale.to(device) if isinstance(scale, Tensor) else scale
+
+    def weights(self, dtype: torch.dtype) -> Weights:
+        return {name: (p * self.scales[name]).to(dtype) for name, p in self.parameters.items()}
+
+
+def size_of(values: Tensor) -> float:
+    return float(values.float().square().mean().sqrt())
+
+
+def random_matrix(outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
+    return torch.randn(outputs, inputs) * (gain / inputs**0.5)
+
+
+def jitter(states: Tensor, deviation: float) -> Tensor:
+    """Uniform noise. Rows share a small pool of it, since drawing numbers is slow on a CPU."""
+    if not deviation:
+        return states
+    reach = deviation * 3**0.5
+    pool = states.new_empty(128, states.shape[1]).uniform_(-reach, reach)
+    return states + pool[torch.randint(len(pool), (len(states),), device=states.device)]

@@ -1,0 +1,88 @@
+"""The model that a head is trained for, as it will be served: quantized weights and all."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec import loaders
+from mlcspec.artifact.config import holds_our_config
+from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.engine.assets import Artifact, prepare
+from mlcspec.engine.pairing import resolve_mode
+from mlcspec.engine.tokenizer import Tokenizer
+from mlcspec.loaders.source import Source
+from mlcspec.runtime.device import Device, open_device
+
+LONGEST_CONVERSATION = 2048
+
+
+@dataclass(frozen=True)
+class Target:
+    source: Source
+    artifact: Artifact
+    tokenizer: Tokenizer
+    device: Device
+
+    @classmethod
+    def open(
+        cls, model: str, device_name: str, quantization: str | None, conv_template: str | None
+    ) -> "Target":
+        device = open_device(device_name)
+        artifact = prepare(model, None, device.kind, quantization, conv_template)
+        resolve_mode(artifact, None, "disable")  # refuses a head
+        tokenizer = Tokenizer.open(artifact.folder, artifact.config, conv_template)
+        return cls(Source.find(model), artifact, tokenizer, device)
+
+    @property
+    def context(self) -> int:
+        window = self.artifact.config.context_window_size
+        return min(window or LONGEST_CONVERSATION, LONGEST_CONVERSATION)
+
+    @property
+    def layers(self) -> int:
+        assert self.artifact.config.spec.decoder
+        return self.artifact.config.spec.decoder.layers
+
+    @property
+    def inner_layers(self) -> tuple[int, ...]:
+        """EAGLE-3's choice, where the model is deep enough for it to be three different layers."""
+        count = self.layers
+        return (2, count // 2, count - 3) if count >= 7 else (0, count // 2, count)
+
+    @property
+    def published_name(self) -> str:
+        """A hub id, or a path that holds from anywhere."""
+        local = self.source.folder and not self.source.revision
+        return str(self.source.folder) if local else self.source.name
+
+    def matrix(self, name: str) -> NDArray[np.float32]:
+        """ "embedding" or "output", as [vocabulary, hidden]."""
+        weights = self.artifact.weights
+        tiles = weights.tensors.get(name, weights.tensors["embedding"])
+        matrix = unpack(tiles, weights.quantization)
+        return matrix[: weights.spec.vocab_size, : weights.spec.hidden_size]
+
+    def original_embedding(self) -> NDArray[np.float32] | None:
+        """None where only a quantized copy is at hand."""
+        if holds_our_config(self.source) or loaders.mlc_quantization(self.source):
+            return None
+        return loaders.load(self.source).tensors["embedding"].floats()
+
+
+def unpack(tiles: NDArray[np.int32], quantization: Quantization) -> NDArray[np.float32]:
+    """The padded matrix that artifact/layout.py packed."""
+    panels, groups, _ = tiles.shape
+    values: NDArray[Any]  # [panels, groups, outputs, inputs]
+    if quantization.float_type:
+        values = tiles.view(quantization.float_dtype).reshape(panels, groups, TILE, TILE).mT
+    else:
+        words, scales = np.split(tiles, [TILE * quantization.bits], axis=-1)
+        codes = words.view(np.uint8).reshape(panels, groups, -1, TILE, 4)
+        if quantization.bits == 4:
+            codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
+        values = codes.swapaxes(2, 3).reshape(panels, groups, TILE, TILE).astype(np.float32)
+        values -= quantization.zero_code
+        values *= scales.view(np.float16)[..., None]
+    return values.swapaxes(1, 2).reshape(panels * TILE, -1).astype(np.float32)

@@ -1,0 +1,164 @@
+"""The whole of train_draft: the target writes a corpus, and a head learns from it, by the clock."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from mlcspec.artifact.files import locked
+from mlcspec.engine.engine import Engine
+from mlcspec.errors import MlcspecError
+from mlcspec.training.acceptance import Acceptance, serve
+from mlcspec.training.batches import DEPTH
+from mlcspec.training.conversations import Inventor, supplied
+from mlcspec.training.corpus import Corpus
+from mlcspec.training.prompts import Prompt, read_prompts
+from mlcspec.training.run import Journal, Run, read_journal
+from mlcspec.training.target import Target
+from mlcspec.training.trainer import Trainer
+from mlcspec.training.writer import Writer
+
+logger = logging.getLogger("mlcspec")
+
+WRITING_SHARE = 0.6  # a token costs more to write than to train on, several times over
+LEAST_STEPS = 30
+_REPORTS_AT = (0.15, 0.4, 0.7)
+_REPORTED_CONVERSATIONS = 6
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    model_type: str
+    output: Path
+    minutes: float
+    data: Path | None = None
+    device: str = "auto"
+    quantization: str | None = None
+    conv_template: str | None = None
+
+
+def train(job: Job, started: float) -> Journal:
+    read_journal(job.output)  # a mistake in these two should not wait for a conversion
+    prompts = read_prompts(job.data) if job.data else []
+    target = Target.open(job.model, job.device, job.quantization, job.conv_template)
+    folder = Corpus.folder_for(
+        target.source.fingerprint(),
+        target.artifact.config.quantization,
+        job.conv_template,
+        [prompt.messages for prompt in prompts],
+    )
+    with locked(folder):
+        wanted = Journal(target.published_name, job.model_type, str(folder), job.minutes)
+        run = Run(job.output, wanted, started)
+        if run.journal.held_out:
+            logger.info(f"{job.output} is already trained. To train it longer, raise --minutes.")
+            return run.journal
+        if run.journal.seconds_spent:
+            logger.info(f"Resuming after {run.journal.seconds_spent / 60:.1f} minutes.")
+        corpus = Corpus(folder)
+        _write(run, target, corpus, prompts)
+        _distil(run, Trainer(job.model_type, target, corpus), corpus)
+    return run.journal
+
+
+def check(job: Job, journal: Journal) -> tuple[Acceptance, int]:
+    """Serves the head on the prompts behind the journal's held-out figure."""
+    records = Corpus(Path(journal.corpus)).held_out[: journal.held_out_conversations]
+    if len(records) < journal.held_out_conversations:
+        raise MlcspecError(f"The held-out answers are no longer in {journal.corpus}. Drop --check.")
+    with Engine(
+        job.model,
+        job.device,
+        additional_models=[(job.output.absolute(), None)],
+        quantization=job.quantization,
+        conv_template=job.conv_template,
+        overrides={"spec_draft_length": DEPTH, "spec_tree_width": 1},
+    ) as engine:
+        return serve(engine, records)
+
+
+def _write(run: Run, target: Target, corpus: Corpus, prompts: list[Prompt]) -> None:
+    tokenizer, context, first = target.tokenizer, target.context, corpus.begun
+    if prompts:
+        conversations = supplied(prompts, tokenizer, context, first)
+    else:
+        conversations = Inventor(tokenizer, context).conversations(first)
+    share = WRITING_SHARE * 60 * run.journal.minutes
+    seconds = min(share - corpus.seconds, WRITING_SHARE * run.seconds_left)
+    if not corpus.usable or seconds > 0.1 * share:
+        with _progress("Writing conversations") as show:
+
+            def report(spent: float) -> None:
+                show(spent / max(seconds, 1), f"{corpus.answer_tokens:,} tokens")
+                if run.save_is_due:
+                    run.save()
+
+            try:
+                Writer(target, corpus).write(conversations, seconds, report)
+            except (KeyboardInterrupt, SystemExit):
+                run.save()
+                raise
+    logger.info(
+        f"The model has written {corpus.answer_tokens:,} tokens of answers, which take "
+        f"{corpus.size / 2**30:.1f} GiB in {corpus.folder}. Other heads for it will reuse them."
+    )
+
+
+def _distil(run: Run, trainer: Trainer, corpus: Corpus) -> None:
+    run.save()  # marks the folder as ours
+    progress = 0.0
+    if state := run.load_state(trainer.precision.device):
+        trainer.restore(state)
+        progress = state["progress"]
+    reports = [share for share in _REPORTS_AT if share > progress]
+    reserve = 0.01 * 60 * run.journal.minutes  # to measure and write the head
+
+    def save() -> None:
+        run.save(trainer.state() | {"progress": progress})
+
+    with _progress("Training") as show:
+        try:
+            while progress < 1:
+                before, left = time.monotonic(), run.seconds_left - reserve
+                trainer.step(progress)
+                took = time.monotonic() - before
+                progress += (1 - progress) * took / max(left, took)
+                progress = min(progress, trainer.steps / LEAST_STEPS)
+                show(progress, f"{trainer.tokens / corpus.answer_tokens:.1f} passes")
+                if reports and progress >= reports[0]:
+                    figure = trainer.measure(corpus.held_out[:_REPORTED_CONVERSATIONS])
+                    logger.info(f"At {reports.pop(0):.0%}, on a few held-out answers: {figure}.")
+                if run.save_is_due:
+                    save()
+            run.finish(trainer.head, trainer.measure(corpus.held_out), len(corpus.held_out))
+        except (KeyboardInterrupt, SystemExit):
+            save()
+            raise
+    logger.info(f"Trained on {trainer.tokens:,} tokens in {trainer.steps:,} steps.")
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[Callable[[float, str], None]]:
+    """A bar on a terminal; in a log, a line for each tenth."""
+    console, tenths = Console(stderr=True), 0
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=1)
+
+        def show(share: float, detail: str) -> None:
+            nonlocal tenths
+            bar.update(task, completed=share, description=f"{title}: {detail}")
+            if not console.is_terminal and tenths < min(int(10 * share), 10):
+                tenths = min(int(10 * share), 10)
+                logger.info(f"{title}: {tenths / 10:.0%}, {detail}.")
+
+        try:
+            yield show
+        except (KeyboardInterrupt, SystemExit):
+            logger.info("Interrupted. The same command will resume from here.")
+            raise
