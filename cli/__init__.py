@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from mlcspec.cli import chat, compile, convert_weight, gen_config, perplexity, serve
+from mlcspec.cli import (
+    bench,
+    chat,
+    compile,
+    convert_weight,
+    gen_config,
+    perplexity,
+    serve,
+    train_draft,
+)
 from mlcspec.cli.flags import add_command
 from mlcspec.cli.terminal import plain_messages
 
@@ -21,7 +30,9 @@ add_command(app, gen_config.gen_config)
 add_command(app, compile.compile)
 add_command(app, serve.serve)
 add_command(app, chat.chat)
+add_command(app, bench.bench)
 add_command(app, perplexity.perplexity)
+add_command(app, train_draft.train_draft)
 
 
 def _print_version(wanted: bool) -> None:

@@ -32,6 +32,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from mlcspec.artifact.nvidia import default_archs
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import ModelSpec
 
@@ -131,4 +132,5 @@ def build_key(device_kind: str) -> str:
     package = Path(__file__).parents[1]
     sources = (path for path in (package / "compiler").rglob("*") if path.suffix in (".py", ".cc"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
-    return f"{device_kind}-{platform.machine()}-{host_cpu_path()}-{FORMAT_VERSION}-{digest[:12]}"
+    arch = "+".join(map(str, default_archs())) if device_kind == "cuda" else host_cpu_path()
+    return f"{device_kind}-{platform.machine()}-{arch}-{FORMAT_VERSION}-{digest[:12]}"

@@ -15,10 +15,16 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.compiler.backend import Backend, link
 from mlcspec.compiler.cpu.backend import cpu_backend
 from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
+from mlcspec.compiler.gpu.cuda import cuda_backend
 from mlcspec.compiler.graph import Graph
 from mlcspec.loaders.spec import ModelSpec
 
-BACKENDS = {"cpu": cpu_backend, "opencl": opencl_backend, "vulkan": vulkan_backend}
+BACKENDS = {
+    "cpu": cpu_backend,
+    "cuda": cuda_backend,
+    "opencl": opencl_backend,
+    "vulkan": vulkan_backend,
+}
 
 
 def compile_model(

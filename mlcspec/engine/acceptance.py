@@ -1,10 +1,13 @@
 """How often guesses turn out right, learned from what the target chooses."""
 
 import bisect
+import logging
 from collections import defaultdict
 from collections.abc import Hashable
 
 from mlcspec.engine.tree import Node
+
+logger = logging.getLogger("mlcspec")
 
 _CONFIDENCE_STEPS = (0.03, 0.08, 0.16, 0.3, 0.45, 0.6, 0.75, 0.9)
 _MATCH_STEPS = (1, 2, 3, 4, 6, 9, 16)
@@ -52,3 +55,23 @@ class Acceptance:
 def match_chance(length: int) -> float:
     """A first guess at how often a repeat of this length goes on for another token."""
     return length**1.5 / (length**1.5 + 5)
+
+
+class DraftWatch:
+    """Warns, once, of a draft model that is hardly ever right."""
+
+    def __init__(self) -> None:
+        self._tries = self._hits = 0
+        self._warned = False
+
+    def observe(self, parent: Node, token: int) -> None:
+        if self._warned or not parent.expanded:
+            return
+        self._tries += 1
+        self._hits += token in parent.children and parent.children[token].confidence > 0
+        if self._hits < (self._tries - 20) / 16:
+            self._warned = True
+            logger.warning(
+                f"The draft guessed only {self._hits} of {self._tries} tokens. Answers are "
+                "unaffected, but check that it was made for this model, with `mlcspec bench`."
+            )

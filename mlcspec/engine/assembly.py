@@ -4,7 +4,7 @@ import time
 
 from mlcspec.engine.assets import Artifact
 from mlcspec.engine.budget import Budget
-from mlcspec.engine.costs import KNOTS, CostCurve
+from mlcspec.engine.costs import CostCurve
 from mlcspec.engine.drafters.base import Drafter, ModelDrafter
 from mlcspec.engine.drafters.eagle import EagleHead
 from mlcspec.engine.drafters.lookup import Lookup
@@ -17,11 +17,11 @@ from mlcspec.engine.options import Overrides
 from mlcspec.engine.policy import FixedShape, Policy
 from mlcspec.engine.scheduler import Scheduler
 from mlcspec.engine.slots import Slots
+from mlcspec.engine.timing import measure_costs
 from mlcspec.engine.vocabulary import Vocabulary
 from mlcspec.loaders.spec import ModelSpec
 from mlcspec.runtime.device import Device
-from mlcspec.runtime.model import Columns, Model
-from mlcspec.runtime.rows import Rows
+from mlcspec.runtime.model import Model
 
 DRAFTERS: dict[str, type[ModelDrafter]] = {
     "llama": SmallDraft,
@@ -29,7 +29,6 @@ DRAFTERS: dict[str, type[ModelDrafter]] = {
     "eagle3": EagleHead,
     "medusa": MedusaHeads,
 }
-MEASURING_SECONDS = 1.0
 
 
 def tapped_layers(target: ModelSpec, draft: ModelSpec | None) -> tuple[int, ...]:
@@ -80,29 +79,10 @@ def assemble(
         length, width = length or 0, width or 1
         policy = FixedShape(length, width, nodes or 1 + length * width)
     else:
-        curve = CostCurve(_measure(model, columns, min(limits.slots, max_rows)), scale_rate=0.25)
+        curve = CostCurve(
+            measure_costs(model, columns, min(limits.slots, max_rows)), scale_rate=0.25
+        )
         depths = 3 if draft and draft.config.spec.kind != "llama" else 1
         policy = Budget(curve, time.perf_counter, depths=depths, width=width, nodes=nodes)
     scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
     return Loop(model, columns, scheduler, drafters, policy)
-
-
-def _measure(model: Model, columns: Columns, most_rows: int) -> dict[int, float]:
-    """Seconds for a pass, by its rows: the best of a few sweeps, since noise only adds."""
-
-    def seconds(count: int) -> float:
-        start, rows = time.perf_counter(), Rows()
-        place = rows.share(range(count))
-        for position in range(count):
-            rows.add(0, place, position + 1)
-        model.project(model.forward(rows), range(count), columns).rank([(0.0, 0, 0)] * count, 1)
-        return time.perf_counter() - start
-
-    seconds(1)  # the first pass pages the weights in, or builds kernels
-    deadline = time.perf_counter() + MEASURING_SECONDS
-    best: dict[int, float] = {}
-    for count in [knot for knot in KNOTS if knot <= min(most_rows, 16)] * 3:
-        if len(best) >= 3 and time.perf_counter() > deadline:
-            break
-        best[count] = min(seconds(count), best.get(count, float("inf")))
-    return best

@@ -1,11 +1,11 @@
 """The one loop: schedule, draft, run the target once, and commit what it agrees with."""
 
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlcspec.artifact.library import NO_TOKEN
+from mlcspec.engine.acceptance import DraftWatch
 from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.policy import Policy
@@ -15,8 +15,6 @@ from mlcspec.engine.stats import Stats
 from mlcspec.engine.tree import Node, root_of
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.model import Columns, Logits, Model
-
-logger = logging.getLogger("mlcspec")
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Loop:
         self.target, self.columns, self.scheduler = target, columns, scheduler
         self.drafters, self.policy, self.slots = drafters, policy, scheduler.slots
         self.stats = Stats(kv_capacity=self.slots.capacity)
+        self._watch = DraftWatch()
 
     def step(self) -> None:
         """One round. Every decoding request gains at least a token: plain is an empty draft."""
@@ -169,6 +168,7 @@ class Loop:
             elif (token := verdicts.picks[row][0]) == NO_TOKEN:
                 raise MlcspecError("The model's logits are not finite. Convert its weights again.")
             self.policy.observe(node, token)
+            self._watch.observe(node, token)
             child = node.children.get(token)
             request.commit(token, logits, drafted=child in verdicts.row_of)
             if child is None or child not in verdicts.row_of:

@@ -51,6 +51,7 @@ class Logits:
 class Model:
     def __init__(self, device: Device, library: Path, tensors: dict[str, NDArray[Any]]) -> None:
         manifest = Manifest.read(library)
+        device.check_library(manifest)
         self.device, self.spec, self.max_rows = device, manifest.spec, manifest.max_rows
         self.function = cache(device.load(library).__getitem__)
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]

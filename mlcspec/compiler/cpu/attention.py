@@ -116,7 +116,7 @@ def attend(shape: Attention) -> None:
                 total = query[0] * v.load_halves(cache, [keys, slot, 0], LANES)
                 for d, part in zip(parts[1:], query[1:], strict=True):
                     total = v.fma(part, v.load_halves(cache, [keys, slot, d // 2], LANES), total)
-                products.append(let(total))
+                products.append(v.opaque(total))
             score = v.lane_sums(products)
             if shape.cap:
                 score = SoftCap(shape.cap)(v.exp, score)

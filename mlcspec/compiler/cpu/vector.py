@@ -40,6 +40,13 @@ def scratch(length: int, dtype: str = "float32") -> Buffer:
     return T.alloc_buffer((i64(length),), dtype, scope="local", annotations=on_stack)
 
 
+def opaque(value: Expr) -> Expr:
+    """`let`, hidden from TVM, whose analysis is exponential in a chain of them. LLVM sees through."""
+    cell = scratch(lanes_of(value), str(value.ty.dtype).split("x")[0])
+    store(cell, [0], value)
+    return let(load(cell, [0], lanes_of(value)))
+
+
 def loop(extent: Expr) -> Any:
     return T.serial(i64(extent))
 
@@ -106,7 +113,7 @@ def lane_max(vector: Expr) -> Expr:
 def _pair_sums(*vectors: Expr) -> Expr:
     lanes = sum(map(lanes_of, vectors))
     even, odd = ([tirx.const(i, "int32") for i in range(first, lanes, 2)] for first in (0, 1))
-    return let(tirx.Shuffle(vectors, even) + tirx.Shuffle(vectors, odd))
+    return opaque(tirx.Shuffle(vectors, even) + tirx.Shuffle(vectors, odd))
 
 
 def lane_sum(vector: Expr) -> Expr:
@@ -127,7 +134,7 @@ def lane_sums(vectors: Sequence[Expr]) -> Expr:
     for picks, step in ((within, 1), (within, 1), (across, 4), (across, 4)):
         left, right = ([tirx.const(i + shift, "int32") for i in picks] for shift in (0, step))
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [let(tirx.Shuffle(pair, left) + tirx.Shuffle(pair, right)) for pair in pairs]
+        vectors = [opaque(tirx.Shuffle(pair, left) + tirx.Shuffle(pair, right)) for pair in pairs]
     return vectors[0]
 
 
@@ -140,8 +147,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def exp(x: Expr) -> Expr:
     """Held within 2**-100 and 2**100, clear of denormals and of infinity."""
-    x = let(x)
-    power = let(tirx.Min(tirx.Max(x * like(x, math.log2(math.e)), like(x, -100)), like(x, 100)))
+    power = opaque(tirx.Min(tirx.Max(x * like(x, math.log2(math.e)), like(x, -100)), like(x, 100)))
     whole = let(unary("roundeven", power))
     taylor = [math.log(2) ** n / math.factorial(n) for n in range(7)]
     value = bits_as(_polynomial(let(power - whole), taylor), "int32")
@@ -150,9 +156,9 @@ def exp(x: Expr) -> Expr:
 
 def log(x: Expr) -> Expr:
     """For positive normal x, with a small relative error even next to 1."""
-    bits = let(bits_as(x, "int32"))
+    bits = opaque(bits_as(x, "int32"))
     power = let((bits - like(bits, 0x3F3504F3)) >> like(bits, 23))  # leaves √½ to √2
     rest = let(bits_as(bits - (power << like(bits, 23)), "float32"))
-    z = let((rest - like(rest, 1)) / (rest + like(rest, 1)))
+    z = opaque((rest - like(rest, 1)) / (rest + like(rest, 1)))
     twice_atanh = z * _polynomial(let(z * z), [2 / n for n in (1, 3, 5, 7, 9)])
     return let(fma(cast(power, "float32"), like(z, math.log(2)), twice_atanh))

@@ -1,0 +1,1 @@
+"""Does this draft help on this machine?"""

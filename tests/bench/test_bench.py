@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from mlcspec import MlcspecError
+from mlcspec.bench.prompts import BUILT_IN, read_questions
+from mlcspec.cli import main
+from support import VECTORS
+
+MODEL = [str(VECTORS / "target"), "--quantization", "q0f32"]
+
+
+def bench(capsys, tmp_path, *flags):
+    lines = [{"category": "a", "prompt": "Hi"}, {"category": "b", "turns": ["Ho", "x"]}, "Hum"]
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", *MODEL, "--prompts", str(prompts), "--max-tokens", "20", *flags])
+    assert not ended.value.code
+    return capsys.readouterr().out
+
+
+def test_json_report(capsys, tmp_path):
+    draft = ["--additional-models", MODEL[0], "--overrides", "spec_draft_length=3"]
+    flags = ["--json", "--concurrency", "2", "--temperature", "0.7"]
+    report = json.loads(bench(capsys, tmp_path, *draft, *flags))
+    assert list(report["categories"]) == ["a", "b", "other"]
+    assert report["overall"]["identical"] and 1 < report["overall"]["tokens_per_round"] <= 4
+    assert report["row_ratios"]["1"] == 1 and "16" in report["row_ms"]
+    assert list(report["round_ms"]) == ["draft", "verify", "commit"]
+
+
+def test_tables_and_plot(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    text = bench(capsys, tmp_path, "--plot", str(tmp_path / "new" / "speed.png"))
+    assert "Speed-up" in text and text.count("yes") == 4 and "A round: draft" in text
+    assert (tmp_path / "new" / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_built_in_prompts_cover_six_kinds_of_work():
+    kinds = {question.category for question in read_questions(BUILT_IN)}
+    assert kinds == {"chat", "code", "maths", "summary", "editing", "translation"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", "\ufeffWhy?\r\n\r\n 42 \r\n"),
+        ("p.jsonl", '\ufeff{"prompt": "Why?", "category": null, "id": 3}\r\n\r\n"42"'),
+        ("p.txt", '{"messages": [{"role": "user", "content": "Why?"}]}\n{"turns": ["42"]}\n'),
+    ],
+)
+def test_prompt_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert [q.messages[0]["content"] for q in read_questions(tmp_path / name)] == ["Why?", "42"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"prompt": "a"}\n{"text": "b"}', "Line 2 of"),
+        (b'[\n{"prompt": "a"}\n]', "Line 1 of"),
+        (b"\n", "holds no prompts"),
+        ("a".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_bad_prompt_files_are_named(tmp_path, content, message):
+    (tmp_path / "p.jsonl").write_bytes(content)
+    with pytest.raises(MlcspecError, match=message):
+        read_questions(tmp_path / "p.jsonl")

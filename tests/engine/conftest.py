@@ -1,0 +1,28 @@
+import pytest
+from drafting import tiny
+
+from mlcspec.artifact.convert import convert_weight
+from mlcspec.artifact.gen_config import gen_config
+from support import VECTORS
+
+
+@pytest.fixture(scope="session")
+def plain():
+    with tiny(mode="disable", context_window_size=1100) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def unquantized(tmp_path_factory):
+    """Converted q0f32 folders of the vectors, by name. As a draft, "target" is perfect."""
+    folders = {}
+    for name in ("target", "eagle", "eagle3", "medusa"):
+        folders[name] = folder = tmp_path_factory.mktemp(name)
+        convert_weight(VECTORS / name, "q0f32", folder)
+        gen_config(
+            VECTORS / name,
+            "q0f32",
+            folder,
+            base_model=None if name == "target" else str(VECTORS / "target"),
+        )
+    return folders

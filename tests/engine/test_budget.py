@@ -1,0 +1,121 @@
+"""The measured budget on a fake clock, where a one-row pass of the target takes one second."""
+
+import random
+
+import pytest
+from drafting import GREEDY, loop_of, tiny
+
+from mlcspec.engine.budget import Budget
+from mlcspec.engine.costs import KNOTS, CostCurve
+
+
+def pass_time(rows):
+    return max(1 + 0.02 * (rows - 1), 0.19 * rows)
+
+
+class Machine:
+    def __init__(self, engine, draft_share=0.1):
+        self.now, self.slowness, self.engine = 0.0, 1.0, engine
+        loop = loop_of(engine)
+        loop.policy = Budget(CostCurve({n: pass_time(n) for n in KNOTS}, 0.25), lambda: self.now)
+        self.charge(loop.target, 1)
+        if hasattr(loop.drafters[-1], "model"):
+            self.charge(loop.drafters[-1].model, draft_share)
+
+    def charge(self, model, share):
+        forward = model.forward
+
+        def timed(rows):
+            self.now += self.slowness * share * pass_time(len(rows))
+            return forward(rows)
+
+        model.forward = timed
+
+    def speed_up(self, prompts, **settings):
+        """(plain time / speculative time, the speculative output)"""
+        times, outputs = [], []
+        for speculative in (False, True):
+            self.engine.core.reset()
+            start = self.now
+            outputs.append(self.engine.generate(prompts, speculative=speculative, **settings))
+            times.append(self.now - start)
+        assert [o.token_ids for o in outputs[0]] == [o.token_ids for o in outputs[1]]
+        return times[0] / times[1], outputs[1]
+
+
+def steer(token_at):
+    """A processor that forces token_at(position), where that is not None."""
+
+    def process(tokens, logits):
+        if (token := token_at(len(tokens))) is not None:
+            logits[token] += 1000
+        return logits
+
+    return process
+
+
+NOISE = random.Random(0).sample(range(256), 256)
+
+
+@pytest.fixture
+def perfect(unquantized):
+    with tiny(unquantized["target"], mode="small_draft") as engine:
+        yield engine
+
+
+def test_a_good_draft_pays_and_follows_a_change_of_speed(perfect):
+    machine = Machine(perfect)
+    for slowness in (1, 1, 5, 0.3):
+        machine.slowness = slowness
+        speed_up, _ = machine.speed_up(["a"], max_tokens=120, **GREEDY)
+        assert speed_up > 1.6
+
+
+def test_a_draft_as_slow_as_the_target_is_dropped(perfect):
+    speed_up, (output,) = Machine(perfect, draft_share=1).speed_up(["a"], max_tokens=250, **GREEDY)
+    assert speed_up > 0.95 and not any(output.drafted[100:])
+
+
+def test_a_wrong_draft_is_dropped_warned_of_and_taken_up_again(perfect, caplog):
+    machine, wrong = Machine(perfect), steer(NOISE.__getitem__)
+    speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
+    assert speed_up > 0.95 and perfect.core.stats.draft_size == 0
+    assert "The draft guessed only" in caplog.text
+    speed_up, (output,) = machine.speed_up(["a"], max_tokens=250, **GREEDY)
+    assert speed_up > 1.3 and sum(output.drafted[-50:]) > 25
+
+
+def test_lookup_rests_on_fresh_text_and_strides_once_it_repeats():
+    sizes = []
+
+    def token_at(position):
+        sizes.append(engine.core.stats.draft_size)
+        return NOISE[position % 100]
+
+    with tiny() as engine:
+        settings = {"max_tokens": 250, "logits_processor": steer(token_at), **GREEDY}
+        speed_up, (output,) = Machine(engine).speed_up([[256]], **settings)
+    assert not any(sizes[250:345]) and min(sizes[400:490]) > 3
+    assert speed_up > 1.7 and sum(output.drafted[110:]) > 115
+
+
+def test_drafts_shrink_as_the_batch_grows(perfect):
+    machine, drafted = Machine(perfect), []
+    for batch in (1, 8):
+        prompts = [f"Prompt {n}" for n in range(batch)]
+        speed_up, outputs = machine.speed_up(prompts, max_tokens=100, **GREEDY)
+        assert speed_up > 0.95
+        drafted.append(outputs[0].usage.drafted_tokens / outputs[0].usage.verify_rounds)
+    assert drafted[1] < drafted[0] / 2
+
+
+def test_costs_stay_positive_and_rising_whatever_is_measured():
+    noise = random.Random(0)
+    for _ in range(50):
+        curve = CostCurve(
+            {n: noise.lognormvariate(0, 2) for n in KNOTS[: noise.randint(2, 7)]}, 0.25
+        )
+        for _ in range(50):
+            curve.observe(noise.randint(1, 600), noise.lognormvariate(0, 3))
+        costs = [curve.cost(rows) for rows in range(1, 600)]
+        assert costs[0] > 0 and costs == sorted(costs)

@@ -1,0 +1,76 @@
+"""EAGLE-3's options, which no reference vector covers, against a NumPy statement of each."""
+
+import json
+
+import numpy as np
+from drafting import loop_of, tiny
+from safetensors.numpy import save_file
+
+from mlcspec.artifact.convert import convert_weight
+from mlcspec.artifact.gen_config import gen_config
+from mlcspec.runtime.rows import Rows
+
+H, TARGET, LAYERS = 40, 64, [5, 1, 3]
+
+
+def test_a_narrow_head_with_its_own_embedding_and_every_option(tmp_path, plain):
+    rng = np.random.default_rng(0)
+    shapes = {
+        "embed_tokens": (288, H),
+        "fc": (H, 3 * TARGET),
+        "lm_head": (288, H),
+        "input_norm": (3 * TARGET,),
+        "norm": (H,),
+        **{f"layers.0.self_attn.{p}_proj": (H, 2 * H) for p in "qkv"},
+        "layers.0.self_attn.o_proj": (H, H),
+        **{f"layers.0.mlp.{p}_proj": (H, H) for p in ("gate", "up", "down")},
+        **{
+            f"layers.0.{n}": (H,)
+            for n in ("hidden_norm", "input_layernorm", "post_attention_layernorm")
+        },
+    }
+    tensors = {
+        name: rng.standard_normal(s, np.float32) / np.float32(s[-1] ** 0.5)
+        + np.float32(len(s) == 1)
+        for name, s in shapes.items()
+    }
+    block = {"model_type": "llama", "hidden_size": H, "intermediate_size": H, "vocab_size": 288}
+    block |= {"num_attention_heads": 2, "num_hidden_layers": 1, "rms_norm_eps": 1e-6}
+    config = {"architectures": ["Eagle3Speculator"], "transformer_layer_config": block}
+    config |= {"target_hidden_size": TARGET, "eagle_aux_hidden_state_layer_ids": LAYERS}
+    config |= {"norm_before_fc": True, "norm_before_residual": True, "norm_output": True}
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text(json.dumps(config))
+    save_file({f"{n}.weight": t for n, t in tensors.items()}, source / "model.safetensors")
+    for stage in (convert_weight, gen_config):
+        stage(source, "q0f32", tmp_path / "head")
+
+    def first_row(loop):
+        target, drafter, rows = loop.target, loop.drafters[0], Rows()
+        rows.add(7, rows.share([0]), 1)
+        target.forward(rows)
+        head = drafter.model
+        state = head.extrapolate(rows, head.embed([9]), head.read_features(target, [0]), [0])
+        logits = head.project(state, [0], drafter.shortlist.columns([])).row(0)
+        return target.device.download(target.features, 0), target.device.download(state, 0), logits
+
+    with tiny(tmp_path / "head", spec_draft_length=3) as engine:
+        features, state, logits = engine.core.worker.call(first_row)
+        assert engine.core.device.download(loop_of(engine).target._taps).tolist() == LAYERS
+        output = engine.generate("abc", max_tokens=20, seed=1)
+    assert output.token_ids == plain.generate("abc", max_tokens=20, seed=1).token_ids
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean() + 1e-6) * tensors[name]
+
+    def layer(name, x):
+        return tensors[f"layers.0.{name}_proj"] @ x
+
+    h = norm(tensors["fc"] @ norm(features, "input_norm"), "layers.0.hidden_norm")
+    joined = np.concatenate([norm(tensors["embed_tokens"][9], "layers.0.input_layernorm"), h])
+    a = h + layer("self_attn.o", layer("self_attn.v", joined))  # one position attends to itself
+    x = norm(a, "layers.0.post_attention_layernorm")
+    gate = layer("mlp.gate", x)
+    g = norm(a + layer("mlp.down", gate / (1 + np.exp(-gate)) * layer("mlp.up", x)), "norm")
+    np.testing.assert_allclose(state[:H], g, atol=3e-3)
+    np.testing.assert_allclose(logits, tensors["lm_head"] @ g, atol=3e-3)

@@ -1,0 +1,139 @@
+"""Limits and stops fall on the same token whatever a round accepted."""
+
+import json
+
+import pytest
+from drafting import GREEDY, SEEDED, TREE, loop_of, script, tiny
+
+from mlcspec import RequestError
+
+PROMPT = "Tell me"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with tiny(spec_draft_length=8, spec_tree_nodes=64) as engine:
+        yield engine
+
+
+def forced(tokens):
+    """A logits processor that makes the answer `tokens`."""
+
+    def process(seen, logits):
+        logits[tokens[len(seen) - len(PROMPT)]] += 1000
+        return logits
+
+    return process
+
+
+def perfectly_drafted(engine, answer, decoys=0, **settings):
+    settings |= {"logits_processor": forced(answer), "temperature": 0}
+    whole = engine.generate(
+        PROMPT,
+        **settings | GREEDY | {"speculative": False, "max_tokens": len(answer), "stop": None},
+    )
+    script(engine, [PROMPT], [whole], depth=(5, 5), decoys=decoys)
+    return list(engine.stream(PROMPT, **{"max_tokens": len(answer)} | settings))
+
+
+@pytest.mark.parametrize("limit", range(1, 13))
+def test_max_tokens_is_exact_under_a_perfect_draft(engine, limit):
+    pieces = perfectly_drafted(
+        engine, engine.tokenize("abcdefghijklmnopqrstuvwxyz"), max_tokens=limit
+    )
+    assert "".join(piece.text for piece in pieces) == "abcdefghijkl"[:limit]
+    assert (pieces[-1].finish_reason, pieces[-1].usage.completion_tokens) == ("length", limit)
+    assert pieces[-1].usage.verify_rounds == -(-(limit - 1) // 6)
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_everything_ends_at_an_accepted_eos(engine, place):
+    pieces = perfectly_drafted(engine, [*engine.tokenize("abcdefgh")[:place], 257, *range(70, 80)])
+    usage = pieces[-1].usage
+    assert "".join(piece.text for piece in pieces) == "abcdefgh"[:place]
+    assert (pieces[-1].finish_reason, usage.completion_tokens) == ("stop", place + 1)
+    assert usage.accepted_tokens == place - place // 6
+    assert engine.core.stats.kv_in_use == 0
+
+
+def test_a_rejected_eos_ends_nothing(engine):
+    pieces = perfectly_drafted(engine, [256] * 12, decoys=2)  # the decoys are 257 and 258
+    assert (pieces[-1].finish_reason, pieces[-1].usage.completion_tokens) == ("length", 12)
+
+
+def test_a_stop_string_inside_an_accepted_run(engine):
+    pieces = perfectly_drafted(
+        engine, engine.tokenize("one; two END three four"), stop=["END", "four"]
+    )
+    assert "".join(piece.text for piece in pieces) == "one; two "
+    assert (pieces[-1].finish_reason, pieces[-1].usage.completion_tokens) == ("stop", 12)
+
+
+def test_characters_split_over_tokens_and_rounds(engine):
+    text = "a😀世界é😀😀b界"
+    pieces = perfectly_drafted(engine, engine.tokenize(text))
+    assert "".join(piece.text for piece in pieces) == text and len(pieces) > 3
+
+
+def test_a_schema_holds_against_drafts_that_break_it_or_run_on(engine):
+    schema = {
+        "type": "object",
+        "properties": {"ok": {"type": "boolean"}, "pet": {"enum": ["cat", "dog"]}},
+        "required": ["ok", "pet"],
+        "additionalProperties": False,
+    }
+    expected = engine.generate(PROMPT, json_schema=schema, seed=1, speculative=False)
+    assert set(json.loads(expected.text)) == {"ok", "pet"} and expected.finish_reason == "stop"
+    script(engine, [PROMPT], [expected], depth=(3, 8))
+    loop_of(engine).drafters[0].texts[0] += engine.tokenize("}} and more")
+    output = engine.generate(PROMPT, json_schema=schema, seed=1)
+    assert (output.text, output.token_ids) == (expected.text, expected.token_ids)
+    assert output.usage.accepted_tokens > 10
+
+
+def test_lookup_under_a_penalty_equals_penalized_plain(plain):
+    prompt, settings = "ab ab ab ab ab ab ab", {"max_tokens": 150, **GREEDY}
+    with tiny(mode="lookup", **TREE) as engine:
+        output = engine.generate(prompt, frequency_penalty=2, **settings)
+    assert output.token_ids == plain.generate(prompt, frequency_penalty=2, **settings).token_ids
+    assert output.token_ids != plain.generate(prompt, **settings).token_ids
+    assert output.usage.drafted_tokens
+
+
+def test_tied_logits_and_a_wrong_draft_take_a_round_a_token(engine):
+    def tie(seen, logits):
+        logits[[70, 71]] = 1000
+        return logits
+
+    settings = {"logits_processor": tie, "max_tokens": 20, **GREEDY}
+    script(engine, [PROMPT], [engine.generate(PROMPT, speculative=False, **settings)], depth=(0, 0))
+    output = engine.generate(PROMPT, **settings)
+    assert output.token_ids == [70] * 20
+    assert (output.usage.verify_rounds, output.usage.accepted_tokens) == (19, 0)
+
+
+def test_rows_without_a_token_are_never_emitted(plain):
+    for extra in ({}, {"logit_bias": {280: 100}}):
+        assert (
+            max(
+                plain.generate("a", max_tokens=400, **SEEDED | {"temperature": 5} | extra).token_ids
+            )
+            < 259
+        )
+
+
+def test_the_context_ends_an_unlimited_answer_and_refuses_what_cannot_fit():
+    with tiny("target", context_window_size=30, **TREE) as engine:
+        output = engine.generate([1] * 10, **GREEDY)
+        assert (len(output.token_ids), output.finish_reason) == (20, "length")
+        with pytest.raises(RequestError, match=r"10 tokens and 21 to generate .* context of 30"):
+            engine.generate([1] * 10, max_tokens=21)
+        with pytest.raises(RequestError, match=r"30 tokens and 1 to generate"):
+            engine.generate([1] * 30)
+
+
+def test_a_draft_with_a_shorter_context_ends_nothing(plain):
+    with tiny("target", context_window_size=400, **TREE) as engine:
+        output = engine.generate([5] * 240, max_tokens=100, **SEEDED)
+    assert output.token_ids == plain.generate([5] * 240, max_tokens=100, **SEEDED).token_ids
+    assert output.usage.drafted_tokens and not any(output.drafted[30:])

@@ -1,0 +1,153 @@
+"""A request's tokens and logits depend on the request and its seed alone."""
+
+import ctypes
+import math
+
+import pytest
+from drafting import (
+    CHAIN,
+    GREEDY,
+    PROMPTS,
+    SEEDED,
+    TREE,
+    Recorder,
+    Scripted,
+    bits,
+    loop_of,
+    script,
+    tiny,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlcspec.engine.policy import FixedShape
+
+SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
+BIG_TREE = {"spec_draft_length": 8, "spec_tree_nodes": 64}
+
+
+def answers(engine, prompts, sampling, max_tokens=24, **more):
+    return engine.generate(prompts, max_tokens=max_tokens, return_logits=True, **sampling, **more)
+
+
+@pytest.fixture(scope="module")
+def solo(device):
+    """Each prompt's answer from a plain engine that runs nothing else and caches nothing."""
+    with tiny(device=device, mode="disable") as engine:
+        results = []
+        for sampling in SAMPLINGS:
+            results.append([])
+            for prompt in PROMPTS:
+                engine.core.reset()
+                results[-1].append(bits(answers(engine, prompt, sampling)))
+        return results
+
+
+@pytest.mark.parametrize("shape", [CHAIN, TREE, {}], ids=["chain", "tree", "budget"])
+@pytest.mark.parametrize("draft", [None, "target", "eagle", "eagle3", "medusa"])
+def test_every_mode_equals_plain(device, solo, unquantized, draft, shape):
+    source = unquantized.get(draft) if draft != "target" else draft
+    with tiny(source, device, **shape) as engine:
+        usages = []
+        for sampling, expected in zip(SAMPLINGS, solo, strict=True):
+            outputs = [answers(engine, PROMPTS[1], sampling), *answers(engine, PROMPTS, sampling)]
+            assert [*map(bits, outputs)] == [expected[1], *expected]
+            usages += [output.usage for output in outputs]
+        assert engine.core.stats.kv_in_use == 0
+    if shape:
+        assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
+
+
+@pytest.fixture(scope="module", params=["q0f32", "q4f16_1"])
+def steerable(request, device):
+    with tiny(device=device, quantization=request.param, **BIG_TREE) as engine:
+        yield engine
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(
+    prompts=st.lists(
+        st.lists(st.integers(0, 258), min_size=1, max_size=80), min_size=1, max_size=8
+    ),
+    sampling=st.sampled_from(SAMPLINGS),
+    chunk=st.integers(1, 90),
+    threads=st.integers(1, 3),
+    decoys=st.integers(1, 3),
+    seed=st.integers(0, 1000),
+)
+def test_random_batches_and_trees(steerable, prompts, sampling, chunk, threads, decoys, seed):
+    engine, core = steerable, steerable.core
+    prompts = [[index, *prompt] for index, prompt in enumerate(prompts)]  # none continues another
+
+    def configure(chunk, threads):
+        core.reset()
+        loop_of(engine).scheduler.prefill_chunk = chunk
+        core.worker.call(lambda loop: core.device.enter_thread(threads))
+
+    configure(256, None)
+    expected = [answers(engine, prompt, sampling, 16, speculative=False) for prompt in prompts]
+    configure(chunk, threads)
+    script(engine, prompts, expected, depth=(1, 5), decoys=decoys, seed=seed)
+    outputs = answers(engine, prompts, sampling, 16)
+    assert [*map(bits, outputs)] == [*map(bits, expected)]
+    usages = [output.usage for output in outputs]
+    assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
+
+
+def test_one_position_among_any_number_of_rows(steerable):
+    tokens = list(range(40, 90))
+    every = steerable.eval(tokens, logits_all=True)
+    for rows in (1, 2, 5, 9, 33):
+        steerable.core.reset()
+        steerable.eval(tokens[:-rows])
+        assert steerable.eval(tokens).tobytes() == every[-1].tobytes()
+
+
+def test_a_thousand_tokens_drafted_by_the_targets_own_4_bit_copy(plain):
+    request = {"max_tokens": 1024, "temperature": 0, "top_p": 0, "seed": 42, "ignore_eos": True}
+    with tiny("target", context_window_size=1100, **CHAIN) as engine:
+        loop_of(engine).drafters[0].can_draft = lambda request: True  # past its own context too
+        drafted = engine.generate("Once", return_logits=True, **request)
+    assert bits(drafted) == bits(plain.generate("Once", return_logits=True, **request))
+    assert 100 < drafted.usage.accepted_tokens < drafted.usage.drafted_tokens
+
+
+@pytest.mark.parametrize("draft", ["target", "eagle", "eagle3", "medusa"])
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+def test_proposals_after_partial_acceptance_equal_those_from_scratch(
+    plain, unquantized, draft, sampling
+):
+    prompt = plain.tokenize("A wrong convention only lowers acceptance.")
+    text = prompt + plain.generate(prompt, max_tokens=40, **sampling).token_ids
+    with tiny(unquantized[draft], **TREE) as engine:
+        loop, running, fresh = loop_of(engine), Recorder(), Recorder()
+        (drafter,) = loop.drafters
+        loop.policy = FixedShape(3, 3, 100)
+        loop.drafters = [drafter, running, Scripted([text], depth=(0, 3))]
+        assert engine.generate(prompt, max_tokens=40, **sampling).usage.accepted_tokens > 15
+
+        # With no drafts before that round, the drafter reads the whole text at once.
+        class From:
+            def propose(self, roots, policy):
+                if len(roots[0].request.tokens) == len(committed):
+                    drafter.propose(roots, policy)
+                    fresh.propose(roots, policy)
+
+        loop.drafters = [From()]
+        for turn, committed in enumerate(running.rounds):
+            if turn % 3:  # otherwise warm, from the prefix cache
+                engine.core.reset()
+            engine.generate(prompt, max_tokens=40, **sampling)
+        assert fresh.rounds == running.rounds and len(fresh.rounds) > 8
+
+
+def test_free_slots_full_of_nan_change_nothing(plain, unquantized):
+    prompts = ["The first prompt", "The first prompt", "The first promp!"]
+    with tiny(unquantized["eagle"], max_total_seq_length=300, **TREE) as engine:
+        loop = loop_of(engine)
+        for tensor in (*loop.target.caches, *loop.drafters[0].model.caches, loop.target.features):
+            ctypes.memset(tensor.data_ptr(), 0xFF, 4 * math.prod(tensor.shape))
+        outputs = [answers(engine, prompt, SEEDED) for prompt in prompts]
+    assert [*map(bits, outputs)] == [bits(answers(plain, prompt, SEEDED)) for prompt in prompts]
+    length = outputs[0].usage.prompt_tokens
+    assert [output.usage.cached_tokens for output in outputs] == [0, length - 1, length - 1]

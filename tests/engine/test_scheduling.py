@@ -1,0 +1,130 @@
+"""No setting makes the engine hang, and no shortage changes an answer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from drafting import PROMPTS, SEEDED, TREE, bits, loop_of, tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlcspec import MlcspecError
+from mlcspec.engine.slots import Slots
+from mlcspec.errors import EngineStoppedError
+
+REQUEST = {"max_tokens": 30, "return_logits": True, **SEEDED}
+
+
+@pytest.fixture(scope="module")
+def expected(plain):
+    return [bits(plain.generate(prompt, **REQUEST)) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("draft", ["target", "eagle", "medusa"])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"max_num_sequence": 1, "spec_draft_length": 8},
+        {"prefill_chunk_size": 1, "spec_draft_length": 8},
+        {"spec_draft_length": 7, "spec_tree_width": 12, "spec_tree_nodes": 300},
+    ],
+    ids=["one-sequence", "one-row-chunks", "huge-tree"],
+)
+def test_awkward_settings_finish(unquantized, expected, draft, overrides):
+    with tiny(unquantized[draft], **overrides) as engine:
+        assert [*map(bits, engine.generate(PROMPTS[:3], **REQUEST))] == expected[:3]
+
+
+@pytest.mark.parametrize("draft", ["target", "eagle3"])
+def test_a_small_pool_makes_requests_wait_and_recompute(unquantized, expected, draft):
+    with tiny(unquantized[draft], max_total_seq_length=104, **TREE) as engine:
+        assert [*map(bits, engine.generate(PROMPTS, **REQUEST))] == expected
+        assert engine.core.stats.preemptions and engine.core.stats.kv_in_use == 0
+
+
+def test_threads_share_an_engine(expected):
+    with tiny("target") as engine, ThreadPoolExecutor(8) as pool:
+        assert [
+            *pool.map(lambda prompt: bits(engine.generate(prompt, **REQUEST)), PROMPTS)
+        ] == expected
+
+
+def test_a_second_turn_and_a_growing_eval_compute_only_new_tokens():
+    with tiny("target") as engine:
+        first = engine.generate(list(range(50)), max_tokens=10, **SEEDED)
+        turn = [*range(50), *first.token_ids, 1, 2, 3]
+        warm = engine.generate(turn, **REQUEST)
+        engine.core.reset()
+        cold = engine.generate(turn, **REQUEST)
+        assert bits(warm) == bits(cold)
+        assert warm.usage.cached_tokens in (59, 60) and cold.usage.cached_tokens == 0
+
+        for extra, logits_all, computed in (([7, 8], False, 2), ([7, 8, 9], True, 66)):
+            before = engine.core.stats.prefill_tokens
+            engine.eval(turn + extra, logits_all=logits_all)
+            assert engine.core.stats.prefill_tokens - before == computed
+
+
+def test_closing_a_stream_frees_its_slots(plain):
+    stream = plain.stream("abc", max_tokens=1000, **SEEDED)
+    next(stream)
+    stream.close()
+    loop = loop_of(plain)
+    assert loop.scheduler.idle and loop.slots.in_use == 0
+
+
+def test_a_failing_request_ends_alone(plain, expected):
+    with ThreadPoolExecutor(2) as pool:
+        broken = pool.submit(
+            plain.generate, "a", logits_processor=lambda tokens, x: 1 / (len(tokens) - 5) + x
+        )
+        sound = pool.submit(plain.generate, PROMPTS[3], **REQUEST)
+        assert isinstance(broken.exception(), ZeroDivisionError)
+        assert bits(sound.result()) == expected[3]
+
+
+def test_a_dead_engine_fails_every_request():
+    with tiny(max_num_sequence=1) as engine:
+        loop_of(engine).target.forward = None
+        with pytest.raises(EngineStoppedError, match="after an error"):
+            engine.generate(PROMPTS)
+        assert not engine.core.alive
+        with pytest.raises(EngineStoppedError):
+            engine.generate("later")
+
+
+def test_only_an_explicit_pool_is_refused_for_its_size(monkeypatch):
+    with pytest.raises(MlcspecError, match=r"max_total_seq_length=2000000000 needs .* GiB, but"):
+        tiny(max_total_seq_length=2_000_000_000)
+    monkeypatch.setattr("mlcspec.runtime.cpu.Cpu.free_bytes", lambda self: 303 << 20)
+    with tiny("target", gpu_memory_utilization=1) as engine:
+        assert 64 < engine.core.stats.kv_capacity < 8 * 256
+        assert engine.generate("a", max_tokens=5, **SEEDED).usage.completion_tokens == 5
+    with pytest.raises(MlcspecError, match="too little memory"):
+        tiny(gpu_memory_utilization=0.5)
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 1), min_size=1, max_size=6), st.booleans(), st.integers(0, 3)
+        )
+    )
+)
+def test_a_cached_slot_always_holds_its_own_prefix(steps):
+    slots, contents, held = Slots(14, cache_prefixes=True), {}, []
+    for tokens, look_up, keep in steps:
+        while held and (len(held) > keep or slots.available < len(tokens)):
+            slots.release(held.pop(0)[1])
+        table = list(slots.match(tokens) if look_up else [])
+        slots.hold(table)
+        for end in range(len(table), len(tokens)):
+            table.append(slots.take())
+            contents[table[-1]] = tokens[: end + 1]
+        slots.publish(tokens, table)
+        held.append((tokens, table))
+        for text, table in held:
+            assert [contents[slot] for slot in table] == [text[: n + 1] for n in range(len(text))]
+    for _, table in held:
+        slots.release(table)
+    assert slots.available == slots.capacity

@@ -1,0 +1,50 @@
+import pytest
+
+import mlcspec.compiler  # noqa: F401  (imports TVM without torch)
+from mlcspec.artifact.layout import QUANTIZATIONS
+from mlcspec.compiler.build import BACKENDS, export, lower
+from mlcspec.runtime.device import open_device
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Compile `functions`, {name: (signature, body(ops, *variables))}, to be called on arrays.
+
+    A signature has a (dtype, *shape) for each argument. A named extent may vary.
+    """
+    from tvm import relax
+
+    from mlcspec.compiler.tir import i64, size
+
+    def build(kind, quantization, functions, arch=()):
+        backend = BACKENDS[kind](QUANTIZATIONS[quantization], arch)
+        builder = backend.ops.builder
+        for name, (signature, body) in functions.items():
+            sizes = {}
+            variables = [
+                relax.Var(
+                    f"argument_{index}",
+                    relax.TensorType(
+                        [
+                            sizes.setdefault(n, size(n)) if isinstance(n, str) else i64(n)
+                            for n in shape
+                        ],
+                        dtype,
+                    ),
+                )
+                for index, (dtype, *shape) in enumerate(signature)
+            ]
+            with builder.function(name, variables, pure=False):
+                builder.emit_func_output(body(backend.ops, *variables))
+        library = tmp_path_factory.mktemp("kernels") / "kernels.so"
+        export(lower(builder.get(), backend), backend, library)
+        device = open_device(kind)
+        machine = device.load(library)
+
+        def call(name, *arrays, threads=None):
+            device.enter_thread(threads)
+            return device.download(machine[name](*map(device.upload, arrays)))
+
+        return call
+
+    return build
