@@ -13,6 +13,7 @@ from torch import Tensor
 from mlcspec.training.corpus import Record
 
 DEPTH = 3  # draft steps that are trained and measured
+ROW_MULTIPLE = 64  # a CPU's bfloat16 kernels are compiled for each new shape, so keep shapes few
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Batch:
     @staticmethod
     def of(records: Sequence[Record], precision: Precision) -> "Batch":
         def joined(parts: list[NDArray[Any]]) -> Tensor:
-            padded = np.concatenate([*parts, np.zeros(DEPTH + 2, np.int64)])
+            padded = np.concatenate([*parts, np.zeros(ROW_MULTIPLE + DEPTH + 2, np.int64)])
             return torch.from_numpy(padded).to(precision.device)
 
         return Batch(
@@ -71,7 +72,8 @@ class Batch:
 
 
 def _states(parts: list[NDArray[np.int16]], precision: Precision) -> Tensor:
-    bits = torch.from_numpy(np.concatenate(parts))
+    padding = np.zeros((-sum(map(len, parts)) % ROW_MULTIPLE, parts[0].shape[1]), np.int16)
+    bits = torch.from_numpy(np.concatenate([*parts, padding]))
     return bits.view(torch.bfloat16).to(precision.device, precision.dtype)
 
 

@@ -62,7 +62,10 @@ def supplied(
     if skipped := len(encoded) - len(fitting):
         logger.warning(f"Skipping {skipped} of {len(encoded)} prompts, for exceeding {limit}.")
     random.Random(0).shuffle(fitting)
+    return _answered(fitting, context, first)
 
+
+def _answered(fitting: list[list[int]], context: int, first: int) -> Iterator[Conversation]:
     def answer(tokens: list[int], temperature: float) -> Turns:
         yield Ask(tokens, min(2 * ANSWER_TOKENS, context - len(tokens)), temperature)
 

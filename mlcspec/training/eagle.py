@@ -35,10 +35,10 @@ class _Layer(Head):
     def finish(self, weights: Weights, states: Tensor) -> Tensor:
         return states
 
-    def add_layer(self, queries: Tensor, keys: Tensor, values: Tensor, size: float) -> None:
+    def add_layer(self, qkv: list[Tensor], size: float) -> None:
         """`size` is that of the residual."""
         hidden, width, at = self.hidden, MLP_WIDTH * self.hidden, self.prefix
-        for name, initial in zip("qkv", (queries, keys, values), strict=True):
+        for name, initial in zip("qkv", qkv, strict=True):
             self.add(f"{at}self_attn.{name}_proj.weight", initial, 1 / size)
         self.add(f"{at}self_attn.o_proj.weight", torch.zeros(hidden, hidden), size)
         self.add(f"{at}post_attention_layernorm.weight", torch.ones(hidden))
@@ -94,7 +94,7 @@ class _Layer(Head):
         }
 
     def _split(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, self.head_dim))
+        return x.view(len(x), -1, self.head_dim)
 
     def _norm(self, weights: Weights, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, (self.hidden,), weights[f"{name}.weight"], NORM_EPS)
@@ -110,7 +110,7 @@ class Eagle(_Layer):
         scales = torch.tensor([size / embedding_size, 1.0]).repeat_interleave(hidden)
         self.add("fc.weight", random_matrix(hidden, 2 * hidden, 0.2), scales)
         self.add("fc.bias", self.final_mean / size, size)
-        self.add_layer(*(random_matrix(hidden, hidden, 0.7) for _ in "qkv"), size=size)
+        self.add_layer([random_matrix(hidden, hidden, 0.7) for _ in "qkv"], size=size)
 
     def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
         return jitter(batch.final, noise * self.final_size)
@@ -136,7 +136,7 @@ class Eagle3(_Layer):
     def build(self, sample: Batch) -> None:
         hidden = self.hidden
         self.vocabulary = self.teacher.most_frequent(DRAFT_VOCABULARY)
-        layers = sample.inner()[sample.roots].split(hidden, 1)
+        layers = sample.inner()[sample.roots].chunk(3, 1)
         sizes = torch.tensor([size_of(layer) for layer in layers])
         scales = 1 / sizes.repeat_interleave(hidden)
         self.add("fc.weight", random_matrix(hidden, 3 * hidden, 0.5), scales)
@@ -146,7 +146,7 @@ class Eagle3(_Layer):
         # A row's token reaches it only through attention. Equal queries and keys make it
         # attend to itself from the start.
         matched = random_matrix(hidden, 2 * hidden)
-        self.add_layer(matched, matched, random_matrix(hidden, 2 * hidden), size=1.0)
+        self.add_layer([matched, matched, random_matrix(hidden, 2 * hidden)], size=1.0)
 
     def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
         states = linear(batch.inner(), weights["fc.weight"])
@@ -195,8 +195,10 @@ def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], ends: list[int]) -
 
     def by_conversation(rows: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
         cuts = torch.searchsorted(rows, rows.new_tensor([0, *ends]))
-        counts = cuts.diff().tolist()
-        return list(zip(*(x.split(counts) for x in (rows, *tensors)), strict=True))
+        counts = cuts.diff(append=cuts.new_tensor([len(rows)])).tolist()  # the last is padding
+        # In float32, whose kernels need no compiling for each conversation's length.
+        parts = (torch.split(x, counts) for x in (rows, *(x.float() for x in tensors)))
+        return list(zip(*parts, strict=True))
 
     mixed = []
     steps = zip(*(by_conversation(*keys) for keys in seen), strict=True)
@@ -204,9 +206,8 @@ def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], ends: list[int]) -
         if len(own):
             origins, keys, values = zip(*parts, strict=True)
             visible = [origins[0] <= own[:, None], *(each == own[:, None] for each in origins[1:])]
-            mask = torch.where(torch.cat(visible, 1), 0, -torch.inf).to(asking.dtype)
+            mask = torch.where(torch.cat(visible, 1), 0, -torch.inf)
             q, k, v = (x.transpose(0, 1) for x in (asking, torch.cat(keys), torch.cat(values)))
-            # On a CPU, torch's fused attention takes several times as long to differentiate.
             scores = torch.baddbmm(mask, q, k.mT, alpha=q.shape[-1] ** -0.5)
             mixed.append((scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
-    return torch.cat(mixed)
+    return torch.cat(mixed).to(queries.dtype)

@@ -1,5 +1,6 @@
 """What every kind of head shares: weights under their published names, and stepping a draft."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -63,7 +64,7 @@ def size_of(values: Tensor) -> float:
 
 
 def random_matrix(outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
-    return torch.randn(outputs, inputs) * (gain / inputs**0.5)
+    return torch.randn(outputs, inputs) * (gain / math.sqrt(inputs))
 
 
 def jitter(states: Tensor, deviation: float) -> Tensor:

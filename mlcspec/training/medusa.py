@@ -23,7 +23,7 @@ class Medusa(Head):
         hidden = self.hidden
         for head in range(DEPTH):
             for layer in range(LAYERS):
-                # Nothing scales a block's output, so its inputs keep their size as well.
+                # Nothing scales a block's output, so it starts at the size of the state.
                 self.add(f"{head}.{layer}.linear.weight", random_matrix(hidden, hidden, 0.5), 2.0)
                 self.add(f"{head}.{layer}.linear.bias", torch.zeros(hidden), self.final_size)
             self.add(f"{head}.{LAYERS}.weight", torch.zeros(hidden, hidden), 0.5)

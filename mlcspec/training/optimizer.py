@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 BETAS = (0.9, 0.99)
-WEIGHT_DECAY = 0.05
+WEIGHT_DECAY = 0.1
 _COVARIANCE_EVERY, _COVARIANCE_KEPT = 3, 0.9
 _BASIS_EVERY = 48
 
@@ -45,7 +45,7 @@ class Optimizer:
                 each["basis"] = each["basis"].to(self._dtype)
 
     def _blocks(self, matrix: Tensor) -> Tensor:
-        return matrix.unflatten(1, (-1, self._block)).transpose(0, 1)
+        return matrix.view(len(matrix), -1, self._block).transpose(0, 1)
 
 
 def _adam(state: dict[str, Tensor], gradient: Tensor, number: int) -> Tensor:

@@ -87,6 +87,10 @@ class Run:
     def save_is_due(self) -> bool:
         return self.seconds_spent - self.journal.seconds_spent > SAVE_SECONDS
 
+    @property
+    def has_begun_training(self) -> bool:
+        return (self.folder / STATE_NAME).exists()
+
     def load_state(self, device: torch.device) -> dict[str, Any] | None:
         path = self.folder / STATE_NAME
         try:

@@ -25,7 +25,7 @@ from mlcspec.training.writer import Writer
 
 logger = logging.getLogger("mlcspec")
 
-WRITING_SHARE = 0.6  # a token costs more to write than to train on, several times over
+WRITING_SHARE = 0.5  # the other half then makes a few passes over the text
 LEAST_STEPS = 30
 _REPORTS_AT = (0.15, 0.4, 0.7)
 _REPORTED_CONVERSATIONS = 6
@@ -91,7 +91,7 @@ def _write(run: Run, target: Target, corpus: Corpus, prompts: list[Prompt]) -> N
         conversations = Inventor(tokenizer, context).conversations(first)
     share = WRITING_SHARE * 60 * run.journal.minutes
     seconds = min(share - corpus.seconds, WRITING_SHARE * run.seconds_left)
-    if not corpus.usable or seconds > 0.1 * share:
+    if not corpus.usable or (seconds > 0.1 * share and not run.has_begun_training):
         with _progress("Writing conversations") as show:
 
             def report(spent: float) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from mlcspec.training.acceptance import Acceptance
-from mlcspec.training.batches import DEPTH, Batch, Precision, epochs, grouped
+from mlcspec.training.batches import DEPTH, ROW_MULTIPLE, Batch, Precision, epochs, grouped
 from mlcspec.training.corpus import Corpus, Record
 from mlcspec.training.eagle import Eagle, Eagle3
 from mlcspec.training.head import Head, Weights
@@ -18,13 +18,12 @@ from mlcspec.training.target import Target
 from mlcspec.training.teacher import Teacher, best_columns
 
 HEADS: dict[str, type[Head]] = {"eagle": Eagle, "eagle3": Eagle3, "medusa": Medusa}
-BATCH_TOKENS = {"cpu": 1400, "cuda": 8192}
+BATCH_TOKENS = {"cpu": 1100, "cuda": 8192}
 RATE = 0.05  # over the square root of the hidden size
 WARM_UP_STEPS = 10
 DECAYING = 0.7  # the last share of the run, over which the rate falls to nothing
 DEPTH_WEIGHT = 0.8
 NOISE = 0.1
-_ROW_MULTIPLE = 32  # a CPU's matrix kernels are compiled for each new shape
 
 # Takes the step, its states, and the places of the tokens to guess. Returns the guesses.
 Judge = Callable[[int, Tensor, Tensor], Tensor]
@@ -70,7 +69,8 @@ class Trainer:
         output, answers = self._teacher.output[ids], []
 
         def judge(depth: int, states: Tensor, places: Tensor) -> Tensor:
-            return ids[torch.cat([best_columns(part @ output.T) for part in states.split(256)])]
+            parts = torch.split(states, 256)
+            return ids[torch.cat([best_columns(part @ output.T) for part in parts])]
 
         for group in grouped(records, 1024):
             batch = Batch.of(group, self.precision)
@@ -107,8 +107,8 @@ class Trainer:
         step = self.head.start(weights, batch, rows, NOISE * training)
         kept = torch.arange(len(rows), device=rows.device)
         for depth in range(DEPTH):
-            if training and len(kept) > 4 * _ROW_MULTIPLE:
-                kept = kept[: len(kept) - len(kept) % _ROW_MULTIPLE]
+            if training and len(kept) > 2 * ROW_MULTIPLE:
+                kept = kept[: len(kept) - len(kept) % ROW_MULTIPLE]
             if not len(kept):
                 break
             rows = rows[kept]

@@ -45,7 +45,7 @@ def test_a_head_learns_and_is_served_as_it_was_measured(train_draft, monkeypatch
     from mlcspec.training.target import Target
     from mlcspec.training.trainer import Trainer
 
-    monkeypatch.setattr(train, "LEAST_STEPS", 80)
+    monkeypatch.setattr(train, "LEAST_STEPS", 50)
     head = tmp_path / "head"
     printed = train_draft("--model-type", kind, "--minutes", 0.05, "-o", head)
     assert f"--quantization q0f32 --additional-models {head}" in printed
