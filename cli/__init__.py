@@ -10,6 +10,7 @@ from mlcspec.cli import (
     chat,
     compile,
     convert_weight,
+    doctor,
     gen_config,
     perplexity,
     serve,
@@ -33,6 +34,7 @@ add_command(app, chat.chat)
 add_command(app, bench.bench)
 add_command(app, perplexity.perplexity)
 add_command(app, train_draft.train_draft)
+add_command(app, doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import tvm_ffi
 from numpy.typing import NDArray
 
+from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
 
@@ -41,6 +42,9 @@ class Device(ABC):
     @abstractmethod
     def enter_thread(self, threads: int | None) -> None:
         """Call on the thread that will run the models."""
+
+    def check_library(self, manifest: Manifest) -> None:  # noqa: B027  (most run any of their kind)
+        """Raise if the library was compiled for other hardware of this kind."""
 
     def load(self, library: Path) -> Any:
         """A Relax VM for the library, whose items are its functions."""

@@ -8,9 +8,10 @@ from mlcspec.errors import MlcspecError
 from mlcspec.runtime.cpu import Cpu
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.gpu.base import Gpu, Hardware
+from mlcspec.runtime.gpu.cuda import Cuda
 from mlcspec.runtime.gpu.portable import OpenCl, Vulkan
 
-GPUS: dict[str, type[Gpu]] = {"vulkan": Vulkan, "opencl": OpenCl}  # best first
+GPUS: dict[str, type[Gpu]] = {"cuda": Cuda, "vulkan": Vulkan, "opencl": OpenCl}  # best first
 NOT_THERE_YET = ("android", "iphone", "macabi", "mali", "metal", "rocm", "webgpu")  # MLC-LLM's
 # A driver reaches its GPU through one of these. With none, no driver needs to be loaded or asked.
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/dxg", "/dev/mali*", "/dev/kgsl*")

@@ -1,11 +1,13 @@
 """Attention over slots listed in logical order, parallel over the context.
 
 What a row sees is cut into spans of 64 positions, which are dealt in turn to `strands` blocks.
-Each block keeps a running softmax, and a last kernel merges them. Both cuts follow from the
+Each block keeps running softmaxes, and a last kernel merges them. Both cuts follow from the
 row's own length, so other rows cannot change a sum.
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from tvm import tirx
 
@@ -21,8 +23,9 @@ from mlcspec.compiler.tir import Expr, let, when
 
 SPAN = 64
 MAX_STRANDS = 16
-QUARTERS = 4  # of a span, whose values are summed side by side
-PEAK, TOTAL = 0, 1  # these follow a strand's weighted sum of values
+RUN = 16  # positions of a span whose values one thread sums
+RUNS = SPAN // RUN
+TOTAL, PEAK = 0, 1  # these follow a strand's weighted sum of values
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ def attend(plan: Plan) -> None:
     rows = tensor("rows", (count, ROW_FIELDS), "int32")
     table = tensor("table", (extent("seen"),), "int32")
     cache, partials = plan.cache_argument(), tensor("partials", plan.partials_shape(count))
-    depth, across = dim // TILE // team, SPAN * team // QUARTERS
+    depth, across = dim // TILE // team, SPAN * team // RUNS
 
     def slot_at(position: Expr) -> Expr:
         """Past the end, the row's own: a slot that was never written may hold NaN."""
@@ -132,9 +135,9 @@ def attend(plan: Plan) -> None:
         slots[parity, place, member] = slot
         with unrolled(abreast) as h:
             dots[h] = 0.0
-        with unrolled(dim // 2 // QUAD // team) as i:
+        with when(start + place < end), unrolled(-(-shape.head_dim // (2 * QUAD * team))) as i:
             word = let((i * team + member) * QUAD)
-            key = [x for pair in cache.run(kv_head, slot, word) for x in widen(let(pair))]
+            key = [x for pair in cache.run(kv_head, slot, word) for x in widen(pair)]
             with unrolled(abreast) as h:
                 asked = [*query.run(h, 2 * word), *query.run(h, 2 * word + QUAD)]
                 for a, b in zip(asked, key, strict=True):
@@ -144,50 +147,53 @@ def attend(plan: Plan) -> None:
 
     def weigh(start: Expr) -> None:
         with block.spread(abreast * SPAN) as item:
-            score = sum((scratch[item * team + i] for i in range(1, team)), scratch[item * team])
+            score = reduce(add, (scratch[item * team + i] for i in range(team)))
             score = SoftCap(shape.cap)(exp, score) if shape.cap else score
-            scores[0, item] = tirx.Select(start + divide(item, SPAN)[1] < end, score, real(LOWEST))
+            scores[0, item] = tirx.Select(start + (item & (SPAN - 1)) < end, score, real(LOWEST))
         simt.barrier()
         with block.spread(abreast * SPAN) as item:
-            (h, place), peak = divide(item, SPAN), simt.private(1)
-            peak[0] = peaks[parity, h]
-            with simt.loop(SPAN // QUAD) as i:
-                a, b, c, d = scores.run(h, i * QUAD)
+            (run, place), peak = divide(item, RUN), simt.private(1)
+            peak[0] = peaks[parity, 0, run]
+            with when(start + (item & (SPAN - RUN)) < end), unrolled(RUN // QUAD) as i:
+                a, b, c, d = scores.run(0, run * RUN + i * QUAD)
                 peak[0] = tirx.max(peak[0], tirx.max(tirx.max(a, b), tirx.max(c, d)))
-            weight = exp(scores[h, place] - peak[0])
-            weights[h, place] = tirx.Select(start + place < end, weight, real(0))
+            weight = exp(scores[0, item] - peak[0])
+            weights[0, item] = tirx.Select(start + (item & (SPAN - 1)) < end, weight, real(0))
             with when(place < 1):
-                peaks[1 - parity, h] = peak[0]
+                peaks[1 - parity, 0, run] = peak[0]
 
-    def add_values() -> None:
+    def rescale(h: Expr, factor: Expr) -> None:
+        for i in range(2 * depth + 1):
+            sums[h, i] = sums[h, i] * factor
+
+    def add_values(start: Expr) -> None:
         with unrolled(abreast) as h:
-            shrink = exp(peaks[parity, h] - peaks[1 - parity, h])
-            for i in range(2 * depth + 1):
-                sums[h, i] = sums[h, i] * shrink
-        with unrolled(SPAN // QUARTERS) as i:
-            place = let(quarter * (SPAN // QUARTERS) + i)
+            rescale(h, exp(peaks[parity, h, own_run] - peaks[1 - parity, h, own_run]))
+        with when(start + own_run * RUN < end), unrolled(RUN) as i:
+            place = let(own_run * RUN + i)
             at = (shape.kv_heads + kv_head, let(slots[parity, place, 0]))
-            words = [let(cache[*at, d * across + lane]) for d in range(depth)]
-            value = [x for word in words for x in widen(word)]
+            value = [x for d in range(depth) for x in widen(cache[*at, d * across + lane])]
             with unrolled(abreast) as h:
                 weight = let(weights[h, place])
                 for d, x in enumerate([*value, real(1)]):
                     sums[h, d] = fma(weight, x, sums[h, d])
 
     def write_partials() -> None:
-        met = Array(scratch.buffer, (QUARTERS, abreast, dim + 1))
+        met, last = Array(scratch.buffer, (RUNS, abreast, dim + 1)), let(turns & 1)
         with unrolled(abreast) as h:
+            peak = let(reduce(tirx.max, (peaks[last, h, run] for run in range(RUNS))))
+            rescale(h, exp(peaks[last, h, own_run] - peak))
             for d in range(2 * depth):
-                met[quarter, h, 2 * (d // 2 * across + lane) + d % 2] = sums[h, d]
+                met[own_run, h, 2 * (d // 2 * across + lane) + d % 2] = sums[h, d]
             with when(lane < 1):
-                met[quarter, h, dim] = sums[h, 2 * depth]
+                met[own_run, h, dim] = sums[h, 2 * depth]
+            with when(block.thread < 1):
+                partials[row, first_head + h, strand, dim + PEAK] = peak
         simt.barrier()
         with block.spread(abreast * (dim + 1)) as item:
             h, d = divide(item, dim + 1)
-            total = (met[0, h, d] + met[1, h, d]) + (met[2, h, d] + met[3, h, d])
-            partials[row, first_head + h, strand, tirx.Select(d < dim, d, dim + TOTAL)] = total
-            with when(d < 1):
-                partials[row, first_head + h, strand, dim + PEAK] = peaks[turns & 1, h]
+            total = reduce(add, (met[run, h, d] for run in range(RUNS)))
+            partials[row, first_head + h, strand, d] = total
 
     # No row sees more slots than the table lists, so further strands would be empty.
     strands = let(tirx.min(simt.pieces(table.shape[0], SPAN), plan.strands))
@@ -196,21 +202,21 @@ def attend(plan: Plan) -> None:
         head_group, strand = divide(rest, strands)
         first_head = let(head_group * abreast)
         kv_head, _ = divide(first_head, shape.heads // shape.kv_heads)
-        quarter, lane = divide(block.thread, across)
+        own_run, lane = divide(block.thread, across)
         begin, end = plan.seen_by(rows, row)
         turns = simt.pieces(tirx.max(simt.pieces(end - begin, SPAN) - strand, 0), plan.strands)
 
-        query, peaks = simt.shared(abreast, dim), simt.shared(2, abreast)
+        query, peaks = simt.shared(abreast, dim), simt.shared(2, abreast, RUNS)
         scores, weights = simt.shared(abreast, SPAN), simt.shared(abreast, SPAN)
         slots = simt.shared(2, SPAN, team, dtype="int32")
-        scratch = simt.shared(abreast * max(block.threads, QUARTERS * (dim + 1)))
+        scratch = simt.shared(abreast * max(block.threads, RUNS * (dim + 1)))
         sums = simt.private(abreast, 2 * depth + 1)  # the last is of the weights alone
         with unrolled(abreast * (2 * depth + 1)) as i:
             sums[0, i] = 0.0
         with block.spread(abreast * dim) as item:
             query[0, item] = queries[row, first_head, item]
-        with when(block.thread < abreast):
-            peaks[0, block.thread] = real(LOWEST)
+        with when(block.thread < abreast * RUNS):
+            peaks[0, 0, block.thread] = real(LOWEST)
         simt.barrier()
         with simt.loop(turns) as turn:
             # Turns alternate between two copies of what the previous one may still be reading.
@@ -219,7 +225,7 @@ def attend(plan: Plan) -> None:
             simt.barrier()
             weigh(start)
             simt.barrier()
-            add_values()
+            add_values(start)
         write_partials()
 
 

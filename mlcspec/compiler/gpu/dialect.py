@@ -23,7 +23,7 @@ def real(value: float) -> Expr:
     """A float32 constant. Sources print seven digits, so one that needs more goes as its bits."""
     bits = struct.pack("f", value)
     if struct.pack("f", float(f"{value:e}")) == bits:
-        return tirx.const(value, "float32")
+        return tirx.const(struct.unpack("f", bits)[0], "float32")
     return bits_as(integer(struct.unpack("i", bits)[0]), "float32")
 
 

@@ -16,7 +16,7 @@ from mlcspec.artifact.layout import TILE, Quantization
 from mlcspec.compiler.formulas import ACTIVATIONS
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import Dialect, exp, fma
-from mlcspec.compiler.gpu.records import SUM, Records
+from mlcspec.compiler.gpu.records import OFFSET, Records
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, tensor, unrolled
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, when
 
@@ -80,9 +80,8 @@ class Task:
             sums[0, i] = 0.0
 
         # Each turn starts its loads, then works on the previous turn's while they are under way.
-        words = product.stride * product.weights.bits // 8 + (
-            0 if product.weights.float_type else 2
-        )
+        scale_words = 0 if product.weights.float_type else QUAD // 2
+        words = product.stride * product.weights.bits // 8 + scale_words
         coming = simt.private(words, dtype="int32")
         for i in range(words):
             coming[i] = 0
@@ -126,8 +125,8 @@ class Task:
         at = let(group * self.product.inputs.words)
         with self._each_row() as (r, row):
             inputs = [*records.run(row, at), *records.run(row, at + QUAD)]
-            total, scale = records.run(row, at + SUM, words=2)
-            start = let(total * (-self.product.weights.zero_code if bits == 4 else 0))
+            offset, scale = records.run(row, at + OFFSET, words=2)
+            start = offset if bits == 4 else simt.integer(0)
             scale = let(bits_as(scale, "float32"))
             for output in range(QUAD):
                 dot = dialect.dot(codes[output], inputs, start)
@@ -174,10 +173,9 @@ def _for_each_task(product: Product, rows: Expr, count: Expr, work: Callable[[Ta
     sizes = product.dialect.row_tiles
     for smaller, tile in zip((0, *sizes), sizes, strict=False):
         with when(rows > smaller if tile == sizes[-1] else tirx.all(rows > smaller, rows <= tile)):
-            row_tiles = simt.pieces(rows, tile)
-            with simt.launch(count * row_tiles, TEAM * product.abreast * product.splits) as block:
-                index, row_tile = divide(block.index, row_tiles)
-                first = let(row_tile * tile)
+            row_tiles, threads = simt.pieces(rows, tile), TEAM * product.abreast * product.splits
+            with simt.grid_line(count) as index, simt.launch(row_tiles, threads) as block:
+                first = let(block.index * tile)
                 work(Task(product, block, index, tile, first, let(tirx.min(rows - first, tile))))
 
 

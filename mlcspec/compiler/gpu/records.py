@@ -1,7 +1,7 @@
 """Activations in the form that a matmul reads: a record for each 32 inputs of a row.
 
 For float weights a record is the inputs themselves. For quantized weights it is 32 int8 values,
-their sum and a scale.
+the term that cancels the offset of 4-bit codes, and a scale.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,8 @@ from mlcspec.compiler.gpu.simt import (
 )
 from mlcspec.compiler.tir import Expr, bits_as, let
 
-SUM, SCALE = 8, 9
+OFFSET, SCALE = 8, 9
+NIBBLE_ZERO = 8
 Quads = Callable[[Expr], list[Expr]]  # j -> inputs j to j + 3 of a group
 
 
@@ -76,7 +77,7 @@ class Records:
                 (a & 0xFF) | ((b & 0xFF) << 8) | ((c & 0xFF) << 16) | (d * (1 << 24))
             )
             total[0] = total[0] + a + b + c + d
-        records[row, at + SUM] = total[0]
+        records[row, at + OFFSET] = total[0] * -NIBBLE_ZERO
         records[row, at + SCALE] = bits_as(peak[0] * real(1 / 127), "int32")
 
 

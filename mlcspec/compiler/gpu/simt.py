@@ -137,6 +137,11 @@ def launch(blocks: Expr, threads: int) -> Iterator[Block]:
         yield Block(index, thread, threads)
 
 
+def grid_line(lines: Expr) -> Any:
+    """Around a `launch`, repeats its blocks up to 65,535 times."""
+    return T.launch_thread("blockIdx.y", integer(lines))
+
+
 @contextmanager
 def each(count: Expr, threads: int = 128) -> Iterator[Expr]:
     """A thread for each item."""

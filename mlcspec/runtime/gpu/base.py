@@ -34,6 +34,7 @@ class Hardware(IntEnum):
 @dataclass(frozen=True)
 class Adapter:
     name: str
+    driver: str
     hardware: Hardware
     max_buffer_bytes: int = _INDEXABLE_BYTES
 
@@ -51,12 +52,22 @@ class Gpu(Device):
         if index >= len(adapters):
             listed = ", ".join(f"{self.kind}:{i} ({a.name})" for i, a in enumerate(adapters))
             raise MlcspecError(f"There is no {self.kind}:{index}. This machine has {listed}.")
-        self.name, self.hardware = adapters[index].name, adapters[index].hardware
-        self.max_buffer_bytes = min(adapters[index].max_buffer_bytes, _INDEXABLE_BYTES)
+        adapter = adapters[index]
+        self.name, self.driver, self.hardware = adapter.name, adapter.driver, adapter.hardware
+        self.max_buffer_bytes = min(adapter.max_buffer_bytes, _INDEXABLE_BYTES)
         self.handle = tvm_ffi.device(self.tvm_kind, index)
         self._loans: dict[int, list[Tensor]] = defaultdict(list)
         self._lending = threading.Lock()
-        self.download(self.upload(np.zeros(1, np.int32)))  # a broken driver fails here
+        self._check_usable()
+
+    def _check_usable(self) -> None:
+        try:
+            self.download(self.upload(np.zeros(1, np.int32)))
+        except (MlcspecError, RuntimeError) as error:
+            raise MlcspecError(
+                f"{self.name} does not work: {error.__cause__ or error} "
+                "Check its driver, and that no other program has filled it."
+            ) from error
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Into a buffer that an earlier upload has finished with. The queue keeps them in order."""

@@ -17,19 +17,19 @@ namespace mlcspec {
 
 namespace ffi = tvm::ffi;
 
-struct KernelSpec {
-  std::string name, source;
-  std::vector<bool> is_buffer;  // for each parameter; the others are int32
-  std::vector<bool> is_grid;    // for each extent after them; the other is the block's
-};
-
 struct Launch {
   struct Argument {
     void* buffer;  // null for a number
     int32_t number;
   };
   std::vector<Argument> arguments;
-  size_t blocks = 1, threads = 1;
+  size_t blocks = 1, lines = 1, threads = 1;
+};
+
+struct KernelSpec {
+  std::string name, source;
+  std::vector<bool> is_buffer;            // for each parameter; the others are int32
+  std::vector<size_t Launch::*> extents;  // the arguments after them
 };
 
 using Kernel = std::function<void(const Launch&)>;
@@ -49,7 +49,7 @@ struct Driver {
 enum Hardware { kDiscrete, kIntegrated, kSoftware };  // best first
 
 struct Adapter {
-  std::string name;
+  std::string name, driver;
   Hardware hardware;
   uint64_t memory, max_buffer;
   std::function<Driver*()> open;
@@ -59,12 +59,13 @@ class Devices final : public tvm::runtime::DeviceAPI {
  public:
   explicit Devices(std::vector<Adapter> (*find)()) : find_(find) {}
 
-  // (name, hardware, largest buffer) for each index.
+  // (name, driver, hardware, largest buffer) for each index.
   ffi::Array<ffi::Array<ffi::Any>> Describe() {
     std::lock_guard lock(mutex_);
     ffi::Array<ffi::Array<ffi::Any>> found;
     for (const Adapter& adapter : Adapters()) {
-      found.push_back({adapter.name, int{adapter.hardware}, int64_t(adapter.max_buffer)});
+      found.push_back(
+          {adapter.name, adapter.driver, int{adapter.hardware}, int64_t(adapter.max_buffer)});
     }
     return found;
   }

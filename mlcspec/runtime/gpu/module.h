@@ -38,6 +38,10 @@ using KernelSpecs = std::map<std::string, KernelSpec>;
 
 // name -> (name, parameter types, launch tags, int32 extras)
 inline KernelSpecs ReadSignatures(Reader& in) {
+  static const std::map<std::string, size_t Launch::*> kExtents = {
+      {"blockIdx.x", &Launch::blocks},
+      {"blockIdx.y", &Launch::lines},
+      {"threadIdx.x", &Launch::threads}};
   KernelSpecs specs;
   for (auto n = in.Count(); n--;) {
     KernelSpec& spec = specs[in.Text()];
@@ -50,8 +54,7 @@ inline KernelSpecs ReadSignatures(Reader& in) {
     for (auto i = in.Count(); i--;) {
       std::string tag = in.Text();
       if (tag.rfind("paramWriteAccess:", 0) == 0) continue;  // it has no argument
-      TVM_FFI_ICHECK(tag == "blockIdx.x" || tag == "threadIdx.x") << tag;
-      spec.is_grid.push_back(tag == "blockIdx.x");
+      spec.extents.push_back(kExtents.at(tag));
     }
     for (auto i = in.Count(); i--;) in.Value<int32_t>();
   }
@@ -97,10 +100,8 @@ class Module final : public ffi::ModuleObj {
             launch.arguments.push_back({is_buffer ? value.cast<void*>() : nullptr,
                                         is_buffer ? 0 : value.cast<int32_t>()});
           }
-          for (bool is_grid : spec.is_grid) {
-            (is_grid ? launch.blocks : launch.threads) = args[next++].cast<int64_t>();
-          }
-          if (launch.blocks) devices->Run(spec, *known, launch);
+          for (auto extent : spec.extents) launch.*extent = args[next++].cast<int64_t>();
+          if (launch.blocks && launch.lines) devices->Run(spec, *known, launch);
         });
   }
 

@@ -37,7 +37,7 @@ namespace {
 // Values fixed by the OpenCL specification.
 constexpr u64 kTypeGpu = 1 << 2, kTypeAll = 0xFFFFFFFF, kReadWrite = 1;
 constexpr u32 kType = 0x1000, kMaxAlloc = 0x1010, kMemory = 0x101F, kName = 0x102B,
-              kUnifiedMemory = 0x1035, kBuildLog = 0x1183;
+              kVersion = 0x102F, kUnifiedMemory = 0x1035, kBuildLog = 0x1183;
 constexpr size_t kMostStaged = 4 << 20;
 
 void Check(Status status, std::string_view doing) {
@@ -116,8 +116,8 @@ class OpenCL final : public Driver {
                      : clSetKernelArg(kernel, index++, sizeof number, &number),
               name);
       }
-      size_t total = launch.blocks * launch.threads;
-      Check(clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &total, &launch.threads), name);
+      size_t total[] = {launch.blocks * launch.threads, launch.lines}, block[] = {launch.threads, 1};
+      Check(clEnqueueNDRangeKernel(queue_, kernel, 2, nullptr, total, block), name);
     };
   }
 
@@ -136,6 +136,7 @@ T Info(Handle device, u32 key) {
 }
 
 std::vector<Adapter> Find() {
+  using Text = std::array<char, 1024>;
   constexpr u32 kMost = 64;
   std::vector<Adapter> found;
   Handle platforms[kMost]{};
@@ -147,7 +148,7 @@ std::vector<Adapter> Find() {
       if (!device) break;
       bool is_gpu = Info<u64>(device, kType) & kTypeGpu;
       Hardware gpu = Info<u32>(device, kUnifiedMemory) ? kIntegrated : kDiscrete;
-      found.push_back({Info<std::array<char, 1024>>(device, kName).data(),
+      found.push_back({Info<Text>(device, kName).data(), Info<Text>(device, kVersion).data(),
                        is_gpu ? gpu : kSoftware, Info<u64>(device, kMemory),
                        Info<u64>(device, kMaxAlloc), [=] { return new OpenCL(device, is_gpu); }});
     }

@@ -61,4 +61,7 @@ def _listed(tvm_kind: str, otherwise: str) -> list[Adapter]:
     found = native.function(f"mlcspec.adapters.{tvm_kind}")()
     if not found:
         raise MlcspecError(otherwise)
-    return [Adapter(str(name), Hardware(hardware), largest) for name, hardware, largest in found]
+    return [
+        Adapter(str(name), str(driver), Hardware(hardware), largest)
+        for name, driver, hardware, largest in found
+    ]

@@ -146,7 +146,7 @@ class Vulkan final : public Driver {
     wgpuComputePassEncoderSetPipeline(pass_, pipeline);
     wgpuComputePassEncoderSetBindGroup(pass_, 0, group.get(), 0, nullptr);
     wgpuComputePassEncoderSetImmediates(pass_, 0, numbers.data(), 4 * numbers.size());
-    wgpuComputePassEncoderDispatchWorkgroups(pass_, x, 1, z);
+    wgpuComputePassEncoderDispatchWorkgroups(pass_, x, launch.lines, z);
     if (++recorded_ == kLaunchesPerSubmit) Submit();
   }
   WGPUBuffer NewBuffer(size_t size, WGPUBufferUsage usage) {
@@ -208,7 +208,8 @@ std::vector<Adapter> Find() {
     wgpuAdapterGetInfo(adapter, &info);
     wgpuAdapterGetLimits(adapter, &limits);
     Hardware gpu = info.adapterType == WGPUAdapterType_DiscreteGPU ? kDiscrete : kIntegrated;
-    found.push_back({Text(info.device), info.adapterType == WGPUAdapterType_CPU ? kSoftware : gpu,
+    found.push_back({Text(info.device), Text(info.description),
+                     info.adapterType == WGPUAdapterType_CPU ? kSoftware : gpu,
                      DeviceMemory(info.vendorID, info.deviceID),
                      std::min<uint64_t>(limits.maxBufferSize, limits.maxStorageBufferBindingSize),
                      [=] { return new Vulkan(adapter, limits); }});

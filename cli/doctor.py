@@ -1,0 +1,80 @@
+"""`mlcspec doctor`: what this machine can run and compile, and how to mend the rest."""
+
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+
+from mlcspec.errors import MlcspecError
+
+
+def doctor() -> None:
+    """List the devices, drivers and compilers, and say what each unusable one needs."""
+    from mlcspec.artifact.files import cache_dir
+    from mlcspec.artifact.library import host_cpu_path
+    from mlcspec.runtime.discovery import GPUS, best_device, named_device
+
+    print(f"mlcspec {version('mlcspec')}, Apache TVM {version('apache-tvm')}")
+    print(f"Python {platform.python_version()} on {platform.machine()}; cache in {cache_dir()}")
+
+    print("\nDevices")
+    _report("cpu", lambda: f"{named_device('cpu').name}, {host_cpu_path()} kernels")
+    for kind, gpu in GPUS.items():
+        try:
+            names = [f"{kind}:{index}" for index in range(len(gpu.adapters()))]
+        except MlcspecError:
+            names = [kind]  # opening it gives the reason
+        for index, name in enumerate(names):
+            _report(name, partial(_describe, kind, index))
+    _report("auto", lambda: "{0.kind}: {0.name}".format(best_device()))
+
+    print("\nCompilers (c++ for every device; either of the others for CUDA)")
+    _report("c++", _cxx)
+    _report("nvrtc", _nvrtc)
+    _report("nvcc", _nvcc)
+
+
+def _report(name: str, examine: Callable[[], str]) -> None:
+    try:
+        verdict, text = "ok", examine()
+    except MlcspecError as error:
+        verdict, text = "unusable", str(error)
+    print(f"  {name:<10}{verdict:<10}{text}", flush=True)
+
+
+def _describe(kind: str, index: int) -> str:
+    from mlcspec.runtime.discovery import GPUS
+    from mlcspec.runtime.gpu.base import Hardware
+
+    gpu = GPUS[kind](index)
+    text = f"{gpu.name}, {gpu.free_bytes() / 2**30:.1f} GiB free; driver {gpu.driver}"
+    return f"{text}. Software: auto never takes it" if gpu.hardware == Hardware.SOFTWARE else text
+
+
+def _cxx() -> str:
+    from mlcspec.artifact.extension import cxx_command
+
+    return _version_lines(cxx_command(), "Run `apt install g++`, or name another in CXX.")[0]
+
+
+def _nvcc() -> str:
+    lines = _version_lines(["nvcc"], "Install the CUDA 13 toolkit, and put its bin folder on PATH.")
+    return next((line for line in lines if "release" in line), lines[0])
+
+
+def _nvrtc() -> str:
+    from mlcspec.artifact.nvidia import open_nvrtc
+
+    open_nvrtc()
+    return "CUDA 13"
+
+
+def _version_lines(command: list[str], fix: str) -> list[str]:
+    if not shutil.which(command[0]):
+        raise MlcspecError(f"`{command[0]}` is not on PATH. {fix}")
+    run = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    if run.returncode or not run.stdout:
+        raise MlcspecError(f"`{command[0]} --version` fails. {fix}")
+    return run.stdout.splitlines()

@@ -1,0 +1,77 @@
+"""What this machine has from NVIDIA: cards, and the libraries of CUDA 13."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from mlcspec.errors import MlcspecError
+
+INSTALL_EXTRA = "Run `pip install 'mlcspec[cuda]'`, or install the CUDA 13 toolkit."
+_INSTALL_DRIVER = (
+    "Install NVIDIA's driver, version 580 or later; `nvidia-smi` should list the card."
+)
+_MAJOR, _MINOR = 75, 76  # in CUdevice_attribute
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    driver: str
+    arch: int  # 90 for sm_90
+
+
+@cache
+def cards() -> tuple[Card, ...]:
+    """At least one, or an error that says what is missing."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise MlcspecError(f"libcuda.so.1 is missing. {_INSTALL_DRIVER}") from None
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        getattr(driver, function)(ctypes.byref(answer), *arguments)
+        return answer.value
+
+    if (version := ask("cuDriverGetVersion")) < 13000:
+        raise MlcspecError(f"The driver is for CUDA {version // 1000}, not 13. {_INSTALL_DRIVER}")
+    if (status := driver.cuInit(0)) or not (count := ask("cuDeviceGetCount")):
+        raise MlcspecError(
+            f"NVIDIA's driver finds no card (CUDA error {status}). Check `nvidia-smi` and "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    found, release = [], f"for CUDA {version // 1000}.{version % 1000 // 10}"
+    for index in range(count):
+        device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        driver.cuDeviceGetName(name, len(name), device)
+        major, minor = (ask("cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR))
+        found.append(Card(name.value.decode(), release, 10 * major + minor))
+    return tuple(found)
+
+
+def default_archs() -> list[int]:
+    """This machine's, or else the A100's and the H100's."""
+    try:
+        return sorted({card.arch for card in cards()})
+    except MlcspecError:
+        return [80, 90]
+
+
+def open_library(name: str) -> ctypes.CDLL:
+    """From the `cuda` extra, from a toolkit, or from wherever the system's loader looks."""
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "lib64")
+    folders = [*(Path(entry, "nvidia", "cu13", "lib") for entry in sys.path), toolkit]
+    found = (path for folder in folders for path in sorted(folder.glob(f"{name}*")))
+    try:
+        return ctypes.CDLL(str(next(found, name)), ctypes.RTLD_GLOBAL)
+    except OSError:
+        raise MlcspecError(f"{name} is missing. {INSTALL_EXTRA}") from None
+
+
+def open_nvrtc() -> tuple[ctypes.CDLL, ctypes.CDLL]:
+    """The compiler, and the library that packs its output."""
+    open_library("libnvrtc-builtins.so.13")  # NVRTC opens it by a name that the loader may not find
+    return open_library("libnvrtc.so.13"), open_library("libnvfatbin.so.13")
