@@ -46,8 +46,8 @@ def bench(
         settings = {"max_tokens": max_tokens, "temperature": temperature}
         running = measure.run_pairs(engine, questions, concurrency, **settings)
         # Redrawn only between runs, so that it takes no core from them.
-        console = Console(stderr=True)
-        pairs = [*track(running, "Timing", len(questions), False, console, transient=True)]
+        quiet = {"auto_refresh": False, "console": Console(stderr=True), "transient": True}
+        pairs = [*track(running, "Timing", total=len(questions), **quiet)]  # type: ignore[arg-type]
         if not (overall := measure.summarize(pairs)):
             raise MlcspecError("Every answer ended at its first token. Use other prompts.")
         costs = measure.row_costs(engine)

@@ -15,10 +15,12 @@ from mlcspec.engine.tree import Node, likeliest
 
 Clock = Callable[[], float]
 
-PROBE_SHARE = 0.02  # of all time, for trying a draft that seems not to pay
+PROBE_SHARE = 0.015  # of all time, for trying a draft that seems not to pay
 EXPECTED_ANSWER = 128  # tokens over which catching up must pay for itself, if the limit allows
 _MAX_FRONTIER = 16
 _RATE = 0.05
+_TRIALS = 3
+_YIELD_MEMORY = 40
 
 
 class Budget(Policy):
@@ -33,9 +35,10 @@ class Budget(Policy):
     ) -> None:
         self.width, self.height, self._guesses = width or 4, 32, (nodes or 64) - 1
         self._verify, self._clock = verify, clock
-        self._draft: CostCurve | None = None  # unknown until its first step
+        self._draft = self._like_target(1.0)
+        self._trial_costs: list[float] = []  # for one row, from the draft's first steps
         self._acceptance = Acceptance(depths)
-        self._yield = 0.6  # how much of a node's reach its expansion hands on to its children
+        self._yield, self._yield_weight = 0.6, 3.0  # how often the draft's best guess is right
         self._tokens = self._plain_tokens = 1.0  # lately: expected, and without drafts in that time
         self._probe_credit = 0.0
 
@@ -51,8 +54,8 @@ class Budget(Policy):
             node.chance = self._acceptance.chance(node)
 
     def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
-        if self._draft is None:
-            return list(backlogs)[:1]
+        if len(self._trial_costs) < _TRIALS:
+            return sorted(backlogs, key=backlogs.__getitem__)[:1]
         cost, count = self._draft.cost, max(1, len(backlogs))
         # Time saved for each token by drafting just one deep, with both of a round's tokens read.
         overhead = self._row_cost + cost(2 * count) / count
@@ -87,12 +90,11 @@ class Budget(Policy):
         start = self._clock()
         yield
         cost = max((self._clock() - start) / self._verify.scale, 1e-6)
-        if self._draft is None:
-            # A first step is cold and reads a prompt, so err low: later steps will correct it.
-            shape = {knot: 1 + self._verify.shape(knot) / 2 - 0.5 for knot in KNOTS}
-            one_row = min(cost / self._verify.shape(rows), 0.1)
-            self._draft = CostCurve({n: one_row * c for n, c in shape.items()}, scale_rate=0.1)
-        self._draft.observe(rows, cost)
+        if len(self._trial_costs) < _TRIALS:  # the first is cold, and any may meet a stall
+            self._trial_costs.append(cost / self._verify.shape(rows))
+            self._draft = self._like_target(min(self._trial_costs))
+        else:
+            self._draft.observe(rows, cost)
         self._drafting_time += min(cost, self._draft.cost(2 * self._decoding))  # not catching up
 
     @contextmanager
@@ -114,15 +116,19 @@ class Budget(Policy):
         if parent.expanded:
             guesses = [node for node in parent.children.values() if node.confidence]
             best = max(guesses, key=lambda node: node.confidence, default=None)
-            self._yield += _RATE * ((best is not None and best.token == token) - self._yield)
+            self._yield_weight = min(self._yield_weight + 1, _YIELD_MEMORY)
+            right = best is not None and best.token == token
+            self._yield += (right - self._yield) / self._yield_weight
+
+    def _like_target(self, share: float) -> CostCurve:
+        return CostCurve({rows: share * self._verify.shape(rows) for rows in KNOTS}, 0.1)
 
     def _worth_expanding(self, nodes: list[Node], price: float) -> list[Node]:
-        assert self._draft
         cost = self._draft.cost
 
         def gain(node: Node) -> float:
             uncovered = 1 - sum(child.chance for child in node.children.values())
-            return node.reach * self._yield * uncovered - price * self._row_cost * uncovered
+            return (node.reach * self._yield - price * self._row_cost) * uncovered
 
         nodes = sorted(nodes, key=gain, reverse=True)
         return nodes[: _best_count([*map(gain, nodes)], lambda n: price * cost(n) if n else 0.0)]

@@ -6,7 +6,7 @@ from mlcspec.engine.costs import KNOTS
 from mlcspec.runtime.model import Columns, Model
 from mlcspec.runtime.rows import Rows
 
-START_UP_SECONDS = 1.0
+START_UP_SECONDS = 0.7
 
 
 def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -> float:

@@ -24,7 +24,7 @@ class Worker:
         self._lock = threading.Lock()  # so that no job is posted after the inbox's last reading
         self._stopped: str | None = None
         built: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(build, built), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=([build], built), daemon=True)
         self._thread.start()
         try:
             built.result()
@@ -66,9 +66,9 @@ class Worker:
                 raise EngineStoppedError(self._stopped)
             self._inbox.put((job[0], job[1]))
 
-    def _run(self, build: Callable[[], Loop], built: "Future[None]") -> None:
+    def _run(self, build: list[Callable[[], Loop]], built: "Future[None]") -> None:
         try:
-            loop = build()
+            loop = build.pop()()  # dropped once used, and with it the mapped weight files
         except Exception as error:
             return built.set_exception(error)
         self.stats = loop.stats

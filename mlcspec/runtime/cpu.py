@@ -4,6 +4,10 @@ import ctypes
 import math
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,21 +31,31 @@ class Cpu(Device):
         self.handle = tvm_ffi.device("cpu")
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        tensor = native.function("runtime.TVMTensorAllocWithScope")(
-            tvm_ffi.Shape(array.shape), tvm_ffi.dtype(array.dtype.name), self.handle, None
-        )
+        new = native.function("runtime.TVMTensorAllocWithScope")
+        tensor = new(*_layout(array.shape, array.dtype), self.handle, None)
         ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
         return tensor
 
     def place(self, weights: NDArray[Any]) -> Tensor:
         return tvm_ffi.from_dlpack(weights, require_alignment=ALIGNMENT)
 
+    def place_all(self, weights: list[NDArray[Any]]) -> list[Tensor]:
+        # A file is mapped in small pages. Streaming from huge ones is worth the one copy.
+        ends = list(accumulate(array.nbytes for array in weights))  # all multiples of ALIGNMENT
+        arena = _pages(ends[-1], mmap.MADV_HUGEPAGE)
+
+        def copy(array: NDArray[Any], end: int) -> Tensor:
+            home = np.ndarray(array.shape, array.dtype, arena, end - array.nbytes)
+            home[...] = array
+            return self.place(home)
+
+        with ThreadPoolExecutor(default_threads()) as pool:
+            return list(pool.map(copy, weights, ends))
+
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         # Small pages, taken when first written: slots that are never used cost no memory.
-        count = math.prod(shape)
-        pages = mmap.mmap(-1, max(4 * count, 1), flags=mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_NOHUGEPAGE)
-        return self.place(np.frombuffer(pages, dtype, count).reshape(shape))
+        pages = _pages(4 * math.prod(shape), mmap.MADV_NOHUGEPAGE)
+        return self.place(np.ndarray(shape, dtype, pages))
 
     def download(self, tensor: Tensor, row: int | None = None) -> NDArray[Any]:
         view = np.from_dlpack(tensor)
@@ -61,6 +75,19 @@ class Cpu(Device):
         loaded = ctypes.CDLL(str(library))
         Cpu._pool_owner = Cpu._pool_owner or loaded
         loaded.mlcspec_attach(Cpu._pool_owner.mlcspec_launch)
+
+
+def _pages(size: int, advice: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages refuses either advice
+        pages.madvise(advice)
+    return pages
+
+
+@lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Making these takes longer than the rest of a small upload."""
+    return tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype.name)
 
 
 def default_threads() -> int:

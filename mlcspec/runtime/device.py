@@ -29,6 +29,9 @@ class Device(ABC):
     def place(self, weights: NDArray[Any]) -> Tensor:
         """Like `upload`, for a mapped array that never changes."""
 
+    def place_all(self, weights: list[NDArray[Any]]) -> list[Tensor]:
+        return [self.place(array) for array in weights]
+
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
 

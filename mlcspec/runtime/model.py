@@ -55,12 +55,13 @@ class Model:
         self.device, self.spec, self.max_rows = device, manifest.spec, manifest.max_rows
         self.function = cache(device.load(library).__getitem__)
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
-        self._weights = tvm_ffi.Array([device.place(part) for part in parts])
-        self.weight_bytes = sum(part.nbytes for part in parts)
+        self._weights = tvm_ffi.Array(device.place_all(parts))
         self.has_embedding = "embedding" in tensors
         self.has_output = self.spec.kind == "llama" or any(n.endswith("output") for n in tensors)
         self.output_size = self.spec.draft_vocab_size or self.spec.vocab_size or 0
-        self._token_map = tensors.get("token_map", np.arange(self.output_size))[: self.output_size]
+        self._token_map = np.array(
+            tensors.get("token_map", range(self.output_size))[: self.output_size]
+        )
         if block := self.spec.decoder:
             self._rotations = Rotations(block.rope, block.head_dim)
 

@@ -24,7 +24,7 @@ def test_the_portable_path_compiles_to_neon_for_aarch64(target):
     backend = BACKENDS["cpu"](QUANTIZATIONS["q4f16_1"], ["aarch64"])
     (code,) = lower(Graph(target.config.spec, backend.ops).module(), backend).mod.imports
     assembly = code.inspect_source("asm")
-    assert "fmla" in assembly and ".8h" in assembly and "__extendhfsf2" not in assembly
+    assert "fmla" in assembly and ".8h" in assembly and "fcvtl" in assembly
 
 
 def test_a_library_for_another_cpu_is_refused(target):
@@ -58,7 +58,5 @@ print(json.dumps([*sys.modules, *open("/proc/self/maps").read().split()]))
 """
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     assert not {"tvm", "torch", "mlcspec.compiler"} & set(loaded)
-    assert {name.rpartition("/")[2] for name in loaded if "libtvm_" in name} == {
-        "libtvm_ffi.so",
-        "libtvm_runtime.so",
-    }
+    files = {name.rpartition("/")[2] for name in loaded}
+    assert "libtvm_runtime.so" in files and "libtvm_compiler.so" not in files

@@ -19,7 +19,7 @@ from mlcspec.compiler.tir import Buffer, Expr, argument, bits_as, cast, let, lik
 
 OFFSET, SCALE = 8, 9
 ROW_CHUNK = 64  # rows in one sweep of the weights, so that their records stay in L2
-PREFETCH_BYTES = 8192
+PREFETCH_BYTES = 4096
 FLOAT_STEP = 8  # inputs whose float weights are held at a time
 
 

@@ -10,7 +10,7 @@ from mlcspec.artifact.layout import TILE
 from mlcspec.engine.sequence import Request
 from mlcspec.runtime.model import Columns, Model
 
-COMMON_TOKENS = 12288  # tokenizers number their tokens roughly by frequency
+COMMON_TOKENS = 16384  # tokenizers number their tokens roughly by frequency
 
 
 class Shortlist:

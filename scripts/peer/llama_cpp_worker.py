@@ -1,0 +1,62 @@
+"""Runs llama.cpp in its own environment: llama_cpp_worker.py MODEL.gguf
+
+Answers each JSON line with another, so that the caller can alternate it with mlcspec.
+{"time": tokens, "new_tokens": n} gives greedy speeds; {"score": tokens} the summed log-loss.
+"""
+
+import json
+import os
+import sys
+import time
+from functools import cache
+
+import llama_cpp
+import numpy as np
+
+
+@cache
+def load(logits_all: bool) -> llama_cpp.Llama:
+    threads = int(os.environ["THREADS"])
+    return llama_cpp.Llama(
+        sys.argv[1],
+        n_ctx=512 if logits_all else 4096,
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=True,  # llama.cpp's default; the binding's is off, and slower
+        logits_all=logits_all,
+        verbose=False,
+    )
+
+
+def speeds(prompt: list[int], new_tokens: int) -> dict[str, float]:
+    model = load(False)
+
+    def next_token(tokens: list[int]) -> int:  # with no Python sampling chain in the way
+        model.eval(tokens)
+        logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
+        return int(np.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())
+
+    model.reset()
+    start = time.perf_counter()
+    token = next_token(prompt)
+    prefilled = time.perf_counter()
+    for _ in range(new_tokens - 1):
+        token = next_token([token])
+    return {
+        "prefill": len(prompt) / (prefilled - start),
+        "decode": (new_tokens - 1) / (time.perf_counter() - prefilled),
+    }
+
+
+def loss(tokens: list[int]) -> float:
+    model = load(True)
+    model.reset()
+    model.eval(tokens[:-1])
+    rows = zip(model.scores, tokens[1:], strict=False)
+    return sum(float(np.logaddexp.reduce(row.astype(float)) - row[token]) for row, token in rows)
+
+
+print(llama_cpp.llama_print_system_info().decode(), file=sys.stderr)
+for job in map(json.loads, sys.stdin):
+    answer = loss(job["score"]) if "score" in job else speeds(job["time"], job["new_tokens"])
+    print(json.dumps(answer), flush=True)
