@@ -83,3 +83,48 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
     for turn, last in enumerate([0, 15, 16, 63, 64, 128, *range(PREFIX + 3, len(paths), 4)]):
         for row, result in run(paths[last], 40, threads=1 + turn % 3).items():
             assert result.tobytes() == whole[row].tobytes()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Attention(8, 2, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
+        Attention(2, 1, 150, 0.1, cap=None, window=1100, norm_eps=None),
+    ],
+    ids=["llama-3", "wide-and-windowed"],
+)
+def test_long_contexts_of_several_sequences(build, device, shape):
+    """Past 1,024 positions a GPU's blocks take several turns."""
+    rng, lengths, dim = np.random.default_rng(0), [2300, 1025, 1024, 3], shape.head_dim
+    ends = np.cumsum(lengths)
+    paths = [list(range(end - length, end)) for end, length in zip(ends, lengths, strict=True)]
+    qkv = 2 * rng.standard_normal((ends[-1], shape.qkv_width), np.float32)
+    unturned = np.tile(np.repeat(np.float32([1, 0]), dim // 2), (len(qkv), 1))
+    cache = np.zeros((2 * shape.kv_heads, len(qkv), shape.cache_dim), np.float16)
+    by_head = qkv[:, : (shape.heads + 2 * shape.kv_heads) * dim].reshape(len(qkv), -1, dim)
+    cache[..., :dim] = by_head[:, shape.heads :].transpose(1, 0, 2)
+    cache = cache.view(np.int32)
+    signature = [
+        ("float32", "rows", shape.qkv_width),
+        ("int32", "rows", ROW_FIELDS),
+        ("int32", "seen"),
+        ("float32", "rows", dim),
+        ("int32", *cache.shape),
+    ]
+
+    def body(ops, qkv, rows, table, rotations, cache):
+        return ops.attention(qkv, shape, None, None, Batch(rows, table, rotations), cache)
+
+    call = build(device, "q0f32", {"attention": (signature, body)})
+
+    def run(paths):
+        rows, last = Rows(), [path[-1] for path in paths]
+        for path in paths:
+            rows.add(0, rows.share(path), len(path))
+        return call("attention", qkv[last], *rows.arrays()[:2], unturned[last], cache)
+
+    together, asking = run(paths), qkv.copy()
+    asking[: len(paths), : shape.heads * dim] = qkv[ends - 1, : shape.heads * dim]
+    expected = reference(shape, asking, [None, None], unturned, paths)
+    np.testing.assert_allclose(together[:, : shape.heads * dim], expected, atol=1e-4)
+    assert [run([path]).tobytes() for path in paths] == [row.tobytes() for row in together]

@@ -1,8 +1,12 @@
 import numpy as np
 import pytest
 
+from hardware import usable
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
 from mlcspec.artifact.library import CPU_FEATURES, Part, host_features
+from mlcspec.compiler.build import BACKENDS
+from mlcspec.compiler.gpu.backend import gpu_backend
+from mlcspec.compiler.gpu.dialect import Cuda, Dialect
 from mlcspec.compiler.ops import Matrix, Norm
 
 K, N, ROWS, EPS = 1056, 128, 70, 1e-5
@@ -97,3 +101,13 @@ def test_other_cpu_paths(build, path, quantization):
     if not host_features() >= set(CPU_FEATURES[path]):
         pytest.skip(f"this CPU cannot run the {path} path")
     check_products(build, "cpu", quantization, [path])
+
+
+@pytest.mark.gpu
+def test_cudas_tiles_of_rows_on_opencl(build, monkeypatch):
+    """CUDA's kernels in all but their dot product and float16 instruction, with no card."""
+    dialect = Dialect(**vars(Cuda()))
+    monkeypatch.setitem(
+        BACKENDS, "opencl", lambda kind, arch: gpu_backend(kind, {"kind": "opencl"}, dialect)
+    )
+    check_products(build, usable("opencl"), "q4f16_1")

@@ -72,7 +72,7 @@ class Dialect:
         return cast(_call("rint", x), "int32")
 
     def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
-        """start + the products of the words' signed bytes: an integer that float32 holds exactly."""
+        """start + the products of the words' signed bytes: an integer, exact in float32."""
         total = cast(start, "float32")
         for words in zip(weights, inputs, strict=True):
             floats = (_call("convert_float4", _call("as_char4", word)) for word in words)

@@ -130,6 +130,6 @@ def _has_views(tensor: Tensor) -> bool:
 
 def _fill(tensor: Tensor, array: NDArray[Any]) -> Tensor:
     if array.size:  # unlike a copy from bytes, this does not wait for the device
-        source = tvm_ffi.from_dlpack(np.require(array, requirements="CW"))
+        source = tvm_ffi.from_dlpack(np.require(array, requirements=["C", "W"]))
         native.function("runtime.TVMTensorCopyFromTo")(source, tensor)
     return tensor

@@ -39,7 +39,7 @@ class Cuda(Gpu):
     def check_library(self, manifest: Manifest) -> None:
         if not runs_on(manifest.arch, self.arch):
             raise MlcspecError(
-                f"The library is for {', '.join(manifest.arch)}, but {self.name} is sm_{self.arch}. "
+                f"The library is for {', '.join(manifest.arch)}, and {self.name} is not. "
                 f"Compile it with --arch sm_{self.arch}, or leave it out to have one built."
             )
 
