@@ -56,6 +56,7 @@ class Model:
         self.function = cache(device.load(library).__getitem__)
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
         self._weights = tvm_ffi.Array(device.place_all(parts))
+        self.weight_bytes = sum(part.nbytes for part in parts)
         self.has_embedding = "embedding" in tensors
         self.has_output = self.spec.kind == "llama" or any(n.endswith("output") for n in tensors)
         self.output_size = self.spec.draft_vocab_size or self.spec.vocab_size or 0

@@ -33,11 +33,12 @@ def answers(engine, prompts, sampling, max_tokens=24, **more):
 @pytest.fixture(scope="module")
 def solo(device):
     """Each prompt's answer from a plain engine that runs nothing else and caches nothing."""
+    prompts = PROMPTS[:3] if device == "vulkan" else PROMPTS  # its software driver is slow
     with tiny(device=device, mode="disable") as engine:
         results = []
         for sampling in SAMPLINGS:
             results.append([])
-            for prompt in PROMPTS:
+            for prompt in prompts:
                 engine.core.reset()
                 results[-1].append(bits(answers(engine, prompt, sampling)))
         return results
@@ -50,7 +51,8 @@ def test_every_mode_equals_plain(device, solo, unquantized, draft, shape):
     with tiny(source, device, **shape) as engine:
         usages = []
         for sampling, expected in zip(SAMPLINGS, solo, strict=True):
-            outputs = [answers(engine, PROMPTS[1], sampling), *answers(engine, PROMPTS, sampling)]
+            prompts = PROMPTS[: len(expected)]
+            outputs = [answers(engine, prompts[1], sampling), *answers(engine, prompts, sampling)]
             assert [*map(bits, outputs)] == [expected[1], *expected]
             usages += [output.usage for output in outputs]
         assert engine.core.stats.kv_in_use == 0

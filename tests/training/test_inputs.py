@@ -76,7 +76,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 
 def test_the_missing_extra_is_named(train_draft, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "mlcspec[train]" in train_draft("-o", tmp_path / "head", status=1)
+    assert ".[train]" in train_draft("-o", tmp_path / "head", status=1)
     assert not (tmp_path / "head").exists()
 
 

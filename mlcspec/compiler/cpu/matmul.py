@@ -19,7 +19,8 @@ from mlcspec.compiler.tir import Buffer, Expr, argument, bits_as, cast, let, lik
 
 OFFSET, SCALE = 8, 9
 ROW_CHUNK = 64  # rows in one sweep of the weights, so that their records stay in L2
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 12288
+LINE_WORDS = 16
 FLOAT_STEP = 8  # inputs whose float weights are held at a time
 
 
@@ -82,8 +83,6 @@ class Product:
         with loop(count) as row:
             store(sums, [row * TILE], splat(0.0, TILE))
         with loop(self.groups) as group:
-            for line in range(0, 4 * self.weights.tile_words, 64):
-                v.prefetch(load(tiles, [panel, group, 0]), PREFETCH_BYTES + line)
             for start in range(0, TILE, self.isa.held * lanes):
                 channels = range(start, start + self.isa.held * lanes, lanes)
                 add = self._add_floats if self.weights.float_type else self._add_codes
@@ -104,12 +103,16 @@ class Product:
         lanes, bits = self.isa.lanes, self.weights.bits
         held = []
         for channel in channels:
-            codes = [
-                let(load(tiles, [panel, group, j * TILE + channel], lanes)) for j in range(bits)
-            ]
+            codes = []
+            for j in range(bits):
+                if channel % LINE_WORDS == 0:
+                    _fetch_ahead(tiles, panel, group, channel * bits + j * LINE_WORDS)
+                codes.append(let(load(tiles, [panel, group, j * TILE + channel], lanes)))
             if bits == 4:
                 mask, four = splat(0x0F0F0F0F, lanes), splat(4, lanes)
                 codes = [let(half & mask) for word in codes for half in (word, word >> four)]
+            if channel + lanes == TILE:
+                _fetch_ahead(tiles, panel, group, bits * TILE)
             scales = v.load_halves(tiles, [panel, group, bits * TILE + channel // 2], lanes)
             held.append((channel, codes, let(scales)))
         with loop(count) as row:
@@ -132,13 +135,16 @@ class Product:
         first: Expr,
         count: Expr,
     ) -> None:
-        lanes = self.isa.lanes
+        lanes, bits = self.isa.lanes, self.weights.bits
         with loop(TILE // FLOAT_STEP) as step:
             inputs = [step * FLOAT_STEP + j for j in range(FLOAT_STEP)]
-            held = [
-                [let(float_weights(tiles, self.weights, panel, group, j, c, lanes)) for j in inputs]
-                for c in channels
-            ]
+            held: list[list[Expr]] = [[] for _ in channels]
+            for j in inputs:
+                for channel, weights in zip(channels, held, strict=True):
+                    if channel * bits % (32 * LINE_WORDS) == 0:
+                        _fetch_ahead(tiles, panel, group, j * bits + channel * bits // 32)
+                    weight = float_weights(tiles, self.weights, panel, group, j, channel, lanes)
+                    weights.append(let(weight))
             with loop(count) as row:
                 xs = [
                     let(bits_as(load(records, [group, first + row, j]), "float32")) for j in inputs
@@ -150,6 +156,11 @@ class Product:
                         total = v.fma(weight, splat(x, lanes), total)
                     at = [row * TILE + channel]
                     store(sums, at, load(sums, at, lanes) + total)
+
+
+def _fetch_ahead(tiles: Buffer, panel: Expr, group: Expr, word: Expr) -> None:
+    """One line at a time between the loads: a burst of prefetches streams a fifth slower."""
+    v.prefetch(load(tiles, [panel, group, word]), PREFETCH_BYTES)
 
 
 def float_weights(

@@ -77,7 +77,7 @@ def unary(name: str, x: Expr) -> Expr:
 
 def prefetch(element: Expr, byte_offset: int = 0) -> None:
     address = tirx.handle_add_byte_offset(tirx.address_of(element), byte_offset)
-    flags = (tirx.const(value, "int32") for value in (0, 3, 1))  # read, keep close, data
+    flags = (tirx.const(value, "int32") for value in (0, 2, 1))  # read, into L2, data
     T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *flags))
 
 
