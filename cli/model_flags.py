@@ -40,7 +40,8 @@ class ModelFlags:
         str, _option(help="Requests run at once: interactive (1), local (8) or server (many).")
     ] = "local"
     quantization: Annotated[
-        str | None, _option(help="For a model that is not converted yet. Default: q4f16_1.")
+        str | None,
+        _option(help="For a model that is not converted yet. Default: its library's, or q4f16_1."),
     ] = None
     conv_template: Annotated[
         str | None, _option(help="A conversation template, in place of the model's own.")

@@ -43,7 +43,9 @@ class Completion:
         self._requests: list[Request] = []
         self._writers: list[ChatWriter | TextWriter] = []
         for prompt in body.prompts():
-            tokens = core.tokenize(prompt)
+            encode = core.tokenizer.encode_chat if chat else core.tokenizer.encode
+            is_text = chat or isinstance(prompt, str)
+            tokens = encode(prompt, core.context_size) if is_text else prompt
             for choice in range(body.n):
                 index = len(self._requests)
                 request = core.request(

@@ -32,6 +32,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 _TOOL_FIELDS = ("function_call", "functions", "tool_choice", "tools")
 _NO_TOOLS = "tool calls are not there yet"
+_MOST_STOPS = 256  # each is matched on the engine's thread, where other requests wait for it
 
 
 def _listed(value: Any) -> Any:
@@ -71,7 +72,9 @@ class Message(BaseModel):
 
     role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(_plain_role)]
     tool_calls: Annotated[None, BeforeValidator(_no_calls)] = None
+    function_call: Annotated[None, BeforeValidator(_no_calls)] = None
     content: Annotated[str, BeforeValidator(_joined_parts)]
+    name: str | None = None  # for the chat template, which may write it
 
 
 class NamedSchema(BaseModel):
@@ -113,7 +116,7 @@ class _SamplingFields(BaseModel):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: Annotated[list[str] | None, BeforeValidator(_listed)] = None
+    stop: Annotated[list[str], Field(max_length=_MOST_STOPS), BeforeValidator(_listed)] = []
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
@@ -164,7 +167,7 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def prompts(self) -> Sequence[Any]:
-        return [[{"role": turn.role, "content": turn.content} for turn in self.messages]]
+        return [[turn.model_dump(exclude_none=True) for turn in self.messages]]
 
     def sampling_fields(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -118,10 +118,6 @@ class ChatConfig(_Fields):
         return tuple(sorted({*self.eos_token_id, *self.conv_template.stop_token_ids}))
 
     @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return self.conv_template.stop_str
-
-    @property
     def sampling_defaults(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SAMPLING_FIELDS}
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import glob
+import logging
 import os
 import shutil
 import tempfile
@@ -41,7 +42,11 @@ def locked(path: Path) -> Iterator[None]:
         with _explaining_failure(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context(path.with_name(f".{path.name}.lock").open("w"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logging.getLogger("mlcspec").info(f"Waiting for another build of {path}.")
+                fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

@@ -145,10 +145,12 @@ def _reach_base(
 def _write(output: Path, contents: dict[str, bytes]) -> None:
     """Nothing is replaced until every file is written.
 
-    The config is renamed first: it marks the folder as ours, and lists what has to follow.
+    Outdated files go first. Then comes the config, which marks the folder as ours and lists what
+    has to follow. So a run that is killed leaves a listed file absent, never a mixture.
     """
     with ExitStack() as renames:
         for name in sorted(contents, key=lambda name: name == CONFIG_NAME):
             renames.enter_context(replacing(output / name)).write_bytes(contents[name])
-    for stale in set(FILE_NAMES) - contents.keys():
-        (output / stale).unlink(missing_ok=True)
+        for path in (output / name for name in FILE_NAMES):
+            if path.is_file() and path.read_bytes() != contents.get(path.name):
+                path.unlink()

@@ -51,8 +51,8 @@ def prepare(
     # A mistake in these two should not wait for a conversion.
     if conv_template:
         templates.named(conv_template)
-    if model_lib:
-        Manifest.read(Path(model_lib).expanduser())
+    library = Path(model_lib).expanduser() if model_lib else None
+    default = Manifest.read(library).quantization if library else DEFAULT_QUANTIZATION
     source = Source.find(model)
     if _is_converted(source):
         config, folder = _open_config(source)
@@ -62,14 +62,11 @@ def prepare(
             command = _stage("gen_config", config.source_name, config.quantization, folder)
             raise MlcspecError(f"{source.name} has lost its {missing[0]}. Run: {command}")
     else:
-        folder = _cached_conversion(source, _source_quantization(source, quantization))
+        folder = _cached_conversion(source, _source_quantization(source, quantization, default))
         config = ChatConfig.open(folder)
     weights = _open_weights(folder, config)
 
-    if model_lib:
-        library = Path(model_lib).expanduser()
-    else:
-        library = _cached_library(source.name, config, device_kind)
+    library = library or _cached_library(source.name, config, device_kind)
     manifest = Manifest.read(library)
     if fault := _library_mismatch(manifest, config, device_kind):
         command = _command("compile", source.name, "--device", device_kind, "-o", library)
@@ -93,7 +90,8 @@ def compile_inputs(model: str | Path, quantization: str | None = None) -> tuple[
                 f"converted with --quantization {chosen}."
             )
         return config.spec, chosen
-    return loaders.describe(source).spec, _source_quantization(source, quantization)
+    spec = loaders.describe(source).spec
+    return spec, _source_quantization(source, quantization, DEFAULT_QUANTIZATION)
 
 
 def _is_converted(source: Source) -> bool:
@@ -123,10 +121,10 @@ def _open_weights(folder: Path, config: ChatConfig) -> Weights:
     raise MlcspecError(f"The weights in {folder} {fault}. For a config that fits, run: {command}")
 
 
-def _source_quantization(source: Source, wanted: str | None) -> str:
+def _source_quantization(source: Source, wanted: str | None, default: str) -> str:
     if given := loaders.mlc_quantization(source):
         _check_quantization(source, given, wanted, "ORIGINAL_MODEL")
-    return find_quantization(given or wanted or DEFAULT_QUANTIZATION).name
+    return find_quantization(given or wanted or default).name
 
 
 def _check_quantization(source: Source, actual: str, wanted: str | None, original: str) -> None:

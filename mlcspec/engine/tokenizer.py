@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,9 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+_SLICE_CHARACTERS = 2**16
+_TOKENS_A_CUT_MAY_ADD = 256  # generous: a cut only splits the word that it falls in
 
 
 class Tokenizer:
@@ -83,11 +87,16 @@ class Tokenizer:
             return cls(files, config, conv_template)
         raise MlcspecError(f"{folder} has no tokenizer.json. Run `mlcspec gen_config` again.")
 
-    def encode(self, text: str) -> list[int]:
-        """Plain text, in which special tokens count as such. One BOS, if the model uses it."""
-        return self._encode(self._text_prefix, text, "prompt")
+    def encode(self, text: str, context_size: int | None = None) -> list[int]:
+        """Plain text, in which special tokens count as such. One BOS, if the model uses it.
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        A text far beyond `context_size` tokens is refused without being tokenized whole.
+        """
+        return self._encode(self._text_prefix, text, "prompt", context_size)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], context_size: int | None = None
+    ) -> list[int]:
         """A conversation, ready for the next answer. Only the template can write special tokens."""
         if self._template is None:
             raise RequestError(
@@ -97,7 +106,7 @@ class Tokenizer:
             raise RequestError("A conversation needs at least one message.", "messages")
         veiled = [self._veil(_with_plain_content(message)) for message in messages]
         text = render(self._template, veiled, self._named_tokens)
-        return self._encode(self._chat_prefix, text, "messages")
+        return self._encode(self._chat_prefix, text, "messages", context_size)
 
     def decode(self, ids: Iterable[int]) -> str:
         text = b"".join(map(self.text_bytes, ids)).decode(errors="replace")
@@ -147,7 +156,9 @@ class Tokenizer:
         bos = automatic or ([] if named is None else [named])
         return bos, bos * add_bos_token if isinstance(add_bos_token, bool) else automatic
 
-    def _encode(self, prefix: list[int], text: str, param: str) -> list[int]:
+    def _encode(
+        self, prefix: list[int], text: str, param: str, context_size: int | None
+    ) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -156,9 +167,25 @@ class Tokenizer:
                 "is not a character. Send valid Unicode.",
                 param,
             ) from None
+        if context_size and self._plainly_exceeds(text, context_size):
+            raise RequestError(
+                f"The prompt's {len(text)} characters make more tokens than the context of "
+                f"{context_size} holds. Shorten the prompt.",
+                param,
+            )
+        ids = self._ids(text)
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def _plainly_exceeds(self, text: str, limit: int) -> bool:
+        """Counts a slice at a time: megabytes of text at once take seconds and a gigabyte."""
+        ends = range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS)
+        counts = (len(self._ids(text[end - _SLICE_CHARACTERS : end])) for end in ends)
+        return any(total > limit for total in accumulate(n - _TOKENS_A_CUT_MAY_ADD for n in counts))
+
+    def _ids(self, text: str) -> list[int]:
         # Unlike encode, the batch form lets the engine's thread run meanwhile.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids if ids[: len(prefix)] == prefix else prefix + ids
+        return ids
 
     def _veil(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -6,6 +6,7 @@ import pytest
 
 import mlcspec
 from mlcspec import AsyncMLCEngine, EngineConfig, MLCEngine, MlcspecError, RequestError
+from mlcspec.engine import tokenizer
 from serving import built, examples, wait_until
 
 MESSAGES = [{"role": "user", "content": "abcabcabc"}]
@@ -95,6 +96,22 @@ def test_a_mistake_is_raised_by_the_call_itself(plain):
     with pytest.raises(RequestError, match="top_p") as refusal:
         plain.completions.create(prompt="a", top_p=2, stream=True)
     assert refusal.value.param == "top_p"
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(plain):
+    text = "a" * 7_500_000
+    with pytest.raises(RequestError, match=r"7500000 characters.*context of 256"):
+        plain.completions.create(prompt=text)
+    with pytest.raises(RequestError, match=r"characters.*context of 256"):
+        plain.chat.completions.create(messages=[{"role": "user", "content": text}])
+
+
+def test_a_messages_name_reaches_the_template(plain, monkeypatch):
+    rendered = []
+    monkeypatch.setattr(tokenizer, "render", lambda _, turns, __: rendered.extend(turns) or "a")
+    messages = [{"role": "user", "content": "Hi", "name": "tester"}, *MESSAGES]
+    plain.chat.completions.create(messages=messages, max_tokens=1)
+    assert rendered == messages
 
 
 def test_engine_config_reaches_the_engine():

@@ -11,6 +11,7 @@ from mlcspec.artifact.convert import convert_weight
 from mlcspec.artifact.encode import Encoder
 from mlcspec.artifact.files import cache_dir, locked, replacing
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
+from serving import wait_until
 from support import VECTORS
 
 KILLED_MIDWAY = """
@@ -74,7 +75,8 @@ def test_two_writers_do_not_disturb_each_other(tmp_path):
     assert path.read_text() == "first"
 
 
-def test_a_lock_admits_one_builder_at_a_time(tmp_path):
+def test_a_lock_admits_one_builder_at_a_time(tmp_path, caplog):
+    caplog.set_level("INFO", "mlcspec")
     entry, entered = tmp_path / "new" / "entry", threading.Event()
 
     def second_builder():
@@ -83,6 +85,7 @@ def test_a_lock_admits_one_builder_at_a_time(tmp_path):
 
     with locked(entry):
         threading.Thread(target=second_builder).start()
+        wait_until(lambda: f"Waiting for another build of {entry}" in caplog.text)
         assert not entered.wait(0.1)
     assert entered.wait(30)
 

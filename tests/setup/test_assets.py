@@ -54,6 +54,11 @@ def test_libraries_are_shared_by_shape_quantization_and_device(builds, converted
     assert len(set(builds)) == 5
 
 
+def test_a_checkpoint_is_converted_to_fit_its_library():
+    library = prepare(TARGET, None, "cpu", "q0f16").library
+    assert prepare(TARGET, library, "cpu").weights.quantization.name == "q0f16"
+
+
 def test_a_changed_source_replaces_its_entry(copy_of, edit):
     source = copy_of("target")
     old = prepare(source, None, "cpu", "q0f16")

@@ -153,3 +153,20 @@ def test_files_saved_on_windows(checkpoint, tokenizer_of, bytewise):
         for path in (VECTORS / "target").glob("*.j*")
     }
     assert tokenizer_of(checkpoint(files)).encode_chat(user("é")) == bytewise.encode_chat(user("é"))
+
+
+def test_a_text_far_beyond_the_context_is_refused_from_its_start(tokenizer, monkeypatch):
+    read, ids = [], tokenizer._ids
+    monkeypatch.setattr(tokenizer, "_ids", lambda text: read.append(len(text)) or ids(text))
+    text = "the dog " * 10**6
+    with pytest.raises(RequestError, match=r"8000000 characters.*context of 4096"):
+        tokenizer.encode(text, 4096)
+    with pytest.raises(RequestError, match="context of 4096") as error:
+        tokenizer.encode_chat(user(text), 4096)
+    assert error.value.param == "messages" and sum(read) < 200_000
+
+
+def test_a_long_text_that_just_fits_is_not_refused(tokenizer):
+    text = "<|end|>Hello other dog " * 9000
+    ids = tokenizer.encode(text)
+    assert tokenizer.encode(text, len(ids)) == ids
