@@ -12,6 +12,8 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 TARGET = os.environ.get("QUICKSTART_TARGET", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -19,9 +21,10 @@ DRAFT = os.environ.get("QUICKSTART_DRAFT", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Write a Python function that checks whether a number is prime."
 
 
-def shown(*arguments: str) -> list[str]:
-    print(f"\n$ mlcspec {shlex.join(arguments)}", flush=True)
-    return [sys.executable, "-m", "mlcspec", *arguments]
+def shown(*arguments: object) -> list[str]:
+    words = list(map(str, arguments))
+    print(f"\n$ mlcspec {shlex.join(words)}", flush=True)
+    return [sys.executable, "-m", "mlcspec", *words]
 
 
 def build(model: str, name: str) -> None:
@@ -52,6 +55,20 @@ def wait_for_port(server: subprocess.Popen[str]) -> int:
         if ready := re.match(r"Serving at http://.*:(\d+)", line):
             return int(ready[1])
     sys.exit(server.wait())
+
+
+@contextmanager
+def serving(command: list[str], stay: bool = False) -> Iterator[int]:
+    """The port of a running server. With `stay`, it is left up afterwards, until Ctrl-C."""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield (port := wait_for_port(server))
+            if stay:
+                print(f"\nStill serving at http://127.0.0.1:{port}/v1. Ctrl-C stops.", flush=True)
+                sys.stderr.writelines(server.stderr)
+        finally:
+            server.terminate()
+            sys.stderr.writelines(server.stderr)
 
 
 def ask(port: int, question: str, **fields: object) -> tuple[str, dict[str, float]]:
@@ -96,17 +113,9 @@ def main() -> None:
         *("--speculative-mode", "small_draft", "--device", "cpu"),
         *("--port", options.port or ("8000" if options.serve else "0")),
     )
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            port = wait_for_port(server)
-            if not compare(port):
-                sys.exit(1)
-            if options.serve:
-                print(f"\nStill serving at http://127.0.0.1:{port}/v1. Ctrl-C stops.", flush=True)
-                sys.stderr.writelines(server.stderr)
-        finally:
-            server.terminate()
-            sys.stderr.writelines(server.stderr)
+    with serving(command, stay=options.serve) as port:
+        if not compare(port):
+            sys.exit(1)
 
 
 if __name__ == "__main__":
