@@ -46,7 +46,7 @@ def train_draft(
         raise MlcspecError(f"--minutes must be a number above 0, not {minutes:g}.")
     if find_spec("torch") is None:
         raise MlcspecError(
-            "train_draft needs PyTorch. Install the train extra: in the clone, pip install '.[train]'"
+            "train_draft needs PyTorch, from the train extra. In the clone: pip install '.[train]'"
         )
     from mlcspec.training import train
 

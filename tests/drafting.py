@@ -42,7 +42,7 @@ def bits(output):
 
 @dataclass
 class Scripted:
-    """Knows the answers. Hides each down a random branch, among wrong guesses, to a random depth."""
+    """Knows the answers. Hides each down a random branch, among wrong guesses, to any depth."""
 
     texts: list = field(default_factory=list)  # prompt and answer, as token ids
     depth: tuple = (0, 4)

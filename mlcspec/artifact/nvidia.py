@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlcspec.errors import MlcspecError
 
-INSTALL_EXTRA = "Run `pip install 'mlcspec[cuda]'`, or install the CUDA 13 toolkit."
+INSTALL_EXTRA = "In the clone, run `pip install '.[cuda]'`, or install the CUDA 13 toolkit."
 _INSTALL_DRIVER = (
     "Install NVIDIA's driver, version 580 or later; `nvidia-smi` should list the card."
 )

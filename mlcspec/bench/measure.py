@@ -1,4 +1,4 @@
-"""Paired runs with and without speculation. A machine's speed drifts, so only ratios are compared."""
+"""Paired runs with and without speculation. A machine's speed drifts, so only ratios count."""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -16,7 +16,7 @@ class Question:
 
 
 def read_questions(path: Path) -> list[Question]:
-    """One a line: plain text, or JSON with `prompt`, `messages` or `turns`, and maybe `category`."""
+    """One a line: text, or JSON with `prompt`, `messages` or `turns`, and maybe `category`."""
     try:
         lines = path.expanduser().read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:

@@ -135,7 +135,7 @@ class Graph:
             self._return(self.ops.rank(logits, ids, noise, count))
 
     def _block(self, layer: int, batch: Batch, x: Value, attended: Value | None = None) -> Value:
-        """The decoder block. Attention reads `attended` in place of the normed x, if it is given."""
+        """The decoder block. Attention reads `attended` in place of the normed x, if given."""
         assert self.spec.decoder
         ops, block, at = self.ops, self.spec.decoder, f"layers.{layer}."
         normed = attended is None and at + "attention_norm" in self.shapes

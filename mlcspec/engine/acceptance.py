@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -54,7 +55,7 @@ class Acceptance:
 
 def match_chance(length: int) -> float:
     """A first guess at how often a repeat of this length goes on for another token."""
-    return length**1.5 / (length**1.5 + 5)
+    return 1 - 5 / (math.pow(length, 1.5) + 5)
 
 
 class DraftWatch:

@@ -14,6 +14,7 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.engine.assembly import assemble, tapped_layers
 from mlcspec.engine.assets import prepare
 from mlcspec.engine.limits import MODES, Footprint, plan_limits
+from mlcspec.engine.loop import Loop
 from mlcspec.engine.options import Overrides, parse_additional_model, parse_speculative_mode
 from mlcspec.engine.pairing import resolve_mode
 from mlcspec.engine.request import Deliver, Sampling
@@ -137,9 +138,9 @@ class Core:
         max_tokens = max(room, 1) if sampling.max_tokens is None else sampling.max_tokens
         if max_tokens > room:
             raise RequestError(
-                f"The prompt's {len(tokens)} tokens and {max_tokens} to generate exceed the context "
-                f"of {self.context_size}. Shorten the prompt or lower max_tokens, or start with a "
-                "larger context_window_size and max_total_seq_length.",
+                f"The prompt's {len(tokens)} tokens and {max_tokens} to generate exceed the "
+                f"context of {self.context_size}. Shorten the prompt or lower max_tokens, or start "
+                "with a larger context_window_size and max_total_seq_length.",
                 param if room <= 0 else "max_tokens",
             )
         return Request(
@@ -163,7 +164,7 @@ class Core:
         self.worker.cancel(request)
 
     def reset(self) -> None:
-        self.worker.call(lambda loop: (loop.slots.forget_prefixes(), loop.update_levels()))
+        self.worker.call(Loop.forget_prefixes)
 
 
 def is_chat(prompt: Prompt) -> bool:

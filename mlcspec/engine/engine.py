@@ -138,4 +138,4 @@ def _is_batch(prompt: Prompt | Sequence[Prompt]) -> bool:
 
 
 def _as_batch(prompt: Any) -> Sequence[Prompt]:
-    return prompt if _is_batch(prompt) else [prompt]  # type: ignore[no-any-return]
+    return prompt if _is_batch(prompt) else [prompt]

@@ -82,6 +82,10 @@ class Loop:
             if request.done:  # its receiver may have gone just now
                 self.scheduler.remove(request)
 
+    def forget_prefixes(self) -> None:
+        self.slots.forget_prefixes()
+        self.update_levels()
+
     def update_levels(self) -> None:
         stats, scheduler = self.stats, self.scheduler
         stats.waiting, stats.running = len(scheduler.waiting), len(scheduler.running)

@@ -24,4 +24,4 @@ def gumbel(token_ids: NDArray[np.integer[Any]], key: tuple[int, int]) -> NDArray
 def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
-    return bits ^ (bits >> 16)
+    return bits ^ (bits >> np.uint32(16))

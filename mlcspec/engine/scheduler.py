@@ -29,9 +29,9 @@ class Scheduler:
         plan = {request: 1 for request in self.running if request.decoding}
         room = min(self.prefill_chunk, self.max_rows - len(plan))
         prefilling = deque(request for request in self.running if not request.decoding)
-        while room and (request := prefilling.popleft() if prefilling else self._admit()):
-            plan[request] = min(room, len(request.tokens) - request.computed)
-            room -= plan[request]
+        while room and (reader := prefilling.popleft() if prefilling else self._admit()):
+            plan[reader] = min(room, len(reader.tokens) - reader.computed)
+            room -= plan[reader]
         return plan
 
     def remove(self, request: Request) -> None:

@@ -17,7 +17,7 @@ class Rotations:
         """[rows, head_dim]: cosines, then sines."""
         angles = positions[:, None] * self._frequencies
         waves = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return (waves * self._magnitude).astype(np.float32)
+        return np.asarray(waves * self._magnitude, np.float32)
 
 
 def _frequencies(rope: Rope, dim: int) -> NDArray[np.float64]:

@@ -88,9 +88,8 @@ def compare_perplexity(engine: Engine, peer: Peer, tokens: list[int]) -> None:
         ours += (np.logaddexp.reduce(logits, 1) - logits[range(len(logits)), window[1:]]).sum()
         theirs += peer.ask(score=window)
         count += len(logits)
-    print(
-        f"Perplexity on {count} tokens: {math.exp(ours / count):.3f}, llama.cpp {math.exp(theirs / count):.3f}"
-    )
+    ours, theirs = math.exp(ours / count), math.exp(theirs / count)
+    print(f"Perplexity on {count} tokens: {ours:.3f}, llama.cpp {theirs:.3f}")
 
 
 def report(name: str, ours: list[float], theirs: list[float]) -> None:

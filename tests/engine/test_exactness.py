@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import NamedTuple
 
 import pytest
 from drafting import (
@@ -129,14 +130,16 @@ def test_proposals_after_partial_acceptance_equal_those_from_scratch(
         assert engine.generate(prompt, max_tokens=40, **sampling).usage.accepted_tokens > 15
 
         # With no drafts before that round, the drafter reads the whole text at once.
-        class From:
+        class From(NamedTuple):
+            length: int
+
             def propose(self, roots, policy):
-                if len(roots[0].request.tokens) == len(committed):
+                if len(roots[0].request.tokens) == self.length:
                     drafter.propose(roots, policy)
                     fresh.propose(roots, policy)
 
-        loop.drafters = [From()]
         for turn, committed in enumerate(running.rounds):
+            loop.drafters = [From(len(committed))]
             if turn % 3:  # otherwise warm, from the prefix cache
                 engine.core.reset()
             engine.generate(prompt, max_tokens=40, **sampling)

@@ -63,7 +63,7 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
     rotations = Rotations(Rope(), shape.head_dim).at(np.int32([len(path) - 1 for path in paths]))
 
     def run(wanted, longest_branch, threads=None):
-        """These rows in a random order and random slots, each split anywhere into table and branch."""
+        """These rows in random order and slots, each split anywhere into table and branch."""
         order, slot_of, rows = rng.permutation(wanted), rng.permutation(SLOTS), Rows()
         for row in order:
             slots = slot_of[paths[row]].tolist()

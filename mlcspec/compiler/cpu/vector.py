@@ -41,7 +41,7 @@ def scratch(length: int, dtype: str = "float32") -> Buffer:
 
 
 def opaque(value: Expr) -> Expr:
-    """`let`, hidden from TVM, whose analysis is exponential in a chain of them. LLVM sees through."""
+    """`let`, hidden from TVM (but not LLVM), whose analysis is exponential in a chain of them."""
     cell = scratch(lanes_of(value), str(value.ty.dtype).split("x")[0])
     store(cell, [0], value)
     return let(load(cell, [0], lanes_of(value)))

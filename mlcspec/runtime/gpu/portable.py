@@ -34,7 +34,7 @@ class Vulkan(Gpu):
     def adapters(cls) -> list[Adapter]:
         if not find_spec("wgpu"):
             raise MlcspecError(
-                "Vulkan needs the wgpu package. Run `pip install 'mlcspec[vulkan]'`."
+                "Vulkan needs the wgpu package. In the clone, run `pip install '.[vulkan]'`."
             )
         fix = (
             "Install your GPU's Vulkan driver (on Debian: `apt install mesa-vulkan-drivers`, or "
