@@ -24,6 +24,7 @@ ANSWER_TOKENS, QUESTION_TOKENS, LEAST_ANSWER_TOKENS = 256, 64, 16
 HELD_OUT, HELD_OUT_EVERY = 40, 12
 FOLLOW_UP_CHANCE = 0.3
 PASSES = 4  # over the user's prompts, each with other answers
+_COMPLETE = (".", "?", '"', "{passage}", "{sentence}")  # any other opening breaks off
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Inventor:
         history: list[int] = []
         while True:
             text = re.sub(r"{(\w+)}", lambda field: self._fill(field[1], chance), opening)
-            if self._chats and not opening.endswith((".", "?", "}", '"')):
+            if self._chats and not opening.endswith(_COMPLETE):
                 start = _common_start(*(self._ask(history, f"{text} {x}") for x in "ab"))
                 if len(start) + QUESTION_TOKENS > self._context:
                     return

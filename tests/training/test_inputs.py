@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
 from mlcspec.artifact.quantize import quantize
 from mlcspec.errors import MlcspecError
+from mlcspec.training import conversations
 from mlcspec.training.prompts import read_prompts
 from mlcspec.training.target import unpack
 
@@ -72,6 +74,17 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(MlcspecError, match=message):
         read_prompts(tmp_path / "data.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("opening", "complete"),
+    [("{name} has {number}", False), ("Why does", False), ("Tell me about {subject}.", True)],
+)
+def test_the_target_finishes_an_opening_that_breaks_off(monkeypatch, opening, complete):
+    monkeypatch.setattr(conversations, "OPENINGS", [(1, [opening])])
+    tokenizer = SimpleNamespace(encode_chat=lambda chat: list(chat[0]["content"].encode()))
+    first = next(conversations.Inventor(tokenizer, 2048).conversations(0))
+    assert next(first.turns).is_answer == complete
 
 
 def test_the_missing_extra_is_named(train_draft, monkeypatch, tmp_path):
