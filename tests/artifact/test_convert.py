@@ -168,7 +168,7 @@ def test_weights_that_cannot_be_used_are_named_and_can_be_replaced(tmp_path, mon
 
 
 def test_a_file_of_format_version_1_opens():
-    stored = Weights.open(VECTORS.parent / "formats" / "weights-1")
+    stored = Weights.open(VECTORS.parent / "formats" / "1" / "eagle3")
     assert_holds(stored, load(VECTORS / "eagle3"), TOLERANCES["q4f16_1"])
 
 

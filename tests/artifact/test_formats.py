@@ -1,0 +1,52 @@
+"""Files that a released mlcspec wrote. A failure here means that users' files no longer open."""
+
+import os
+import platform
+
+import pytest
+
+from checkpoints import load
+from mlcspec.artifact.config import ChatConfig
+from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.weights import Weights
+from serving import serve
+from support import VECTORS
+
+STORED = VECTORS.parent / "formats" / "1"
+HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
+GREEDY_BYTES = b"\x88\xa0\xa8\xb2 \x88:f"
+GREEDY_LOGPROBS = [-2.390, -2.459, -1.763, -2.668, -2.268, -2.709, -2.649, -2.510]
+
+
+def can_load_the_libraries():
+    """They were linked for x86-64, against the C++ library that came with glibc 2.35."""
+    name, version = platform.libc_ver()
+    recent = name == "glibc" and [int(n) for n in version.split(".")[:2]] >= [2, 35]
+    return recent and platform.machine() == "x86_64"
+
+
+@pytest.mark.parametrize("name", ["target", "eagle3"])
+def test_stored_files_describe_the_model_that_they_were_made_from(name):
+    """Otherwise, running one stage again would no longer fit the other two's files."""
+    folder, library = STORED / name, STORED / f"{name}.so"
+    stored = Weights.open(folder), ChatConfig.open(folder), Manifest.read(library)
+    assert [part.spec for part in stored] == [load(VECTORS / name).spec] * 3
+
+
+@pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
+def test_stored_files_are_served_as_they_are(tmp_path):
+    flags = ["target", "--model-lib", "target.so", "--additional-models", "eagle3,eagle3.so"]
+    flags += ["--overrides", "spec_draft_length=3;spec_tree_width=2;threads=2"]
+    with serve(*flags, cwd=STORED, env=os.environ | {"MLCSPEC_HOME": str(tmp_path)}) as server:
+        chat = server.client.chat.completions.create
+        greedy = chat(**HELLO, temperature=0, max_tokens=8, logprobs=True)
+        drafted, plain = (
+            chat(**HELLO, seed=1, max_tokens=99, extra_body={"ignore_eos": True, "speculative": on})
+            for on in (True, False)
+        )
+    entries = greedy.choices[0].logprobs.content
+    assert greedy.usage.prompt_tokens == len("user: Helloassistant: ") + 2
+    assert b"".join(bytes(entry.bytes) for entry in entries) == GREEDY_BYTES
+    assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS, abs=0.01)
+    assert drafted.choices == plain.choices and drafted.usage.extra["accepted_tokens"] > 0
+    assert not any(tmp_path.iterdir()), "something was converted or compiled again"
