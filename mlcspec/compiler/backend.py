@@ -25,15 +25,16 @@ class Backend:
 
 
 def link(output: str, inputs: Sequence[str], compiler: str = "c++") -> None:
-    command = shlex.split(os.environ.get("CXX", compiler))
+    command = os.environ.get("CXX", "").strip() or compiler
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
     try:
-        run = subprocess.run([*command, *flags, *inputs, "-o", output], capture_output=True)
-    except FileNotFoundError:
+        words = [*shlex.split(command), *flags, *inputs, "-o", output]
+        run = subprocess.run(words, capture_output=True)
+    except (OSError, ValueError):  # not there, not a program, or badly quoted
         raise MlcspecError(
-            f"Compiling needs the C++ compiler `{command[0]}`. Install it "
+            f"Compiling needs the C++ compiler `{command}`. Install it "
             "(on Debian: `apt install g++`), or name another in CXX."
         ) from None
     if run.returncode:
         log = run.stderr.decode(errors="replace").strip()
-        raise MlcspecError(f"`{command[0]}` could not link the library: {log}")
+        raise MlcspecError(f"`{command}` could not link the library: {log}")

@@ -9,6 +9,7 @@ import pytest
 from mlcspec import MlcspecError
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Manifest
+from mlcspec.compiler.backend import link
 from mlcspec.compiler.build import BACKENDS, lower
 from mlcspec.compiler.graph import Graph
 from mlcspec.engine.assets import prepare
@@ -47,6 +48,21 @@ def test_a_broken_library_is_named(target, tmp_path, damage, message):
     (library := tmp_path / "model.so").write_bytes(damage(target.library.read_bytes()))
     with pytest.raises(MlcspecError, match=message):
         Manifest.read(library)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "/", "'g++"])
+def test_a_compiler_that_cannot_be_run_is_named(monkeypatch, tmp_path, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(MlcspecError, match=r"needs the C\+\+ compiler") as raised:
+        link(str(tmp_path / "model.so"), [])
+    assert compiler in str(raised.value)
+
+
+def test_an_empty_cxx_means_the_usual_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "")
+    (source := tmp_path / "empty.cc").touch()
+    link(str(library := tmp_path / "model.so"), [str(source)])
+    assert library.is_file()
 
 
 def test_serving_a_built_library_loads_no_compiler_and_no_torch(target):
