@@ -1,6 +1,7 @@
 """The thread that owns the loop. Other threads reach it only through its inbox."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.sequence import Request
-from mlcspec.errors import EngineStoppedError
+from mlcspec.errors import EngineStoppedError, MlcspecError
 
 logger = logging.getLogger("mlcspec")
 
@@ -23,6 +24,7 @@ class Worker:
         self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
         self._lock = threading.Lock()  # so that no job is posted after the inbox's last reading
         self._stopped: str | None = None
+        self._process = os.getpid()
         built: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=([build], built), daemon=True)
         self._thread.start()
@@ -61,6 +63,16 @@ class Worker:
             self._thread.join()
 
     def _post(self, *job: Callable[..., None]) -> None:
+        # In these two cases nobody would read the inbox, and the caller would wait for ever.
+        if os.getpid() != self._process:
+            raise EngineStoppedError(
+                "An engine cannot be used in a forked process. Open another one there."
+            )
+        if threading.current_thread() is self._thread:
+            raise MlcspecError(
+                "A logits processor cannot call the engine that is waiting for it. "
+                "Open a second engine for it."
+            )
         with self._lock:
             if self._stopped:
                 raise EngineStoppedError(self._stopped)
@@ -69,7 +81,7 @@ class Worker:
     def _run(self, build: list[Callable[[], Loop]], built: "Future[None]") -> None:
         try:
             loop = build.pop()()  # dropped once used, and with it the mapped weight files
-        except Exception as error:
+        except BaseException as error:
             return built.set_exception(error)
         self.stats = loop.stats
         built.set_result(None)

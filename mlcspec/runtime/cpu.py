@@ -20,6 +20,7 @@ from mlcspec.runtime import native
 from mlcspec.runtime.device import Device, Tensor
 
 ALIGNMENT = 64
+CGROUP = Path("/sys/fs/cgroup")  # a container's limits, which the machine's figures hide
 
 
 class Cpu(Device):
@@ -62,10 +63,8 @@ class Cpu(Device):
         return np.array(view if row is None else view[row])
 
     def free_bytes(self) -> int:
-        limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which the machine's hides
-        allowed = limit.read_text().strip() if limit.exists() else "max"
-        available = int(psutil.virtual_memory().available)
-        return min(available, int(allowed)) if allowed.isdigit() else available
+        limits = _limits("memory.max", "memory/memory.limit_in_bytes")
+        return min([int(psutil.virtual_memory().available), *limits])
 
     def enter_thread(self, threads: int | None) -> None:
         assert Cpu._pool_owner, "load a library first"
@@ -94,4 +93,14 @@ def default_threads() -> int:
     """Every core that this process may use. A core's second hardware thread adds nothing."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     paths = [Path(siblings.format(cpu)) for cpu in os.sched_getaffinity(0)]
-    return len({path.read_text() if path.exists() else path for path in paths})
+    cores = len({path.read_text() if path.exists() else path for path in paths})
+    match _limits("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:  # threads beyond a quota would spend it waiting for each other
+            return min(cores, max(1, quota // period))
+    return cores
+
+
+def _limits(*names: str) -> list[int]:
+    """The numbers in these files of cgroup v2 or v1, which write "max" and -1 for no limit."""
+    texts = ((CGROUP / name).read_text() for name in names if os.access(CGROUP / name, os.R_OK))
+    return [int(word) for text in texts for word in text.split() if word.isdigit()]

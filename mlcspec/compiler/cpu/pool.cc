@@ -3,12 +3,15 @@
 // TVM's pool gives each thread a fixed share and waits for all of them, so one thread that lost
 // its core to another process stalls every kernel. Here a thread that finishes its share takes
 // tasks from the end of the others', and the caller waits only for tasks that have begun.
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -51,7 +54,7 @@ class Pool {
       Group whole{nullptr, 1};
       return body(0, &whole, closure);
     }
-    for (; started_ < threads; ++started_) std::thread(&Pool::Serve, this, started_).detach();
+    threads = Start(threads);
 
     const int step = (extent - 1) / (threads * kTasksPerThread) + 1;
     const uint64_t tasks = (extent - 1) / step + 1;
@@ -87,6 +90,18 @@ class Pool {
       }
     }
   };
+
+  // Returns how many of them there are, since a container may limit threads.
+  int Start(int threads) {
+    try {
+      for (; started_ < threads && !refused_; ++started_) {
+        std::thread(&Pool::Serve, this, started_).detach();
+      }
+    } catch (const std::system_error&) {
+      refused_ = true;
+    }
+    return std::min(threads, started_);
+  }
 
   // The job's fields are read only while holding one of its tasks, which keeps the caller in Run.
   void Work(int self) {
@@ -124,6 +139,7 @@ class Pool {
   alignas(64) std::mutex caller_, sleep_;
   std::condition_variable wake_;
   int started_ = 1;
+  bool refused_ = false;
 };
 
 thread_local int thread_count = 1, next_extent = 1;
@@ -141,6 +157,8 @@ EXPORT void mlcspec_set_threads(int count) { thread_count = count; }
 
 EXPORT int mlcspec_launch(Body body, void* closure, int extent) {
   static Pool* pool = new Pool;  // Never freed: its threads outlive static destructors.
+  // A forked child has none of the workers, so it needs a pool of its own.
+  [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
   return pool->Run(body, closure, extent, thread_count);
 }
 
