@@ -102,18 +102,28 @@ class Core:
             raise RequestError(
                 f"{unknown[0]} is not a setting. Use {', '.join(known)}.", unknown[0]
             )
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = {
+            name: value.item() if isinstance(value, np.generic) else value  # NumPy's overflow
+            for name, value in fields.items()
+            if value is not None
+        }
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         if callable(given.get("logits_processor")):
             given["logits_processor"] = [given["logits_processor"]]
+        sampling = Sampling(**{**self._defaults, **given})
         for name in ("stop_token_ids", "logit_bias"):
-            self._vocabulary.check(given.get(name, ()), name)
-        return Sampling(**{**self._defaults, **given})
+            self._vocabulary.check(getattr(sampling, name), name)
+        return sampling
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
+        if not is_list(prompt):
+            raise RequestError(
+                f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.60}.",
+                "prompt",
+            )
         if is_chat(prompt):
             return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
         return self._vocabulary.check(prompt, "prompt")
@@ -165,6 +175,12 @@ class Core:
 
     def reset(self) -> None:
         self.worker.call(Loop.forget_prefixes)
+
+
+def is_list(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
 
 
 def is_chat(prompt: Prompt) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from mlcspec.engine.core import AdditionalModel, Core, Location, Prompt
+from mlcspec.engine.core import AdditionalModel, Core, Location, Prompt, is_list
 from mlcspec.engine.request import Logits, Output, Sampling
 from mlcspec.engine.sequence import Evaluate, Request
 
@@ -132,9 +132,9 @@ class Engine:
 
 
 def _is_batch(prompt: Prompt | Sequence[Prompt]) -> bool:
-    if isinstance(prompt, str) or not len(prompt):
+    if not is_list(prompt) or not len(prompt):
         return False
-    return isinstance(prompt[0], str | Sequence | np.ndarray)
+    return isinstance(prompt[0], str) or is_list(prompt[0])
 
 
 def _as_batch(prompt: Any) -> Sequence[Prompt]:

@@ -1,8 +1,9 @@
 """What a caller asks of the engine, and what comes back."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +29,18 @@ _RANGES = {
     "logprobs": (0, MAX_LOGPROBS),
 }
 _WHOLE_NUMBERS = ("max_tokens", "top_k", "seed", "logprobs")
+_FLAG = (bool, "True or False")
+_TYPES: dict[str, tuple[Any, str]] = {
+    "stop": (Collection, "text or a list of texts"),
+    "stop_token_ids": (Collection, "a list of token ids"),
+    "logit_bias": (Mapping, "a dict from token ids to numbers"),
+    "json_schema": (Mapping | None, "a dict"),
+    "logits_processor": (Collection, "a callable or a list of them"),
+    "ignore_eos": _FLAG,
+    "prompt_logprobs": _FLAG,
+    "return_logits": _FLAG,
+    "speculative": _FLAG,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,19 +73,27 @@ class Sampling:
             if value is None:
                 continue
             whole = name in _WHOLE_NUMBERS
-            numeric = isinstance(value, (int, np.integer) if whole else (int, float, np.number))
-            if not (numeric and low <= value <= high):
+            if not (_is_number(value, whole) and low <= value <= high):
                 kind = "an integer" if whole else "a number"
                 span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"{name} must be {kind} {span}, not {value!r}.", name)
+        for name, (allowed, kind) in _TYPES.items():
+            if not isinstance(value := getattr(self, name), allowed):
+                raise RequestError(f"{name} must be {kind}, not {value!r:.60}.", name)
+        if not all(map(callable, self.logits_processor)):
+            raise RequestError("Every logits processor must be callable.", "logits_processor")
         if not all(isinstance(text, str) and text for text in self.stop):
             raise RequestError("Every stop string must be text, and not empty.", "stop")
-        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+        if not all(_is_number(bias) and -100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be from -100 to 100.", "logit_bias")
 
     @property
     def greedy(self) -> bool:
         return self.temperature == 0 or self.top_p == 0 or self.top_k == 1
+
+
+def _is_number(value: object, whole: bool = False) -> bool:
+    return isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
 
 
 @dataclass(frozen=True)

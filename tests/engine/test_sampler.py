@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from drafting import GREEDY, SEEDED, TREE, tiny
+from drafting import GREEDY, SEEDED, TREE, loop_of, tiny
 
 from mlcspec import RequestError
+from mlcspec.engine.noise import gumbel
 from mlcspec.engine.request import Sampling
 from mlcspec.engine.sampler import Sampler
 
@@ -55,6 +56,39 @@ def test_a_perfect_draft_is_always_accepted_under_sampling(unquantized):
     assert (usage.verify_rounds, usage.drafted_tokens, usage.accepted_tokens) == (10, 40, 40)
 
 
+def test_a_reversed_draft_biases_nothing():
+    """The draft's chances are the target's reversed, and it ranks them with the same noise."""
+
+    def four_tokens(tokens, logits):
+        return np.pad(np.log(CHANCES), (0, len(logits) - 4), constant_values=-np.inf)
+
+    class Reversed:
+        def propose(self, roots, policy):
+            for root in roots:
+                noise = gumbel(np.arange(4), root.noise()[1:])
+                root.child(int((np.log(CHANCES[::-1]) + noise).argmax()))
+
+    def answers(speculative):
+        settings = {"max_tokens": 401, "logits_processor": four_tokens, "speculative": speculative}
+        return [engine.generate("a", seed=seed, temperature=1, **settings) for seed in range(5)]
+
+    with tiny(spec_draft_length=1, context_window_size=402) as engine:
+        loop_of(engine).drafters = [Reversed()]
+        drafted, alone = answers(True), answers(False)
+    assert [output.token_ids for output in drafted] == [output.token_ids for output in alone]
+    assert all(100 < o.usage.accepted_tokens < o.usage.drafted_tokens for o in drafted)
+    counts = np.bincount([token for output in drafted for token in output.token_ids])
+    expected = counts.sum() * CHANCES
+    assert ((counts - expected) ** 2 / expected).sum() < 16.3  # chi-square, p = 0.001
+
+
+def test_numpy_scalars_count_as_their_values(plain):
+    settings = {"top_k": 5, "max_tokens": 20, "seed": 1}
+    narrow = {name: np.uint8(value) for name, value in settings.items()}
+    output = plain.generate("a", ignore_eos=np.True_, **narrow)
+    assert output.token_ids == plain.generate("a", ignore_eos=True, **settings).token_ids
+
+
 def test_the_reported_seed_repeats_the_answer(plain):
     first, other = (plain.generate("a", max_tokens=20, ignore_eos=True) for _ in range(2))
     again = plain.generate("a", max_tokens=20, ignore_eos=True, seed=first.usage.seed)
@@ -82,6 +116,20 @@ def test_logprobs_are_the_models_own_for_prompt_and_answer(plain):
         ([], {}, "prompt is empty"),
         ([288], {}, "from 0 to 287"),
         ([1.5], {}, "integers"),
+        (None, {}, "A prompt is text"),
+        (b"abc", {}, "A prompt is text"),
+        ({"role": "user", "content": "Hi"}, {}, "a list of messages"),
+        ([[1], 5], {}, "not 5"),
+        ("a", {"logprobs": True}, "logprobs must be an integer"),
+        ("a", {"stop": 5}, "stop must be text"),
+        ("a", {"stop": iter("a")}, "stop must be text"),
+        ("a", {"stop_token_ids": 5}, "must be a list"),
+        ("a", {"logit_bias": [1]}, "must be a dict"),
+        ("a", {"logit_bias": {1: "a"}}, "values must be"),
+        ("a", {"json_schema": "{}"}, "must be a dict"),
+        ("a", {"logits_processor": [5]}, "must be callable"),
+        ("a", {"ignore_eos": "false"}, "True or False"),
+        ("a", {"speculative": np.ones(2)}, "True or False"),
         ("a", {"temperature": float("nan")}, "temperature must be"),
         ("a", {"max_tokens": 2.5}, "max_tokens must be an integer"),
         ("a", {"logit_bias": {-1: 1}}, "logit_bias holds -1"),
