@@ -77,7 +77,9 @@ def assemble(
     policy: Policy
     if length or not drafters:
         length, width = length or 0, width or 1
-        policy = FixedShape(length, width, nodes or 1 + length * width)
+        nodes = nodes or 1 + length * width
+        # A node is verified together with its ancestors, so a deeper one never could be.
+        policy = FixedShape(min(length, nodes - 1, max_rows - 1), width, nodes)
     else:
         curve = CostCurve(
             measure_costs(model, columns, min(limits.slots, max_rows)), scale_rate=0.25

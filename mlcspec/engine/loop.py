@@ -60,8 +60,10 @@ class Loop:
                 request.usage.prefill_s += verified - started
             try:
                 self._advance(request, count, roots.get(request), verdicts)
-            except Exception as error:
-                request.fail(error)
+            except BaseException as error:  # sys.exit() in a processor and Rust's panics too
+                request.flush()  # the tokens before it, which plain decoding would have sent
+                ordinary = error if isinstance(error, Exception) else None
+                request.fail(ordinary or MlcspecError(f"The request was ended by {error!r}."))
             if root := roots.get(request):
                 self.slots.release([n.slot for n in root.descendants() if n.slot is not None])
         for request in plan:
@@ -152,7 +154,7 @@ class Loop:
             return request.finish("length")
         before = request.generated
         last = self._accept(root, verdicts)
-        if was_decoding:
+        if before:  # also the pass that ends a recomputation
             verified = [node.depth for node in root.descendants() if node in verdicts.row_of]
             request.usage.verify_rounds += 1
             request.usage.drafted_tokens += len(verified)

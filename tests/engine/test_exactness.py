@@ -97,13 +97,21 @@ def test_random_batches_and_trees(steerable, prompts, sampling, chunk, threads, 
     assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
 
 
-def test_one_position_among_any_number_of_rows(steerable):
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16", "q0bf16", "q0f32"])
+def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
     tokens = list(range(40, 90))
-    every = steerable.eval(tokens, logits_all=True)
-    for rows in (1, 2, 5, 9, 33):
-        steerable.core.reset()
-        steerable.eval(tokens[:-rows])
-        assert steerable.eval(tokens).tobytes() == every[-1].tobytes()
+    with tiny(device=device, quantization=quantization, **BIG_TREE) as engine:
+        every = engine.eval(tokens, logits_all=True)
+        for rows in (1, 2, 5, 9, 33):
+            engine.core.reset()
+            engine.eval(tokens[:-rows])
+            assert engine.eval(tokens).tobytes() == every[-1].tobytes()
+
+        prompts = [tokens, tokens[1:9]]
+        alone = [answers(engine, prompt, GREEDY, 6, speculative=False) for prompt in prompts]
+        script(engine, prompts, alone, depth=(2, 2))
+        together = answers(engine, prompts, GREEDY, 6)
+    assert [*map(bits, together)] == [*map(bits, alone)] and together[0].usage.accepted_tokens
 
 
 def test_a_thousand_tokens_drafted_by_the_targets_own_4_bit_copy(plain):

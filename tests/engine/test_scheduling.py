@@ -1,15 +1,20 @@
 """No setting makes the engine hang, and no shortage changes an answer."""
 
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
-from drafting import PROMPTS, SEEDED, TREE, bits, loop_of, tiny
+from drafting import CHAIN, GREEDY, PROMPTS, SEEDED, TREE, bits, loop_of, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlcspec import MlcspecError
+from mlcspec import Engine, MlcspecError, Output
 from mlcspec.engine.slots import Slots
 from mlcspec.errors import EngineStoppedError
+from serving import PATIENCE_S
+from support import VECTORS
 
 REQUEST = {"max_tokens": 30, "return_logits": True, **SEEDED}
 
@@ -17,6 +22,28 @@ REQUEST = {"max_tokens": 30, "return_logits": True, **SEEDED}
 @pytest.fixture(scope="module")
 def expected(plain):
     return [bits(plain.generate(prompt, **REQUEST)) for prompt in PROMPTS]
+
+
+def run_together(engine, asks):
+    """Each (prompt, settings) gets a list of all that it was sent. They arrive in one round."""
+    core, inboxes = engine.core, [SimpleQueue() for _ in asks]
+    requests = [
+        core.request(prompt, core.sampling(**settings), inbox.put)
+        for (prompt, settings), inbox in zip(asks, inboxes, strict=True)
+    ]
+    core.worker.call(lambda loop: loop.scheduler.waiting.extend(requests))
+    results = [[inbox.get(timeout=PATIENCE_S)] for inbox in inboxes]
+    for sent, inbox in zip(results, inboxes, strict=True):
+        while isinstance(sent[-1], Output) and not sent[-1].finish_reason:
+            sent.append(inbox.get(timeout=PATIENCE_S))
+    return results
+
+
+def whole(pieces):
+    output = Output()
+    for piece in pieces:
+        output.extend(piece)
+    return output
 
 
 @pytest.mark.parametrize("draft", ["target", "eagle", "medusa"])
@@ -39,6 +66,65 @@ def test_a_small_pool_makes_requests_wait_and_recompute(unquantized, expected, d
     with tiny(unquantized[draft], max_total_seq_length=104, **TREE) as engine:
         assert [*map(bits, engine.generate(PROMPTS, **REQUEST))] == expected
         assert engine.core.stats.preemptions and engine.core.stats.kv_in_use == 0
+
+
+def test_the_longest_draft_that_can_be_asked_for():
+    with tiny(mode="lookup", spec_draft_length=1023, context_window_size=1200) as engine:
+        output = engine.generate([5] * 100, max_tokens=1100, logit_bias={5: 100}, **GREEDY)
+    assert output.token_ids == [5] * 1100 and output.usage.verify_rounds == 5
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("target", "radix"), ("eagle3", "radix"), ("eagle", "disable")],
+    ids="-".join,
+)
+def crowded(request, unquantized):
+    draft, cache = request.param
+    with Engine(
+        VECTORS / "target",
+        "cpu",
+        quantization="q0f32",
+        additional_models=[unquantized[draft]],
+        prefix_cache_mode=cache,
+        overrides={"max_total_seq_length": 40, **TREE},
+    ) as engine:
+        yield engine, cache
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(
+    asks=st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 1), min_size=1, max_size=20), st.integers(0, 20), st.booleans()
+        ),
+        min_size=3,
+        max_size=6,
+    ),
+    chunk=st.integers(1, 9),
+)
+def test_shared_prefixes_and_scored_prompts_in_a_crowded_pool(plain, crowded, asks, chunk):
+    engine, cache = crowded
+    asks = [(p, REQUEST | {"max_tokens": n, "prompt_logprobs": scored}) for p, n, scored in asks]
+    loop_of(engine).scheduler.prefill_chunk = chunk
+    outputs = map(whole, run_together(engine, asks))
+    for (prompt, request), output in zip(asks, outputs, strict=True):
+        alone, usage = plain.generate(prompt, **request), output.usage
+        assert (bits(output), output.prompt_logprobs) == (bits(alone), alone.prompt_logprobs)
+        assert usage.verify_rounds + usage.accepted_tokens == max(usage.completion_tokens - 1, 0)
+        assert cache == "radix" or not usage.cached_tokens
+    slots = loop_of(engine).slots
+    assert slots.in_use == 0 and bool(slots.cached) == (cache == "radix")
+
+
+def test_closing_frees_the_models():
+    engine = tiny("eagle", **TREE)
+    engine.generate("abc", max_tokens=8, **SEEDED)
+    models = [
+        weakref.ref(model) for model in (loop_of(engine).target, loop_of(engine).drafters[0].model)
+    ]
+    engine.close()
+    assert [model() for model in models] == [None, None]
 
 
 def test_threads_share_an_engine(expected):
@@ -72,14 +158,28 @@ def test_closing_a_stream_frees_its_slots(plain):
     assert loop.scheduler.idle and loop.slots.in_use == 0
 
 
-def test_a_failing_request_ends_alone(plain, expected):
-    with ThreadPoolExecutor(2) as pool:
-        broken = pool.submit(
-            plain.generate, "a", logits_processor=lambda tokens, x: 1 / (len(tokens) - 5) + x
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda engine: 1 / 0, ZeroDivisionError, "division"),
+        (lambda engine: sys.exit(3), MlcspecError, r"ended by SystemExit\(3\)"),
+        (lambda engine: engine.eval([1]), MlcspecError, "cannot call the engine"),
+    ],
+    ids=["raises", "exits", "calls-its-engine"],
+)
+def test_a_failing_request_ends_alone(unquantized, expected, mistake, error, message):
+    def process(tokens, logits):
+        return mistake(engine) if len(tokens) == 4 else logits
+
+    with tiny(unquantized["target"], **CHAIN) as engine:
+        sound, broken = run_together(
+            engine, [(PROMPTS[3], REQUEST), (PROMPTS[0], REQUEST | {"logits_processor": process})]
         )
-        sound = pool.submit(plain.generate, PROMPTS[3], **REQUEST)
-        assert isinstance(broken.exception(), ZeroDivisionError)
-        assert bits(sound.result()) == expected[3]
+        assert loop_of(engine).slots.in_use == 0
+    assert bits(whole(sound)) == expected[3]
+    assert whole(broken[:-1]).token_ids == expected[0][0][:3]  # though it failed inside a round
+    with pytest.raises(error, match=message):
+        raise broken[-1]
 
 
 def test_a_dead_engine_fails_every_request():
