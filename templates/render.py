@@ -35,10 +35,19 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _user_first(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The turns, for a template that puts the system text into an opening turn of the user's."""
+    turns = [message for message in messages if message["role"] != "system"]
+    if turns and turns[0]["role"] == "user":
+        return turns
+    return [{"role": "user", "content": ""}, *turns]
+
+
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 _ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.filters["user_first"] = _user_first
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 

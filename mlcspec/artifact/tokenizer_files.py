@@ -59,10 +59,14 @@ class TokenizerFiles:
     @property
     def chat_template(self) -> str | None:
         if "chat_template.jinja" in self.contents:
-            return self.contents["chat_template.jinja"].decode("utf-8-sig", "replace") or None
+            try:
+                return self.contents["chat_template.jinja"].decode("utf-8-sig") or None
+            except UnicodeDecodeError:
+                raise self._damaged("chat_template.jinja", "it is not UTF-8 text") from None
         stored = (self.settings | self._json("chat_template.json")).get("chat_template")
         if isinstance(stored, list):
-            stored = {entry.get("name"): entry.get("template") for entry in stored}
+            entries = (entry for entry in stored if isinstance(entry, dict))
+            stored = {str(entry.get("name")): entry.get("template") for entry in entries}
         if isinstance(stored, dict):
             stored = stored.get("default")
         return stored if isinstance(stored, str) and stored else None

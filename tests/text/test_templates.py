@@ -57,6 +57,21 @@ def test_built_in_templates(name, checkpoint, tokenizer_of):
     assert ids[0] == 1 and ids.count(1) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [
+        ("llama-2", "[INST] <<SYS>>\nS\n<</SYS>> [/INST]"),
+        ("mistral_default", "[INST] S\n\n [/INST]"),
+        ("gemma_instruction", "<start_of_turn>user\nS\n\n<end_of_turn>\n<start_of_turn>model\n"),
+    ],
+)
+def test_the_system_message_is_kept_when_the_assistant_speaks_first(name, opening):
+    template = templates.named(name)
+    assert render(template, CHAT[:1], {}) == opening
+    rest = EXPECTED[name][EXPECTED[name].index("A1") :]
+    assert render(template, [CHAT[0], *CHAT[2:]], {}) in (opening + rest, f"{opening} {rest}")
+
+
 def test_a_default_system_message_yields_to_the_users():
     text = render(templates.named("llama-2"), CHAT[1:2], {})
     assert text.startswith("[INST] <<SYS>>\nYou are a helpful, respectful and honest assistant.")
@@ -114,6 +129,16 @@ def test_a_model_without_a_template_lists_the_choices(checkpoint, tokenizer_of, 
         tokenizer_of(source, "llama2")
     for error in (configuring, chatting, misspelling):
         assert all(name in str(error.value) for name in templates.NAMES)
+
+
+def test_a_template_that_cannot_be_read_is_named(checkpoint, tmp_path):
+    source = checkpoint({"tokenizer_config.json": {"chat_template": ["{{ 1 }}"]}})
+    (source / "chat_template.jinja").write_text("Réponse :", encoding="cp1252")
+    with pytest.raises(MlcspecError, match=r"chat_template\.jinja .* not UTF-8"):
+        gen_config(source, "q0f32", tmp_path)
+    (source / "chat_template.jinja").unlink()
+    with pytest.raises(MlcspecError, match="no chat template"):
+        gen_config(source, "q0f32", tmp_path)
 
 
 def test_a_named_template_rescues_a_model_whose_own_is_broken(checkpoint, tokenizer_of):
