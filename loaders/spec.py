@@ -45,7 +45,7 @@ class Decoder:
     windows: tuple[int, ...] = ()  # positions that a row sees, by layer; 0 or absent: all
 
     def __post_init__(self) -> None:
-        assert self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
+        assert self.kv_heads > 0 and self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
         assert len(self.windows) in (0, self.layers)
 
 

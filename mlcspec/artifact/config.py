@@ -204,8 +204,12 @@ def holds_our_config(source: Source) -> bool:
 
 
 def without_unset(fields: dict[str, Any]) -> dict[str, Any]:
-    """MLC-LLM writes -1 for "not set"."""
-    return {name: value for name, value in fields.items() if value not in (None, -1)}
+    """MLC-LLM writes -1 for a size that is not set. For a penalty, -1 is a value."""
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None and (value != -1 or name in SAMPLING_FIELDS)
+    }
 
 
 def _section(fields: dict[str, Any], name: str) -> dict[str, Any]:

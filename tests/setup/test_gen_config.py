@@ -56,6 +56,16 @@ def test_defaults_and_stop_ids_come_from_every_file(copy_of, edit, output):
     assert Sampling(**config.sampling_defaults) == Sampling(temperature=0.6, top_p=0.5, top_k=20)
 
 
+def test_minus_one_is_a_value_in_sampling_defaults(copy_of, edit, output):
+    source = copy_of("target")
+    edit(source / "config.json", top_k=50)
+    edit(source / "generation_config.json", top_k=-1, presence_penalty=-1)
+    gen_config(source, "q0f16", output)
+    edit(output / CONFIG_NAME, frequency_penalty=-1.0)
+    expected = Sampling(top_k=-1, presence_penalty=-1, frequency_penalty=-1)
+    assert Sampling(**ChatConfig.open(output).sampling_defaults) == expected
+
+
 def test_a_context_beyond_training_gets_a_warning(output, caplog):
     assert gen_config(TARGET, "q0f16", output, context_window_size=999).context_window_size == 999
     assert "trained for 256 positions" in caplog.text
@@ -198,6 +208,7 @@ def test_edited_settings_are_honoured(edit, output):
     [
         ({"temperature": "hot", "top_p": 2}, "temperature is 'hot' .*; top_p is 2 "),
         ({"temperature": True}, "temperature is True"),
+        ({"temperature": -1}, "temperature is -1"),
         ({"context_window_size": 0}, "context_window_size is 0"),
         ({"quantization": "q5"}, "q5 is not supported"),
         ({"vocab_size": 300}, "vocab_size .* Set it back to 288"),
@@ -214,6 +225,13 @@ def test_other_edits_get_a_message(changes, cause, edit, output):
     gen_config(TARGET, "q0f16", output)
     edit(output / CONFIG_NAME, **changes)
     with pytest.raises(MlcspecError, match=cause):
+        ChatConfig.open(output)
+
+
+def test_a_spec_edited_into_nonsense_gets_a_message(edit, output):
+    spec = gen_config(TARGET, "q0f16", output).model_dump()["spec"]
+    edit(output / CONFIG_NAME, spec=spec | {"decoder": spec["decoder"] | {"kv_heads": 0}})
+    with pytest.raises(MlcspecError, match=r"spec\.decoder contradicts itself"):
         ChatConfig.open(output)
 
 
