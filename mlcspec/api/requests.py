@@ -67,12 +67,26 @@ def _no_calls(calls: Any) -> None:
         raise ValueError(_NO_TOOLS)
 
 
+def _not_supported(value: Any) -> None:
+    if value:
+        raise ValueError("this is not supported. Leave it out of the request")
+
+
+def _off_if_false(count: Any) -> Any:
+    return None if count is False else count
+
+
 class Message(BaseModel):
+    """Clients add many keys that do not matter, so only those known to matter are refused."""
+
     model_config = ConfigDict(from_attributes=True)  # a reply's message can be sent back as it is
 
     role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(_plain_role)]
     tool_calls: Annotated[None, BeforeValidator(_no_calls)] = None
     function_call: Annotated[None, BeforeValidator(_no_calls)] = None
+    audio: Annotated[None, BeforeValidator(_not_supported)] = None
+    images: Annotated[None, BeforeValidator(_not_supported)] = None
+    prefix: Annotated[None, BeforeValidator(_not_supported)] = None  # "continue this message"
     content: Annotated[str, BeforeValidator(_joined_parts)]
     name: str | None = None  # for the chat template, which may write it
 
@@ -88,6 +102,11 @@ class ResponseFormat(BaseModel):
 
     def required_schema(self) -> dict[str, Any] | None:
         if self.type == "text":
+            if self.json_schema or self.mlc_schema:
+                raise RequestError(
+                    'response_format has a schema, so its type must be "json_schema".',
+                    "response_format",
+                )
             return None
         if self.json_schema:
             return self.json_schema.value
@@ -181,7 +200,7 @@ class ChatBody(Body):
 class TextBody(Body):
     prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_batch)] = Field(min_length=1)
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, BeforeValidator(_off_if_false)] = None  # 0 is not off
 
     def prompts(self) -> Sequence[Any]:
         return self.prompt

@@ -198,6 +198,11 @@ def test_prompt_logprobs_are_the_reference_models(server):
         assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (0, "length")
 
 
+def test_logprobs_false_is_off_and_zero_is_on(server):
+    assert complete(server, "Hi", logprobs=False).choices[0].logprobs is None
+    assert len(complete(server, "Hi", logprobs=0).choices[0].logprobs.tokens) == 12
+
+
 def test_echo_puts_each_token_at_its_offset(server):
     fields = {"echo": True, "logprobs": 2, "logit_bias": ONLY_LETTERS}
     (whole,) = complete(server, "é<|end|>b", **fields).choices
@@ -235,6 +240,9 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
         ({"messages": [{"role": "tool", "content": "1"}]}, "messages", "not there yet"),
         ({"messages": [HELLO[0] | {"function_call": {"name": "f"}}]}, "messages", "not there yet"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "only text"),
+        ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages", "images: this is not"),
+        ({"messages": [HELLO[0] | {"prefix": True}]}, "messages", "prefix: this is not"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format", "its type"),
         ({"messages": [{"role": "user", "content": "x" * 300}]}, ..., "256"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema.schema"),
         ({"response_format": BAD_SCHEMA}, "response_format", "thing"),
