@@ -39,14 +39,16 @@ def serve(
     enable_debug: Annotated[bool, _option("--enable-debug", help="Add the /debug routes.")] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
+    api_key = api_key and api_key.strip()  # HTTP drops the space around a header's value
     if api_key == "":
         raise MlcspecError("--api-key is empty. Give a key, or leave the flag out to need none.")
     settings = Settings(
         api_key=api_key,
         max_queue_size=max_queue_size,
         max_body_bytes=max_body_bytes,
-        allow_origins=_list("--allow-origins", allow_origins),
-        allow_methods=_list("--allow-methods", allow_methods),
+        # As browsers send them: an origin has no path, and a method is in capitals.
+        allow_origins=[origin.rstrip("/") for origin in _list("--allow-origins", allow_origins)],
+        allow_methods=[method.upper() for method in _list("--allow-methods", allow_methods)],
         allow_headers=_list("--allow-headers", allow_headers),
         allow_credentials=allow_credentials,
         enable_debug=enable_debug,

@@ -20,16 +20,26 @@ def reserve(host: str, port: int) -> socket.socket:
         reserved.bind(address)
     except OSError as error:
         reserved.close()
-        if error.errno == errno.EADDRINUSE:
-            message = (
-                f"Port {port} is in use. Stop what is using it, or choose another with --port."
-            )
-        else:
-            message = f"Cannot listen on {host}:{port}: {error.strerror}. Change --host or --port."
-        raise MlcspecError(message) from None
+        raise _explained(error, host, port) from None
     return reserved
+
+
+def listen(reserved: socket.socket) -> None:
+    """Two servers that are still loading can reserve one port. The slower one finds out here."""
+    try:
+        reserved.listen()
+    except OSError as error:
+        raise _explained(error, *reserved.getsockname()[:2]) from None
 
 
 def url(bound: socket.socket) -> str:
     host, port = bound.getsockname()[:2]
     return f"http://[{host}]:{port}" if bound.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def _explained(error: OSError, host: str, port: int) -> MlcspecError:
+    return MlcspecError(
+        f"Port {port} is in use. Stop what is using it, or choose another with --port."
+        if error.errno == errno.EADDRINUSE
+        else f"Cannot listen on {host}:{port}: {error.strerror}. Change --host or --port."
+    )

@@ -8,7 +8,7 @@ from types import FrameType
 import uvicorn
 
 from mlcspec.engine.engine import Engine
-from mlcspec.server.address import url
+from mlcspec.server.address import listen, url
 from mlcspec.server.app import make_app
 from mlcspec.server.settings import Settings
 
@@ -36,4 +36,5 @@ class _Server(uvicorn.Server):
 def run(engine: Engine, reserved: socket.socket, settings: Settings) -> None:
     app = make_app(engine, settings)
     config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning")
+    listen(reserved)
     _Server(config).run([reserved])

@@ -12,7 +12,9 @@ import pytest
 
 from checkpoints import save_mlc
 from mlcspec.artifact.library import Manifest
-from serving import built, serve
+from mlcspec.cli.model_flags import ModelFlags
+from mlcspec.server.address import reserve
+from serving import built, model_flags, serve
 from support import VECTORS
 
 TARGET = VECTORS / "target"
@@ -85,6 +87,15 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for(mlcspec):
         port = taken.getsockname()[1]
         result = mlcspec("serve", "./missing", "--port", port, status=1)
     assert result.err.startswith(f"Error: Port {port} is in use.")
+
+
+def test_a_port_that_another_server_takes_while_the_model_loads(mlcspec, monkeypatch):
+    load = ModelFlags.open
+    with reserve("127.0.0.1", 0) as rival:
+        monkeypatch.setattr(ModelFlags, "open", lambda flags: rival.listen() or load(flags))
+        port = rival.getsockname()[1]
+        result = mlcspec("serve", *model_flags(), "--port", port, status=1)
+    assert result.err.splitlines()[-1].startswith(f"Error: Port {port} is in use.")
 
 
 def full_disk():

@@ -9,8 +9,10 @@ from serving import model_flags, serve
 def server():
     flags = [
         *model_flags(),
-        *("--allow-origins", '["https://app.example"]', "--enable-debug"),
+        *("--allow-origins", '["https://app.example/"]', "--allow-methods", "get,post"),
+        "--enable-debug",
         *("--max-body-bytes", "20000", "--max-queue-size", "64"),
     ]
-    with serve(*flags, key="sesame", env=os.environ | {"MLCSPEC_API_KEY": "sesame"}) as running:
+    key = {"MLCSPEC_API_KEY": "sesame\r"}  # as read from a file with CRLF
+    with serve(*flags, key="sesame", env=os.environ | key) as running:
         yield running

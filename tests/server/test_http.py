@@ -40,6 +40,7 @@ def test_only_listed_origins_pass_a_preflight(server, origin, allowed):
     headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
     reply = server.fetch("/v1/completions", method="OPTIONS", headers=headers)
     assert reply.getheader("Access-Control-Allow-Origin") == (origin if allowed else None)
+    assert reply.status == (200 if allowed else 400)
 
 
 @pytest.mark.parametrize(
