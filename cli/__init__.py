@@ -32,7 +32,7 @@ add_command(app, compile.compile)
 add_command(app, serve.serve)
 add_command(app, chat.chat)
 add_command(app, bench.bench)
-add_command(app, perplexity.perplexity)
+add_command(app, perplexity.perplexity, without=perplexity.MOOT_FLAGS)
 add_command(app, train_draft.train_draft)
 add_command(app, doctor.doctor)
 

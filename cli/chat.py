@@ -56,7 +56,10 @@ def chat(
     """Chat with a model. From a pipe, each line is a turn."""
     sampling = _parse_settings(settings)
     opening = [{"role": "system", "content": system}] if system else []
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack what the model writes
+        sys.stdout.reconfigure(errors="replace")
     with flags.open() as engine:
+        engine.core.sampling(**sampling)  # a wrong value is refused now, not at every question
         conversation = _Conversation(engine, opening, sampling, show_drafts)
         if prompt is not None:
             conversation.answer(prompt)
@@ -97,9 +100,11 @@ def _lines() -> Iterator[str]:
 def _parse_settings(text: str) -> dict[str, Any]:
     settings = {}
     for item in filter(str.strip, text.split(";")):
-        key, _, value = (part.strip() for part in item.partition("="))
+        key, equals, value = (part.strip() for part in item.partition("="))
         if key not in _SETTINGS:
             raise RequestError(f"There is no setting {key!r}. There are {', '.join(_SETTINGS)}.")
+        if not equals:
+            raise RequestError(f"Write {key}=VALUE, or {key}= to restore its default.")
         try:
             settings[key] = _SETTINGS[key](value) if value else None
         except (KeyError, ValueError):

@@ -35,7 +35,8 @@ def compile(
     kind = device.partition(":")[0]
     if kind not in ("auto", *_DEVICES):
         raise MlcspecError(
-            f"Compiling for {device} is not there yet. The devices are {', '.join(_DEVICES)}."
+            f"--device must be auto, {', '.join(_DEVICES)}, not {device!r}. "
+            "Compiling for other devices is not there yet."
         )
     if output.suffix != ".so":
         raise MlcspecError(
@@ -49,14 +50,13 @@ def compile(
     from mlcspec.runtime.device import open_device
 
     kind = open_device(device).kind if kind == "auto" else kind
-    output = output.expanduser()
     compile_model(
         spec,
         quantization,
         kind,
         output,
         arch=[name for names in arch or () for name in names.replace(",", " ").split()],
-        debug_dump=debug_dump and debug_dump.expanduser(),
+        debug_dump=debug_dump,
     )
     folder = Path(model).parent if model.endswith(".json") else model
     if spec.kind == "llama":

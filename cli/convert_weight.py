@@ -1,5 +1,6 @@
 """`mlcspec convert_weight`: the first stage."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -26,12 +27,11 @@ def convert_weight(
             f"--source {source} cannot be used: weights are read from the folder of config.json. "
             "Put the two in one folder, and give that."
         )
-    output = output.expanduser()
     convert.convert_weight(Source.find(model), quantization, output, model_type)
     stated_type = [] if model_type == "auto" else ["--model-type", model_type]
     suggest("gen_config", model, "--quantization", quantization, "-o", output, *stated_type)
 
 
 def _folder(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     return (path.parent if path.is_file() else path).resolve()

@@ -2,13 +2,15 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
 from mlcspec.cli.mlc_flags import UNUSED_FLAGS
+from mlcspec.errors import MlcspecError
 
 _LIST_FLAG = "--additional-models"
 
@@ -27,27 +29,46 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, spelled_out)
 
 
-def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
-    """A parameter whose type is a dataclass stands for that class's fields, each one a flag."""
+def add_command(
+    app: typer.Typer, function: Callable[..., None], without: Collection[str] = ()
+) -> None:
+    """A parameter whose type is a dataclass stands for that class's fields, each one a flag.
+
+    The fields named in `without` get no flag, and keep their defaults.
+    """
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(function).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
+            fields = inspect.signature(groups[name]).parameters.values()
+            parameters += [field for field in fields if field.name not in without]
         else:
             parameters.append(parameter)
     unused = UNUSED_FLAGS.get(function.__name__, [])
     parameters += [flag.parameter() for flag in unused]
 
     def command(**values: Any) -> None:
+        values = {name: _expanded(value) for name, value in values.items()}
         for flag in unused:
             flag.answer(values.pop(flag.name))
         for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+            given = [field.name for field in dataclasses.fields(group) if field.name in values]
+            values[name] = group(**{key: values.pop(key) for key in given})
         function(**values)
 
     vars(command)["__signature__"] = inspect.Signature(
         [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
     )
     app.command(function.__name__, cls=_Command, help=inspect.getdoc(function))(command)
+
+
+def _expanded(value: Any) -> Any:
+    """A shell leaves `~` alone inside quotes and after `--flag=`."""
+    try:
+        return value.expanduser() if isinstance(value, Path) else value
+    except RuntimeError:
+        raise MlcspecError(
+            f"{value} starts with {value.parts[0]}, which is nobody's home folder. "
+            "For your own, write ~/."
+        ) from None

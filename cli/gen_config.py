@@ -33,7 +33,6 @@ def gen_config(
     from mlcspec.artifact.gen_config import gen_config as write_config
     from mlcspec.loaders.source import Source
 
-    output = output.expanduser()
     write_config(
         Source.find(model),
         quantization,

@@ -1,6 +1,7 @@
 """The flags of every command that runs a model. Take them as one parameter: `flags: ModelFlags`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -23,7 +24,7 @@ class ModelFlags:
         typer.Argument(help="A converted folder; or a checkpoint or hub id, built into the cache."),
     ]
     model_lib: Annotated[
-        str | None,
+        Path | None,
         _option("--model-lib", metavar="FILE", help="The compiled library. Default: cached."),
     ] = None
     additional_models: Annotated[
@@ -56,7 +57,7 @@ class ModelFlags:
         ),
     ] = None
     # MLC-LLM's spellings until May 2024.
-    model_lib_path: Annotated[str | None, _OLDER] = None
+    model_lib_path: Annotated[Path | None, _OLDER] = None
     max_batch_size: Annotated[str | None, _OLDER] = None
     max_total_seq_length: Annotated[str | None, _OLDER] = None
     prefill_chunk_size: Annotated[str | None, _OLDER] = None

@@ -9,6 +9,17 @@ import typer
 from mlcspec.cli.model_flags import ModelFlags
 from mlcspec.errors import MlcspecError
 
+# Scoring reads plain text, one window at a time, and generates nothing.
+MOOT_FLAGS = (
+    "additional_models",
+    "speculative_mode",
+    "mode",
+    "conv_template",
+    "prefix_cache_mode",
+    "max_batch_size",
+    "spec_draft_length",
+)
+
 
 def perplexity(
     flags: ModelFlags,
@@ -28,8 +39,10 @@ def perplexity(
     from mlcspec.engine.perplexity import measure
     from mlcspec.loaders.source import Source
 
+    if reference_quantization and not reference:
+        raise MlcspecError("--reference-quantization needs --reference, the model to compare with.")
     try:
-        content = text.expanduser().read_text(encoding="utf-8-sig")
+        content = text.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise MlcspecError(f"{text} is not UTF-8 text. Save it as UTF-8.") from None
     if reference and not Source.find(reference).file("mlc-chat-config.json"):

@@ -1,3 +1,4 @@
+import io
 import re
 import signal
 
@@ -37,6 +38,19 @@ def test_prompt_answers_once(mlcspec, answer):
     flags = ["--prompt", "One", "--system", "Be brief", "--set", SET]
     result = mlcspec("chat", *model_flags(), *flags, stdin="Never asked")
     assert result.out == answer("One", system="Be brief") + "\n"
+
+
+def test_a_wrong_setting_is_refused_before_the_first_question(mlcspec):
+    assert "from 0 to 1" in mlcspec("chat", *model_flags(), "--set", "top_p=2", status=1).err
+
+
+def test_an_answer_that_the_locale_cannot_spell(mlcspec, answer, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", terminal)
+        mlcspec("chat", *model_flags(), "--prompt", "One", "--set", SET)
+    assert not answer("One").isascii()
+    assert terminal.buffer.getvalue() == answer("One").encode("ascii", "replace") + b"\n"
 
 
 def test_drafted_tokens_are_coloured(mlcspec, answer):
@@ -79,6 +93,7 @@ def test_help_and_stats(mlcspec):
         ("/frobnicate", "/help lists"),
         (b"caf\xe9", "not UTF-8"),
         ("/set heat=1", "no setting 'heat'"),
+        ("/set top_p", "top_p=VALUE"),
         ("/set top_p=high", "cannot be 'high'"),
         ("/set top_p=2", "from 0 to 1"),
         ("One\n" + "x" * 240, "/reset starts a new conversation"),

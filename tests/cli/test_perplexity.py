@@ -64,3 +64,10 @@ def test_a_text_that_cannot_be_scored(mlcspec, content, words):
         Path("text.txt").write_bytes(content)
     flags = ["--text", "text.txt", "--device", "cpu"]
     assert words in mlcspec("perplexity", built()[0], *flags, status=1).err
+
+
+def test_no_flag_is_taken_and_then_ignored(mlcspec):
+    command = ["perplexity", "model", "--text", "text.txt"]
+    assert "No such option" in mlcspec(*command, "--speculative-mode", "eagle", status=2).err
+    refusal = mlcspec(*command, "--reference-quantization", "q8f16_1", status=1)
+    assert "needs --reference," in refusal.err
