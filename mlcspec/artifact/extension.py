@@ -26,7 +26,10 @@ def package_folder(name: str) -> Path:
 
 
 def cxx_command() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise MlcspecError(f"CXX is not a command ({error}). Correct it, or unset it.") from None
 
 
 def load_extension(
@@ -54,7 +57,7 @@ def _build(source: Path, headers: Sequence[Path], library: Path) -> None:
     with replacing(library) as partial:
         try:
             run = subprocess.run([*command, "-o", str(partial)], capture_output=True)
-        except FileNotFoundError:
+        except OSError:  # not there, or not a program
             raise MlcspecError(
                 f"Building {source.name} needs the C++ compiler `{command[0]}`. Install it "
                 "(on Debian: `apt install g++`), or name another in CXX."

@@ -9,6 +9,7 @@ import pytest
 from checkpoints import refusal
 from mlcspec.artifact.convert import convert_weight
 from mlcspec.artifact.encode import Encoder
+from mlcspec.artifact.extension import cxx_command, load_extension
 from mlcspec.artifact.files import cache_dir, locked, replacing
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from serving import wait_until
@@ -99,3 +100,14 @@ def test_where_the_cache_is(monkeypatch):
     assert cache_dir() == Path("/caches/mlcspec")
     monkeypatch.delenv("XDG_CACHE_HOME")
     assert cache_dir() == Path("/home/user/.cache/mlcspec")
+
+
+def test_a_compiler_that_cannot_run_is_named(monkeypatch, tmp_path):
+    source = tmp_path / "empty.cc"
+    source.touch()
+    monkeypatch.setenv("MLCSPEC_HOME", str(tmp_path))
+    for compiler, words in [(str(tmp_path), "needs the C++ compiler"), ("'g++", "not a command")]:
+        monkeypatch.setenv("CXX", compiler)
+        assert words in refusal(load_extension, source)
+    monkeypatch.setenv("CXX", " ")
+    assert cxx_command() == ["c++"]
