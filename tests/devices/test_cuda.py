@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from hardware import required
+from mlcspec.artifact import nvidia
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Manifest
 from mlcspec.compiler.build import compile_model, lower
@@ -14,7 +15,7 @@ from mlcspec.compiler.graph import Graph
 from mlcspec.engine.assets import compile_inputs
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import Decoder, ModelSpec
-from mlcspec.runtime.gpu.cuda import runs_on
+from mlcspec.runtime.gpu.cuda import Cuda, runs_on
 from support import VECTORS
 
 FATBIN_MARK, PTX, MACHINE_CODE = struct.pack("<IHH", 0xBA55ED50, 1, 16), 1, 2
@@ -72,6 +73,14 @@ def test_no_registers_spill_at_llama_3_8bs_shapes():
     stacks = re.findall(r"for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", report)
     assert len(stacks) == 2 * len(set(re.findall(r"__global__ .*? (\w+)\(\w+\*", source))) > 0
     assert [kernel for kernel, *sizes in stacks if sizes != ["0", "0"]] == []
+
+
+def test_a_runtime_that_does_not_load_is_an_error_that_auto_can_pass_over(monkeypatch, tmp_path):
+    monkeypatch.setattr(nvidia, "cards", lambda: [nvidia.Card("H100", "for CUDA 13.0", 90)])
+    monkeypatch.setattr(nvidia, "open_library", lambda name: None)
+    monkeypatch.setattr("mlcspec.runtime.gpu.cuda.package_folder", lambda name: tmp_path)
+    with pytest.raises(MlcspecError, match=r"libtvm_runtime_cuda.*--device vulkan"):
+        Cuda.adapters()
 
 
 def test_which_cards_run_a_library():

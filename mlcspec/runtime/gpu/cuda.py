@@ -25,7 +25,12 @@ class Cuda(Gpu):
         cards = nvidia.cards()
         nvidia.open_library("libcudart.so.13")
         native.load_runtime()
-        ctypes.CDLL(str(package_folder("tvm") / "lib" / "libtvm_runtime_cuda.so"))
+        try:
+            ctypes.CDLL(str(package_folder("tvm") / "lib" / "libtvm_runtime_cuda.so"))
+        except OSError as error:
+            raise MlcspecError(
+                f"TVM's CUDA runtime does not load: {error}. Use --device vulkan or opencl."
+            ) from None
         return [Adapter(card.name, card.driver, Hardware.DISCRETE) for card in cards]
 
     def _check_usable(self) -> None:
