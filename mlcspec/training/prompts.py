@@ -11,6 +11,7 @@ from mlcspec.errors import MlcspecError
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant"}
 _ROLES |= {"bing": "assistant", "model": "assistant", "developer": "system"}
+_KNOWN_ROLES = ("system", "user", "assistant", "tool", "function", "ipython")
 _JSON_START = re.compile(r'\s*(\{|\[\s*[\[{"\]])')
 _SPACE = re.compile(r"\s*")
 _FORMS = 'Give {"messages": [...]}, {"conversations": [...]} or {"prompt": "..."}.'
@@ -78,9 +79,12 @@ def _turns(entry: Any, place: str) -> list[dict[str, Any]]:
         raise MlcspecError(f"{place} is not a prompt or a conversation. {_FORMS}")
     messages = []
     for each in entry:
-        role = each.get("role", each.get("from")).strip().lower()
-        content = each.get("content", each.get("value"))
-        messages.append({**each, "role": _ROLES.get(role, role), "content": content})
+        speaker = each.get("role", each.get("from")).strip().lower()
+        if (role := _ROLES.get(speaker, speaker)) not in _KNOWN_ROLES:
+            raise MlcspecError(
+                f"{place} has the unknown role {speaker!r}. Use system, user, assistant or tool."
+            )
+        messages.append({**each, "role": role, "content": each.get("content", each.get("value"))})
     while messages and messages[-1]["role"] in ("assistant", "system"):
         messages.pop()
     return messages

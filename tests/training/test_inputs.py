@@ -66,6 +66,7 @@ def test_earlier_turns_are_kept(tmp_path):
         (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3, is not valid JSON"),
         (b'{"prompt": "a"}\n{"title": "b"}\n', "line 2 is not a prompt"),
         (b'{"messages": [{"role": "user"}]}', "line 1 is not a prompt"),
+        (b'[{"from": "human", "value": "a"}, {"from": "bot", "value": "b"}]', "line 1 .* 'bot'"),
         (b"\n", "holds no prompts"),
         ('{"prompt": "a"}'.encode("utf-16"), "Save it as UTF-8"),
     ],
