@@ -18,6 +18,7 @@ Clock = Callable[[], float]
 PROBE_SHARE = 0.015  # of all time, for trying a draft that seems not to pay
 EXPECTED_ANSWER = 128  # tokens over which catching up must pay for itself, if the limit allows
 _MAX_FRONTIER = 16
+_MOST_SAVED = 2.0  # credit that outlives a probe, or a busy hour's would go in one burst
 _RATE = 0.05
 _TRIALS = 3
 _YIELD_MEMORY = 40
@@ -70,7 +71,7 @@ class Budget(Policy):
         probe = min(backlogs, key=backlogs.__getitem__, default=None)
         if probe is None or cost(backlogs[probe]) > self._probe_credit:
             return []
-        self._probe_credit -= cost(backlogs[probe])
+        self._probe_credit = min(self._probe_credit - cost(backlogs[probe]), _MOST_SAVED)
         return [probe]
 
     def frontier(self, newest: list[Node], free: bool) -> list[Node]:

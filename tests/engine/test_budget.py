@@ -85,6 +85,15 @@ def test_a_wrong_draft_is_dropped_warned_of_and_taken_up_again(perfect, caplog):
     assert speed_up > 1.3 and sum(output.drafted[-50:]) > 25
 
 
+def test_plain_work_saves_up_no_burst_of_probes(perfect):
+    machine, wrong = Machine(perfect, draft_share=0.3), steer(NOISE.__getitem__)
+    machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
+    for _ in range(100):
+        perfect.eval(NOISE[:250], logits_all=True)
+    speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
+    assert speed_up > 0.95
+
+
 def test_lookup_rests_on_fresh_text_and_strides_once_it_repeats():
     sizes = []
 
