@@ -71,7 +71,7 @@ def bench(
     else:
         report.print()
     if plot:
-        report.plot(plot.expanduser())
+        report.plot(plot)
     if not overall.identical:
         raise MlcspecError(
             "Speculation changed an answer. That is a bug in mlcspec: please report it."

@@ -50,7 +50,6 @@ def train_draft(
         )
     from mlcspec.training import train
 
-    output = output.expanduser()
     job = train.Job(model, model_type, output, minutes, data, device, quantization, conv_template)
     journal = train.train(job, started)
     print(f"Held out  {journal.held_out}")

@@ -13,5 +13,9 @@ class RequestError(MlcspecError, ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """Has a code of its own in OpenAI's API, on which clients shorten the conversation."""
+
+
 class EngineStoppedError(MlcspecError):
     """The engine was closed or has died, so no request can finish."""

@@ -4,6 +4,7 @@ People edit this file. A setting is honoured; a fact about the model must agree 
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -124,7 +125,7 @@ class ChatConfig(_Fields):
     @classmethod
     def open(cls, location: str | Path) -> "ChatConfig":
         """From the file, or the folder that holds it."""
-        path = Path(location).expanduser()
+        path = Path(os.path.expanduser(location))
         path = path / CONFIG_NAME if path.is_dir() else path
         fields = _read_fields(path)
         if (version := fields.get(VERSION_FIELD)) != FORMAT_VERSION:

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import tvm
@@ -25,6 +26,7 @@ BACKENDS = {
     "opencl": opencl_backend,
     "vulkan": vulkan_backend,
 }
+_WORKING_BYTES = 16 << 20
 
 
 def compile_model(
@@ -53,6 +55,9 @@ def compile_model(
         graph.parts,
     )
     with replacing(output) as library:
+        # LLVM ends the process when it cannot write, so meet a full disk first.
+        library.write_bytes(bytes(_WORKING_BYTES))
+        library.unlink()
         export(executable, backend, library)
         manifest.append_to(library)
 
@@ -82,7 +87,10 @@ def export(executable: Any, backend: Backend, library: Path) -> None:
         "c++" if backend.machine == platform.machine() else f"{backend.machine}-linux-gnu-g++"
     )
     sources = [str(path) for path in backend.native_sources]
-    executable.export_library(library, fcompile=partial(link, compiler=compiler), addons=sources)
+    with TemporaryDirectory(dir=library.parent) as work:
+        executable.export_library(
+            library, fcompile=partial(link, compiler=compiler), addons=sources, workspace_dir=work
+        )
 
 
 def _dump(module: Any, executable: Any, folder: Path) -> None:

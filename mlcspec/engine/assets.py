@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import shlex
 import shutil
@@ -51,7 +52,7 @@ def prepare(
     # A mistake in these two should not wait for a conversion.
     if conv_template:
         templates.named(conv_template)
-    library = Path(model_lib).expanduser() if model_lib else None
+    library = Path(os.path.expanduser(model_lib)) if model_lib else None
     default = Manifest.read(library).quantization if library else DEFAULT_QUANTIZATION
     source = Source.find(model)
     if _is_converted(source):

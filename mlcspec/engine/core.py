@@ -22,7 +22,7 @@ from mlcspec.engine.sequence import Evaluate, Request
 from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.engine.vocabulary import Vocabulary
 from mlcspec.engine.worker import Worker
-from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
 from mlcspec.runtime.device import open_device
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
@@ -51,7 +51,7 @@ class Core:
         drafts = [parse_additional_model(entry) for entry in additional_models]
         if len(drafts) > 1:
             raise MlcspecError(f"A model takes one draft, not {len(drafts)}. Keep one of them.")
-        library = Path(model_lib).expanduser() if model_lib else None
+        library = Path(os.path.expanduser(model_lib)) if model_lib else None
         if device == "auto" and library:
             device = Manifest.read(library).device
         self.device = open_device(device)
@@ -147,7 +147,7 @@ class Core:
         room = self.context_size - len(tokens)
         max_tokens = max(room, 1) if sampling.max_tokens is None else sampling.max_tokens
         if max_tokens > room:
-            raise RequestError(
+            raise ContextLengthError(
                 f"The prompt's {len(tokens)} tokens and {max_tokens} to generate exceed the "
                 f"context of {self.context_size}. Shorten the prompt or lower max_tokens, or start "
                 "with a larger context_window_size and max_total_seq_length.",

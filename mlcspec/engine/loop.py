@@ -98,7 +98,7 @@ class Loop:
         """The nodes to verify, each with a slot."""
         self.policy.begin_round(len(roots), rows)
         roots = [root for root in roots if root.request.sampling.speculative and root.can_grow]
-        if not roots:
+        if not roots or rows == self.scheduler.max_rows:
             return []
         for drafter in self.drafters:
             drafter.propose(roots, self.policy)

@@ -14,7 +14,7 @@ from tokenizers import decoders, normalizers
 from mlcspec.artifact.config import ChatConfig, Conversation
 from mlcspec.artifact.conversation import find_template, with_stops
 from mlcspec.artifact.tokenizer_files import TokenizerFiles
-from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
 from mlcspec.loaders.source import Source
 from mlcspec.templates import CHOICES
 from mlcspec.templates.render import render
@@ -168,7 +168,7 @@ class Tokenizer:
                 param,
             ) from None
         if context_size and self._plainly_exceeds(text, context_size):
-            raise RequestError(
+            raise ContextLengthError(
                 f"The prompt's {len(text)} characters make more tokens than the context of "
                 f"{context_size} holds. Shorten the prompt.",
                 param,

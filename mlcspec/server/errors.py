@@ -6,7 +6,7 @@ import logging
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from mlcspec.errors import EngineStoppedError, RequestError
+from mlcspec.errors import ContextLengthError, EngineStoppedError, RequestError
 
 _KINDS = {  # status: (type, code)
     401: ("authentication_error", "invalid_api_key"),
@@ -30,5 +30,7 @@ def error_response(error: Exception) -> Response:
             status, message = 500, f"The request failed: {error!r}. The server's log has more."
             logging.getLogger("mlcspec").error("A request failed.", exc_info=error)
     kind, code = _KINDS.get(status, ("invalid_request_error", None))
+    if isinstance(error, ContextLengthError):
+        code = "context_length_exceeded"
     fault = {"message": message, "type": kind, "param": param, "code": code}
     return Response(json.dumps({"error": fault}), status, headers, "application/json")

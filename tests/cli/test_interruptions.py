@@ -67,8 +67,8 @@ def test_a_stage_cut_short_keeps_earlier_output_and_runs_again(mlcspec, stage):
     assert files().items() > before.items()
 
     mlcspec(*STAGES[stage])
-    assert files().keys() == before.keys()
-    assert len(files().items() - before.items()) == 1
+    assert not [name for name in files() if name.startswith(".")]
+    assert files().keys() >= before.keys() and len(before.items() - files().items()) == 1
 
 
 def test_a_new_config_is_never_served_with_the_old_tokenizer(mlcspec):

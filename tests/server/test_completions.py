@@ -253,6 +253,7 @@ def test_a_wrong_request_is_told_why(server, fields, param, words, stream):
         chat(server, stream=stream, **fields)
     assert refusal.value.type == "invalid_request_error"
     assert param in (refusal.value.param, ...)
+    assert refusal.value.code == ("context_length_exceeded" if words == "256" else None)
 
 
 @pytest.mark.parametrize("prompt", [[], [[]], [1, "a"], [288], [-1], [2**70], 5, ["a", [1]]])

@@ -59,6 +59,11 @@ def test_a_checkpoint_is_converted_to_fit_its_library():
     assert prepare(TARGET, library, "cpu").weights.quantization.name == "q0f16"
 
 
+def test_a_library_under_nobodys_home_is_just_missing():
+    with pytest.raises(MlcspecError, match=r"~dist/a\.so"):
+        prepare(TARGET, "~dist/a.so", "cpu")
+
+
 def test_a_changed_source_replaces_its_entry(copy_of, edit):
     source = copy_of("target")
     old = prepare(source, None, "cpu", "q0f16")
