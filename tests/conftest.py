@@ -1,8 +1,12 @@
 import os
+import signal
 
 import pytest
 
 from hardware import GPUS, usable
+
+# A shell starts background jobs with Ctrl-C ignored, and several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
