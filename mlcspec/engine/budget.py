@@ -16,7 +16,10 @@ from mlcspec.engine.tree import Node, likeliest
 Clock = Callable[[], float]
 
 PROBE_SHARE = 0.015  # of all time, for trying a draft that seems not to pay
+REST_SHARE = 0.005  # for plain rounds, without which the cost of one row would go stale
 EXPECTED_ANSWER = 128  # tokens over which catching up must pay for itself, if the limit allows
+_GOOD_YIELD = 0.8
+_LEAST_STREAK = 8
 _MAX_FRONTIER = 16
 _MOST_SAVED = 2.0  # credit that outlives a probe, or a busy hour's would go in one burst
 _RATE = 0.05
@@ -42,12 +45,16 @@ class Budget(Policy):
         self._yield, self._yield_weight = 0.6, 3.0  # how often the draft's best guess is right
         self._tokens = self._plain_tokens = 1.0  # lately: expected, and without drafts in that time
         self._probe_credit = 0.0
+        self._streak = 0  # rounds since one without guesses
 
     def begin_round(self, decoding: int, rows: int) -> None:
         self._decoding, self._rows, self._drafting_time = decoding, rows, 0.0
         self._expected = float(decoding)
         self._plain_price = decoding / self._verify.shape(max(decoding, 1))
-        self._price = self._plain_price * max(1.0, self._tokens / self._plain_tokens)
+        speed_up = max(1.0, self._tokens / self._plain_tokens)
+        self._price = self._plain_price * speed_up
+        streak = max(_LEAST_STREAK, (1 - 1 / speed_up) / REST_SHARE)
+        self._resting = self._streak >= streak and rows == decoding
         self._row_cost = (self._verify.shape(rows + 4) - self._verify.shape(rows)) / 4
 
     def judge(self, nodes: Iterable[Node]) -> None:
@@ -55,29 +62,35 @@ class Budget(Policy):
             node.chance = self._acceptance.chance(node)
 
     def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
+        if self._resting or not backlogs:
+            return []
+        nearest = min(backlogs, key=backlogs.__getitem__)
         if len(self._trial_costs) < _TRIALS:
-            return sorted(backlogs, key=backlogs.__getitem__)[:1]
-        cost, count = self._draft.cost, max(1, len(backlogs))
-        # Time saved for each token by drafting just one deep, with both of a round's tokens read.
-        overhead = self._row_cost + cost(2 * count) / count
-        saving = (self._yield / self._plain_price - overhead) / (1 + self._yield)
-        paying = []
-        for root, backlog in backlogs.items():
+            return [nearest]
+        cost, count = self._draft.cost, len(backlogs)
+
+        def saving(root: Node, right: float) -> float:
+            """Over its answer, by drafting one deep, with both of a round's tokens read."""
+            overhead = self._row_cost + cost(2 * count) / count
             horizon = min(root.request.remaining, max(EXPECTED_ANSWER, root.request.generated))
-            if saving * horizon > cost(backlog) - cost(1):
-                paying.append(root)
+            return horizon * (right / self._plain_price - overhead) / (1 + right)
+
+        paying = [r for r in backlogs if saving(r, self._yield) > cost(backlogs[r]) - cost(1)]
         if paying:
             return self._worth_expanding(paying, self._plain_price)
-        probe = min(backlogs, key=backlogs.__getitem__, default=None)
-        if probe is None or cost(backlogs[probe]) > self._probe_credit:
+        # A long catch-up that even a good draft would not repay has nothing to teach.
+        most = min(self._probe_credit, max(_MOST_SAVED, saving(nearest, _GOOD_YIELD)))
+        if cost(backlogs[nearest]) > most:
             return []
-        self._probe_credit = min(self._probe_credit - cost(backlogs[probe]), _MOST_SAVED)
-        return [probe]
+        self._probe_credit = min(self._probe_credit - cost(backlogs[nearest]), _MOST_SAVED)
+        return [nearest]
 
     def frontier(self, newest: list[Node], free: bool) -> list[Node]:
         return self._worth_expanding(newest, self._price)[: _MAX_FRONTIER * self._decoding]
 
     def select(self, roots: list[Node]) -> list[Node]:
+        if self._resting:
+            return []
         nodes = likeliest(
             [n for root in roots for n in likeliest(root.descendants())[: self._guesses]]
         )
@@ -106,6 +119,7 @@ class Budget(Policy):
         self._probe_credit += PROBE_SHARE * self._verify.shape(rows)
         if decode_only:
             self._verify.observe(rows, elapsed)
+            self._streak = self._streak + 1 if rows > self._decoding else 0
             time = self._verify.shape(rows) + self._drafting_time
             self._tokens += _RATE * (self._expected / self._decoding - self._tokens)
             self._plain_tokens += _RATE * (

@@ -5,16 +5,21 @@ import math
 from collections.abc import Mapping
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 256)
-_SHAPE_RATE = 0.03
+_SHAPE_RATE = 0.08
 _OUTLIER = 0.4  # a stall says little about the next pass, so errors are clipped (in log space)
 
 
 class CostCurve:
-    """cost = scale * shape(rows). The scale follows the machine's speed; the shape moves slowly."""
+    """cost = scale * shape(rows).
+
+    The scale follows the machine's speed. The shape moves too, since a neighbour may take memory
+    bandwidth or arithmetic. It learns from the ratio of each pass to the last, which drift spares.
+    """
 
     def __init__(self, measured: Mapping[int, float], scale_rate: float) -> None:
         """Knots after the last measured one continue its slope."""
         self.scale, self._scale_rate = measured[1], scale_rate
+        self._last: tuple[int, float] | None = None
         self._shape: list[float] = []
         for index, rows in enumerate(KNOTS):
             if rows in measured:
@@ -34,12 +39,16 @@ class CostCurve:
         return self.scale * self.shape(rows)
 
     def observe(self, rows: int, cost: float) -> None:
-        error = min(max(math.log(max(cost, 1e-12) / self.cost(rows)), -_OUTLIER), _OUTLIER)
-        self.scale *= math.exp(self._scale_rate * error)
-        index, weight = _between(min(rows, KNOTS[-1]))
-        self._shape[index] *= math.exp(_SHAPE_RATE * error * (1 - weight))
-        self._shape[index + 1] *= math.exp(_SHAPE_RATE * error * weight)
-        self._make_rising()
+        cost = max(cost, 1e-12)
+        if self._last and self._last[0] != rows:
+            last_rows, last_cost = self._last
+            error = _error(cost / last_cost, self.shape(rows) / self.shape(last_rows))
+            for index, knot in enumerate(KNOTS):  # only the slope between the two was measured
+                share = min(max((knot - last_rows) / (rows - last_rows), 0), 1)
+                self._shape[index] *= math.exp(_SHAPE_RATE * error * share)
+            self._make_rising()
+        self._last = rows, cost
+        self.scale *= math.exp(self._scale_rate * _error(cost, self.cost(rows)))
 
     def _make_rising(self) -> None:
         """More rows never cost less. Noise only adds time, so the higher reading gives way."""
@@ -48,6 +57,10 @@ class CostCurve:
             self._shape[index] = min(self._shape[index], ceiling)
         self.scale *= self._shape[0]
         self._shape = [cost / self._shape[0] for cost in self._shape]
+
+
+def _error(measured: float, expected: float) -> float:
+    return min(max(math.log(measured / expected), -_OUTLIER), _OUTLIER)
 
 
 def _between(rows: int) -> tuple[int, float]:

@@ -15,7 +15,7 @@ def pass_time(rows):
 
 class Machine:
     def __init__(self, engine, draft_share=0.1):
-        self.now, self.slowness, self.engine = 0.0, 1.0, engine
+        self.now, self.slowness, self.pass_time, self.engine = 0.0, 1.0, pass_time, engine
         loop = loop_of(engine)
         loop.policy = Budget(CostCurve({n: pass_time(n) for n in KNOTS}, 0.25), lambda: self.now)
         self.charge(loop.target, 1)
@@ -26,7 +26,7 @@ class Machine:
         forward = model.forward
 
         def timed(rows):
-            self.now += self.slowness * share * pass_time(len(rows))
+            self.now += self.slowness * share * self.pass_time(len(rows))
             return forward(rows)
 
         model.forward = timed
@@ -92,6 +92,22 @@ def test_plain_work_saves_up_no_burst_of_probes(perfect):
         perfect.eval(NOISE[:250], logits_all=True)
     speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
     assert speed_up > 0.95
+
+
+def test_a_good_draft_is_dropped_when_rows_become_dear(perfect):
+    machine = Machine(perfect)
+    machine.speed_up(["a"], max_tokens=120, **GREEDY)
+    machine.pass_time = lambda rows: rows**1.1  # no guess can pay, yet no plain round says so
+    for _ in range(8):
+        perfect.generate("a", max_tokens=250, **GREEDY)
+    assert machine.speed_up(["a"], max_tokens=250, **GREEDY)[0] > 0.95
+
+
+def test_no_short_answer_pays_for_reading_its_long_prompt(perfect):
+    machine = Machine(perfect, draft_share=0.3)
+    machine.speed_up(["a"], max_tokens=120, **GREEDY)
+    for _ in range(30):
+        assert machine.speed_up([NOISE[:230]], max_tokens=8, **GREEDY)[0] > 0.99
 
 
 def test_lookup_rests_on_fresh_text_and_strides_once_it_repeats():
