@@ -21,6 +21,25 @@ def test_lookup_continues_the_longest_match_then_the_latest():
 
 
 @pytest.mark.parametrize(
+    ("written", "resumed"),
+    [([99], (16, 17, 18)), ([99, 98, 15], (16, 17, 18)), ([18], (19, 20, 21))],
+    ids=["replaced", "inserted", "deleted"],
+)
+def test_lookup_resumes_a_copy_after_an_edit(written, resumed):
+    prompt = [*range(10, 24), 50, 15, 51, 18, 52]  # the latest 15 and 18 lead elsewhere
+    text = [*prompt, *range(10, 15), *written]
+
+    def dictate(tokens, logits):
+        logits[text[len(tokens)] if len(tokens) < len(text) else 1] += 1000
+        return logits
+
+    with tiny(mode="lookup", spec_draft_length=3) as engine:
+        loop_of(engine).drafters.append(recorder := Recorder())
+        engine.generate(text[: len(prompt) + 3], max_tokens=12, logits_processor=dictate, **GREEDY)
+    assert resumed in recorder.rounds[tuple(text)]
+
+
+@pytest.mark.parametrize(
     ("mode", "overrides", "drafters"),
     [
         ("auto", {}, ["Lookup", "SmallDraft"]),

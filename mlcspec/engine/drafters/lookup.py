@@ -9,14 +9,18 @@ from mlcspec.engine.tree import Node
 _GRAMS = (8, 4, 2, 1)
 _LONGEST_MATCH = 16  # longer ones are no surer
 _LEAST_REACH = 0.03
+_SHORTEST_COPY = 4
+_LONGEST_EDIT = 6
+_RESUMING_BONUS = 2  # being in the right place is as good as this many more matching tokens
 
 
 class _Index:
-    """Where each n-gram last ended. Every token is indexed once."""
+    """Where each n-gram last ended, and where copying has got to. A token is indexed once."""
 
     def __init__(self) -> None:
         self._follower: dict[tuple[int, ...], int] = {}
         self._indexed = 1
+        self._copying: tuple[int, int] | None = None  # the latest copy's next position: from, to
 
     def matches(self, tokens: list[int]) -> list[tuple[int, int]]:
         """(length, position after it) of earlier copies of the text's end, longest first."""
@@ -26,7 +30,26 @@ class _Index:
                     self._follower[tuple(tokens[end - size : end])] = end
         self._indexed = len(tokens)
         ends = {self._follower.get(tuple(tokens[-size:])) for size in _GRAMS}
-        return sorted(((_match_length(tokens, end), end) for end in ends if end), reverse=True)
+        lengths = {end: _match_length(tokens, end) for end in ends if end}
+        if end_of_edit := self._end_of_edit(tokens):
+            lengths[end_of_edit] = _match_length(tokens, end_of_edit) + _RESUMING_BONUS
+        found = sorted(((length, end) for end, length in lengths.items()), reverse=True)
+        if found and found[0][0] >= _SHORTEST_COPY:
+            self._copying = found[0][1], len(tokens)
+        return found
+
+    def _end_of_edit(self, tokens: list[int]) -> int | None:
+        """A copy that has just broken off tends to resume near by: after a replaced word, say."""
+        if not self._copying:
+            return None
+        source, copy = self._copying
+        while copy < len(tokens) and tokens[source] == tokens[copy]:
+            source, copy = source + 1, copy + 1
+        self._copying, written = (source, copy), len(tokens) - copy
+        if not 0 < written <= _LONGEST_EDIT:
+            return None
+        near = range(source, min(source + _LONGEST_EDIT + 1, len(tokens)))
+        return max(near, key=lambda end: (_match_length(tokens, end), -abs(end - source - written)))
 
 
 def _match_length(tokens: list[int], end: int) -> int:
