@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from drafting import bits
+from drafting import CHAIN, bits
 
 from mlcspec import Engine
 
@@ -16,7 +16,9 @@ def test_agreement_with_transformers_and_exactness_under_its_4_bit_copy():
     import torch
     from transformers import AutoModelForCausalLM
 
-    with Engine(MODEL, "cpu", quantization="q0bf16", additional_models=[MODEL]) as engine:
+    with Engine(
+        MODEL, "cpu", quantization="q0bf16", additional_models=[MODEL], overrides=CHAIN
+    ) as engine:
         for sampling in ({"temperature": 0.7, "seed": 1}, {"temperature": 0}):
             settings = {"max_tokens": 48, "return_logits": True, **sampling}
             output = engine.generate(CHAT, **settings)
