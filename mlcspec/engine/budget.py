@@ -15,7 +15,7 @@ from mlcspec.engine.tree import Node, likeliest
 
 Clock = Callable[[], float]
 
-PROBE_SHARE = 0.015  # of all time, for trying a draft that seems not to pay
+PROBE_SHARE = 0.015  # of speculative decoding time, for trying a draft that seems not to pay
 REST_SHARE = 0.005  # for plain rounds, without which the cost of one row would go stale
 EXPECTED_ANSWER = 128  # tokens over which catching up must pay for itself, if the limit allows
 _GOOD_YIELD = 0.8
@@ -64,6 +64,7 @@ class Budget(Policy):
     def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
         if self._resting or not backlogs:
             return []
+        self._probe_credit += PROBE_SHARE * self._verify.shape(self._decoding)
         nearest = min(backlogs, key=backlogs.__getitem__)
         if len(self._trial_costs) < _TRIALS:
             return [nearest]
@@ -116,7 +117,6 @@ class Budget(Policy):
         start = self._clock()
         yield
         elapsed = self._clock() - start
-        self._probe_credit += PROBE_SHARE * self._verify.shape(rows)
         if decode_only:
             self._verify.observe(rows, elapsed)
             self._streak = self._streak + 1 if rows > self._decoding else 0

@@ -78,8 +78,9 @@ def test_a_draft_as_slow_as_the_target_is_dropped(perfect):
 
 def test_a_wrong_draft_is_dropped_warned_of_and_taken_up_again(perfect, caplog):
     machine, wrong = Machine(perfect), steer(NOISE.__getitem__)
-    speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
-    assert speed_up > 0.95 and perfect.core.stats.draft_size == 0
+    for _ in range(3):  # the warning waits for enough probes
+        speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
+        assert speed_up > 0.95 and perfect.core.stats.draft_size == 0
     assert "The draft guessed only" in caplog.text
     speed_up, (output,) = machine.speed_up(["a"], max_tokens=250, **GREEDY)
     assert speed_up > 1.3 and sum(output.drafted[-50:]) > 25
@@ -92,6 +93,14 @@ def test_plain_work_saves_up_no_burst_of_probes(perfect):
         perfect.eval(NOISE[:250], logits_all=True)
     speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
     assert speed_up > 0.95
+
+
+def test_reading_prompts_buys_no_probes(perfect):
+    machine, wrong = Machine(perfect), steer(NOISE.__getitem__)
+    machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
+    settings = {"max_tokens": 50, "logits_processor": wrong, **GREEDY}
+    speed_ups = [machine.speed_up([NOISE[:200]], **settings)[0] for _ in range(12)]
+    assert sum(speed_ups) / len(speed_ups) > 0.98
 
 
 def test_a_good_draft_is_dropped_when_rows_become_dear(perfect):
