@@ -8,9 +8,7 @@ from mlcspec.errors import MlcspecError
 
 Floats = NDArray[np.float32]
 
-# Where a 4-bit group's extreme value may land, in steps from zero. Clipping it (beyond 8) lowers
-# the squared error further, yet moves a real model's predictions more: outliers matter most.
-_REACHES = (7.0, 7.5, 8.0)
+_REACHES = (7.0, 7.5, 8.0)  # where a 4-bit group's extreme value may land, in steps from zero
 _GROUPS_AT_ONCE = 4096  # keeps the working arrays in a core's cache
 _SMALLEST_SCALE = np.float32(2.0**-24)
 
@@ -29,7 +27,7 @@ def quantize(matrix: Floats, bits: int) -> tuple[NDArray[np.uint8], NDArray[np.f
     """A padded matrix [N, K] -> codes [N, K] and scales [N, K/32]; infinite if out of range."""
     groups = matrix.reshape(-1, TILE)
     codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float16)
-    with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         for start in range(0, len(groups), _GROUPS_AT_ONCE):
             chunk = slice(start, start + _GROUPS_AT_ONCE)
             rounder = _Rounder(groups[chunk], zero_code=1 << (bits - 1))
@@ -53,17 +51,20 @@ class _Rounder:
         return _as_stored(self.extreme / -self.zero_code)
 
     def best_scale(self) -> Floats:
-        """Least squared error among the candidates, and never more than the plain scale's."""
-        best, most_explained = np.zeros_like(self.extreme), np.zeros_like(self.extreme)
+        """For the levels that point most nearly along the values, the scale that keeps their size.
+
+        Least squares would shrink every weight a little. Unlike rounding noise, that adds up over
+        the layers, and moves a real model's predictions more than no search at all.
+        """
+        energy = _dot(self.values, self.values)
+        best, closest = self.plain_scale(), np.zeros_like(energy)
         for reach in _REACHES:
             levels = self._round(self.extreme / -reach)
             overlap = _dot(levels, self.values)
-            fitted = overlap / np.maximum(_dot(levels, levels), 1)  # least squares for these levels
-            explained = fitted * overlap
-            best = np.where(explained > most_explained, fitted, best)
-            most_explained = np.maximum(explained, most_explained)
-        best, plain = _as_stored(best), self.plain_scale()
-        return np.where(self._error(best) < self._error(plain), best, plain)
+            cosine = abs(overlap) / np.sqrt(energy * _dot(levels, levels))  # a NaN is never chosen
+            best = np.where(cosine > closest, energy / overlap, best)
+            closest = np.fmax(cosine, closest)
+        return _as_stored(best)
 
     def codes(self, scale: Floats) -> NDArray[np.uint8]:
         levels = self._round(scale)
@@ -75,12 +76,6 @@ class _Rounder:
         levels = np.multiply(self.values, 1 / step, out=self._levels)
         np.rint(levels, out=levels)
         return levels.clip(-self.zero_code, self.zero_code - 1, out=levels)
-
-    def _error(self, scale: Floats) -> Floats:
-        residual = self._round(scale)
-        residual *= scale
-        residual -= self.values
-        return _dot(residual, residual)
 
 
 def _dot(left: Floats, right: Floats) -> Floats:

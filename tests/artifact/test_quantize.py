@@ -25,16 +25,30 @@ def q4_0_errors(matrix):
     return squared_errors(matrix, levels, scales.astype(np.float16))
 
 
-@pytest.mark.parametrize("magnitude", [1e-7, 1e-5, 0.02, 1000])
+@pytest.mark.parametrize("magnitude", [1e-4, 0.02, 1000])
 @pytest.mark.parametrize("power", [1, 3])  # 3 gives heavy tails
-def test_no_group_is_worse_than_with_q4_0(magnitude, power):
+def test_the_search_gains_on_q4_0(magnitude, power):
     matrix = noise(160, 1024) ** power * np.float32(magnitude)  # more than one chunk
-    assert (our_errors(matrix, 4) <= q4_0_errors(matrix) * (1 + 1e-5)).all()
+    assert our_errors(matrix, 4).sum() < 0.97 * q4_0_errors(matrix).sum()
 
 
-def test_the_search_gains_on_q4_0():
-    matrix = 0.02 * noise(64, 1024)
-    assert our_errors(matrix, 4).sum() < 0.96 * q4_0_errors(matrix).sum()
+@pytest.mark.parametrize("power", [1, 3])
+def test_four_bit_weights_do_not_shrink(power):
+    matrix = 0.02 * noise(160, 1024) ** power
+    codes, scales = quantize(matrix, 4)
+    stored = (codes.astype(float) - 8) * scales.repeat(32, axis=1)
+    assert (stored * matrix).sum() / (matrix**2).sum() == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.parametrize("magnitude", [1e-30, 1e-9, 1e-7, 1e-5])
+def test_weights_too_small_for_a_scale_stay_near_zero(magnitude):
+    matrix = noise(32, 1024) * np.float32(magnitude)
+    assert our_errors(matrix, 4).sum() <= 1.01 * q4_0_errors(matrix).sum()
+
+
+@pytest.mark.parametrize("magnitude", [1e6, 1e20, 5e37])
+def test_weights_too_large_for_a_scale_get_an_infinite_one(magnitude):
+    assert np.isinf(quantize(noise(32, 32) * np.float32(magnitude), 4)[1]).all()
 
 
 def test_eight_bits_are_some_250_times_closer_than_four():
