@@ -26,10 +26,12 @@ def q4_0_errors(matrix):
 
 
 @pytest.mark.parametrize("magnitude", [1e-4, 0.02, 1000])
-@pytest.mark.parametrize("power", [1, 3])  # 3 gives heavy tails
-def test_the_search_gains_on_q4_0(magnitude, power):
+@pytest.mark.parametrize(("power", "share"), [(1, 0.96), (3, 0.97)])  # 3 gives heavy tails
+def test_the_search_gains_on_q4_0(magnitude, power, share):
     matrix = noise(160, 1024) ** power * np.float32(magnitude)  # more than one chunk
-    assert our_errors(matrix, 4).sum() < 0.97 * q4_0_errors(matrix).sum()
+    ours, theirs = our_errors(matrix, 4), q4_0_errors(matrix)
+    assert ours.sum() < share * theirs.sum()
+    assert (ours <= 1.03 * theirs).all()  # keeping a group's size costs it a little squared error
 
 
 @pytest.mark.parametrize("power", [1, 3])
