@@ -18,8 +18,8 @@ def compile(
     arch: Annotated[
         list[str] | None,
         typer.Option(
-            help="CUDA architectures (sm_80,sm_90), or one CPU path: avx512vnni, avx2, portable "
-            "or aarch64. Default: this machine's."
+            help="CUDA architectures (sm_80,sm_90), or one CPU path: avx512vnni, avx512, avx2, "
+            "portable or aarch64. Default: this machine's."
         ),
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="Default: the config's.")] = None,

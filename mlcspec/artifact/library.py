@@ -46,8 +46,10 @@ NO_TOKEN = -1
 MAX_RANKED = 32
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 CPU_FEATURES = {  # best first
-    "avx512vnni": (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"),
+    "avx512vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
     "avx2": _AVX2,
     "portable": (),
 }

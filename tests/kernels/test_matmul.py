@@ -96,7 +96,7 @@ def test_products_equal_numpy_and_ignore_the_other_rows(build, device, quantizat
 
 
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16"])
-@pytest.mark.parametrize("path", ["avx2", "portable"])
+@pytest.mark.parametrize("path", ["avx512", "avx2", "portable"])
 def test_other_cpu_paths(build, path, quantization):
     if not host_features() >= set(CPU_FEATURES[path]):
         pytest.skip(f"this CPU cannot run the {path} path")

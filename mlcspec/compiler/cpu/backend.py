@@ -20,6 +20,7 @@ from mlcspec.errors import MlcspecError
 _X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 TARGETS: dict[tuple[str, str], dict[str, Any]] = {
     ("x86_64", "avx512vnni"): _X86 | {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
+    ("x86_64", "avx512"): _X86 | {"mcpu": "x86-64-v4"},
     ("x86_64", "avx2"): _X86 | {"mcpu": "x86-64-v3"},
     ("x86_64", "portable"): _X86 | {"mcpu": "x86-64-v2"},
     ("aarch64", "portable"): {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},

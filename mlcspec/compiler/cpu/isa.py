@@ -35,17 +35,26 @@ def _dot_vnni(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits
     return start
 
 
-def _dot_avx2(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+_PAIR_SUMS = {  # by lanes: products of bytes, and of int16s, each added to its neighbour
+    8: ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    16: ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+}
+
+
+def _dot_pairs(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+    lanes = lanes_of(start)
+    of_bytes, of_shorts = _PAIR_SUMS[lanes]
+
     def dot_of_nibbles(nibbles: Sequence[Expr], factor: int) -> Expr:
         # 16 products of at most 15 * 127 fit in int16; whole bytes would saturate.
         pairs = [
             llvm(
-                "int16x16", "x86.avx2.pmadd.ub.sw", _as("uint8", 4, w), _as("int8", 4, splat(x, 8))
+                f"int16x{2 * lanes}", of_bytes, _as("uint8", 4, w), _as("int8", 4, splat(x, lanes))
             )
             for w, x in zip(nibbles, inputs, strict=True)
         ]
         total = let(reduce(add, pairs))
-        return llvm("int32x8", "x86.avx2.pmadd.wd", total, like(total, factor))
+        return llvm(f"int32x{lanes}", of_shorts, total, like(total, factor))
 
     if bits == 4:
         return start + dot_of_nibbles(weights, 1)
@@ -70,6 +79,7 @@ def _dot_portable(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], 
 
 ISAS = {
     "avx512vnni": Isa(_dot_vnni, lanes=16, held=2),
-    "avx2": Isa(_dot_avx2, lanes=8, held=1),
+    "avx512": Isa(_dot_pairs, lanes=16, held=2),
+    "avx2": Isa(_dot_pairs, lanes=8, held=1),
     "portable": Isa(_dot_portable, lanes=4, held=1),
 }
