@@ -62,7 +62,9 @@ class Report:
             names, [s.speculative_tokens_per_s for s in summaries], 0.7, label="speculative"
         )
         speeds.barh(names, [s.plain_tokens_per_s for s in summaries], 0.35, label="plain")
-        speeds.bar_label(speeds.containers[0], [f"{s.speed_up:.2f}x" for s in summaries], padding=3)
+        for row, s in enumerate(summaries):
+            longer = max(s.plain_tokens_per_s, s.speculative_tokens_per_s)
+            speeds.text(longer, row, f" {s.speed_up:.2f}x", verticalalignment="center")
         speeds.set(xlabel="tokens/s")
         speeds.margins(x=0.12)
         speeds.invert_yaxis()
