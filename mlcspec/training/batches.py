@@ -70,6 +70,14 @@ class Batch:
         """The rows from which an engine could draft: it has chosen x[t + 1], and will go on."""
         return torch.nonzero(self.answered[1:-1] & self.answered[2:])[:, 0]
 
+    def by_conversation(self, rows: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+        """Splits ascending rows, and tensors with an entry for each. The last part is padding."""
+        cuts = torch.searchsorted(rows, rows.new_tensor([0, *self.ends]))
+        counts = cuts.diff(append=cuts.new_tensor([len(rows)])).tolist()
+        # In float32, whose kernels need no compiling for each conversation's length.
+        parts = (torch.split(x, counts) for x in (rows, *(x.float() for x in tensors)))
+        return list(zip(*parts, strict=True))
+
 
 def _states(parts: list[NDArray[np.int16]], precision: Precision) -> Tensor:
     padding = np.zeros((-sum(map(len, parts)) % ROW_MULTIPLE, parts[0].shape[1]), np.int16)

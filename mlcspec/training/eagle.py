@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
 from mlcspec.training.batches import Batch
-from mlcspec.training.head import Head, Step, Weights, jitter, random_matrix, size_of
+from mlcspec.training.copying import Copying
+from mlcspec.training.head import Head, Practice, Step, Weights, jitter, random_matrix, size_of
 
 MLP_WIDTH = 2  # times the hidden size; narrower than a target's, since it is paid for every guess
 NORM_EPS = 1e-6
-ROPE_THETA = 100000.0
+ROPE_THETA = 1e10  # most dimensions then barely turn, and can match a token at any distance
 DRAFT_VOCABULARY = 16384
 
 
@@ -35,7 +36,7 @@ class _Layer(Head):
     def finish(self, weights: Weights, states: Tensor) -> Tensor:
         return states
 
-    def add_layer(self, qkv: list[Tensor], size: float) -> None:
+    def add_layer(self, sample: Batch, qkv: list[Tensor], size: float) -> None:
         """`size` is that of the residual."""
         hidden, width, at = self.hidden, MLP_WIDTH * self.hidden, self.prefix
         for name, initial in zip("qkv", qkv, strict=True):
@@ -45,11 +46,27 @@ class _Layer(Head):
         self.add(f"{at}mlp.gate_proj.weight", random_matrix(width, hidden, 0.7))
         self.add(f"{at}mlp.up_proj.weight", random_matrix(width, hidden, 0.7))
         self.add(f"{at}mlp.down_proj.weight", torch.zeros(hidden, width), size)
+        self._begin_copying(sample, size)
 
-    def start(self, weights: Weights, batch: Batch, roots: Tensor, noise: float) -> Step:
+    @torch.no_grad()
+    def _begin_copying(self, sample: Batch, size: float) -> None:
+        """The tokens are drawn apart from the states, so that a value depends on its token only."""
+        frequent = self.teacher.most_frequent(DRAFT_VOCABULARY)
+        self.copying = copying = Copying(self.teacher.output, frequent, self.head_dim)
+        weights = self.weights(sample.final.dtype)
+        states = self.read(weights, sample, noise=0)[sample.roots]
+        tokens = copying.draw_tokens(len(states))
+        _, attended = self.join(weights, self.teacher.embedding[tokens], states)
+        v, o = (self.parameters[f"{self.prefix}self_attn.{n}_proj.weight"] for n in "vo")
+        v[: copying.width] = copying.reader(attended.float() / size, tokens)
+        o[:, : copying.width] = copying.decoder
+
+    def start(
+        self, weights: Weights, batch: Batch, roots: Tensor, practice: Practice | None
+    ) -> Step:
         """The first step makes keys for every row, and later steps only for their own drafts."""
         at, rows = self.prefix, torch.arange(len(batch.final), device=roots.device)
-        states = self.read(weights, batch, noise)
+        states = self.read(weights, batch, practice.noise if practice else 0)
         seen: list[_Keys] = []
 
         def project(name: str, x: Tensor) -> Tensor:
@@ -68,7 +85,12 @@ class _Layer(Head):
                 rows = roots[kept]
                 x, attended, turns = x[rows], attended[rows], turns[:, rows]
             queries = _rotate(self._split(project("self_attn.q", attended)), turns)
-            x = x + project("self_attn.o", _attend(rows, queries, seen, batch.ends))
+            if practice:
+                loss = self.copying.looking_loss(batch, rows, depth, queries, seen[0][1])
+                if not depth:
+                    loss = loss + self.copying.carrying_loss(values[rows], batch.tokens[rows + 1])
+                practice.losses.append(loss)
+            x = x + project("self_attn.o", _attend(rows, queries, seen, batch))
             y = self._norm(weights, f"{at}post_attention_layernorm", x)
             states = x + project("mlp.down", silu(project("mlp.gate", y)) * project("mlp.up", y))
             return self.finish(weights, states)
@@ -108,9 +130,11 @@ class Eagle(_Layer):
         hidden, size = self.hidden, self.final_size
         embedding_size = size_of(self.teacher.embedding[sample.tokens])
         scales = torch.tensor([size / embedding_size, 1.0]).repeat_interleave(hidden)
-        self.add("fc.weight", random_matrix(hidden, 2 * hidden, 0.2), scales)
+        # The embedding starts louder than the state, or attention could not tell tokens apart.
+        halves = [random_matrix(hidden, hidden, gain) for gain in (0.42, 0.14)]
+        self.add("fc.weight", torch.cat(halves, 1), scales)
         self.add("fc.bias", self.final_mean / size, size)
-        self.add_layer([random_matrix(hidden, hidden, 0.7) for _ in "qkv"], size=size)
+        self.add_layer(sample, [random_matrix(hidden, hidden, 0.7) for _ in "qkv"], size=size)
 
     def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
         return jitter(batch.final, noise * self.final_size)
@@ -146,7 +170,7 @@ class Eagle3(_Layer):
         # A row's token reaches it only through attention. Equal queries and keys make it
         # attend to itself from the start.
         matched = random_matrix(hidden, 2 * hidden)
-        self.add_layer([matched, matched, random_matrix(hidden, 2 * hidden)], size=1.0)
+        self.add_layer(sample, [matched, matched, random_matrix(hidden, 2 * hidden)], size=1.0)
 
     def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
         states = linear(batch.inner(), weights["fc.weight"])
@@ -190,19 +214,11 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], ends: list[int]) -> Tensor:
+def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], batch: Batch) -> Tensor:
     """A row sees its conversation's first-step keys up to itself, and its own from later steps."""
-
-    def by_conversation(rows: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-        cuts = torch.searchsorted(rows, rows.new_tensor([0, *ends]))
-        counts = cuts.diff(append=cuts.new_tensor([len(rows)])).tolist()  # the last is padding
-        # In float32, whose kernels need no compiling for each conversation's length.
-        parts = (torch.split(x, counts) for x in (rows, *(x.float() for x in tensors)))
-        return list(zip(*parts, strict=True))
-
     mixed = []
-    steps = zip(*(by_conversation(*keys) for keys in seen), strict=True)
-    for (own, asking), parts in zip(by_conversation(rows, queries), steps, strict=True):
+    steps = zip(*(batch.by_conversation(*keys) for keys in seen), strict=True)
+    for (own, asking), parts in zip(batch.by_conversation(rows, queries), steps, strict=True):
         if len(own):
             origins, keys, values = zip(*parts, strict=True)
             visible = [origins[0] <= own[:, None], *(each == own[:, None] for each in origins[1:])]

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,14 @@ Weights = dict[str, Tensor]
 # Takes the step and, as indices into the last step's rows, those that go on. Returns states for
 # the target's output matrix.
 Step = Callable[[int, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Practice:
+    """What a draft has only in training."""
+
+    noise: float  # on the target's states, relative to their size
+    losses: list[Tensor] = field(default_factory=list)  # each a sum over rows
 
 
 class Head(ABC):
@@ -41,8 +50,10 @@ class Head(ABC):
         """Add the parameters."""
 
     @abstractmethod
-    def start(self, weights: Weights, batch: Batch, roots: Tensor, noise: float) -> Step:
-        """Begin drafts at the roots, with so much relative noise on the target's states."""
+    def start(
+        self, weights: Weights, batch: Batch, roots: Tensor, practice: Practice | None
+    ) -> Step:
+        """Begin drafts at the roots."""
 
     @abstractmethod
     def config(self) -> dict[str, Any]: ...

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from mlcspec.training.batches import DEPTH, Batch
-from mlcspec.training.head import Head, Step, Weights, jitter, random_matrix
+from mlcspec.training.head import Head, Practice, Step, Weights, jitter, random_matrix
 
 LAYERS = 2
 
@@ -28,8 +28,10 @@ class Medusa(Head):
                 self.add(f"{head}.{layer}.linear.bias", torch.zeros(hidden), self.final_size)
             self.add(f"{head}.{LAYERS}.weight", torch.zeros(hidden, hidden), 0.5)
 
-    def start(self, weights: Weights, batch: Batch, roots: Tensor, noise: float) -> Step:
-        states = jitter(batch.final[roots], noise * self.final_size)
+    def start(
+        self, weights: Weights, batch: Batch, roots: Tensor, practice: Practice | None
+    ) -> Step:
+        states = jitter(batch.final[roots], practice.noise * self.final_size if practice else 0)
 
         def step(head: int, kept: Tensor) -> Tensor:
             nonlocal states

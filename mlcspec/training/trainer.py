@@ -11,7 +11,7 @@ from mlcspec.training.acceptance import Acceptance
 from mlcspec.training.batches import DEPTH, ROW_MULTIPLE, Batch, Precision, epochs, grouped
 from mlcspec.training.corpus import Corpus, Record
 from mlcspec.training.eagle import Eagle, Eagle3
-from mlcspec.training.head import Head, Weights
+from mlcspec.training.head import Head, Practice, Weights
 from mlcspec.training.medusa import Medusa
 from mlcspec.training.optimizer import Optimizer
 from mlcspec.training.target import Target
@@ -44,7 +44,7 @@ class Trainer:
         """`progress` is the share of the training time that has gone."""
         head, batch = self.head, Batch.of(next(self._groups), self.precision)
         lesson, roots = self._teacher.lesson(batch, head.vocabulary), batch.roots
-        losses = []
+        practice = Practice(NOISE)
 
         def judge(depth: int, states: Tensor, places: Tensor) -> Tensor:
             loss, guesses = lesson.judge(states, places)
@@ -52,11 +52,11 @@ class Trainer:
                 size = head.final_size
                 gap = smooth_l1_loss(states, batch.final[places - 1], reduction="sum", beta=size)
                 loss = loss + gap * (head.feature_loss / (size * head.hidden))
-            losses.append(DEPTH_WEIGHT**depth * loss)
+            practice.losses.append(DEPTH_WEIGHT**depth * loss)
             return guesses
 
-        self._draft(head.weights(self.precision.dtype), batch, judge, training=True)
-        torch.autograd.backward(torch.stack(losses).sum() / len(roots))
+        self._draft(head.weights(self.precision.dtype), batch, judge, practice)
+        torch.autograd.backward(torch.stack(practice.losses).sum() / len(roots))
         torch.nn.utils.clip_grad_norm_(head.parameters.values(), 1.0)
         self.steps, self.tokens = self.steps + 1, self.tokens + len(roots)
         share = min(self.steps / WARM_UP_STEPS, 1) * min((1 - progress) / DECAYING, 1)
@@ -74,7 +74,7 @@ class Trainer:
 
         for group in grouped(records, 1024):
             batch = Batch.of(group, self.precision)
-            runs = self._draft(weights, batch, judge, training=False).tolist()
+            runs = self._draft(weights, batch, judge, None).tolist()
             for record, end in zip(group, batch.ends, strict=True):
                 before = end - len(record.tokens) - 1
                 answers += [runs[before + a.start : before + a.stop - 1] for a in record.answers()]
@@ -98,16 +98,18 @@ class Trainer:
     def _shuffle(self) -> None:
         self._groups = epochs(self._records, BATCH_TOKENS[self.precision.device.type], self.steps)
 
-    def _draft(self, weights: Weights, batch: Batch, judge: Judge, training: bool) -> Tensor:
+    def _draft(
+        self, weights: Weights, batch: Batch, judge: Judge, practice: Practice | None
+    ) -> Tensor:
         """For each row, how many guesses in a row were right.
 
         As when serving, a step matters only after right guesses, so the others are not run.
         """
         rows, runs = batch.roots, torch.zeros_like(batch.tokens)
-        step = self.head.start(weights, batch, rows, NOISE * training)
+        step = self.head.start(weights, batch, rows, practice)
         kept = torch.arange(len(rows), device=rows.device)
         for depth in range(DEPTH):
-            if training and len(kept) > 2 * ROW_MULTIPLE:
+            if practice and len(kept) > 2 * ROW_MULTIPLE:
                 kept = kept[: len(kept) - len(kept) % ROW_MULTIPLE]
             if not len(kept):
                 break
@@ -115,7 +117,7 @@ class Trainer:
             places = rows + 2 + depth
             right = judge(depth, step(depth, kept), places) == batch.tokens[places]
             runs[rows] += right
-            if training and self.head.learns_every_row:
+            if practice and self.head.learns_every_row:
                 right = torch.ones_like(right)
             kept = torch.nonzero(right & batch.answered[places + 1])[:, 0]
         return runs
