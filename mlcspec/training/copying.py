@@ -9,22 +9,24 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from mlcspec.training.batches import Batch
+from mlcspec.training.teacher import Teacher
 
 CODE_WIDTH = 192  # enough to tell a vocabulary's tokens apart
 LOUDNESS = 0.5  # of a copied token in the residual, at the start
 LOOKING_WEIGHT, CARRYING_WEIGHT = 1.0, 3.0
+_FITTED_TOKENS = 16384
 _RIDGE = 0.02
 
 
 class Copying:
     """The first `heads` attention heads carry a token's code: its output row, whitened and cut."""
 
-    def __init__(self, output: Tensor, frequent: Tensor, head_dim: int) -> None:
-        hidden = output.shape[1]
+    def __init__(self, teacher: Teacher, head_dim: int) -> None:
+        self._output, self._frequent = teacher.output, teacher.most_frequent(_FITTED_TOKENS)
+        hidden = self._output.shape[1]
         self.heads = max(1, min(CODE_WIDTH, hidden // 3) // head_dim)
         self.width = self.heads * head_dim
-        self._output, self._frequent = output, frequent
-        rows = rms_norm(output[frequent].float(), (hidden,))
+        rows = rms_norm(self._output[self._frequent].float(), (hidden,))
         variances, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
         self._encoder = axes[:, -self.width :] / variances[-self.width :].clamp(min=1e-4).sqrt()
 

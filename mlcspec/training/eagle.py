@@ -15,7 +15,7 @@ from mlcspec.training.head import Head, Practice, Step, Weights, jitter, random_
 MLP_WIDTH = 2  # times the hidden size; narrower than a target's, since it is paid for every guess
 NORM_EPS = 1e-6
 ROPE_THETA = 1e10  # most dimensions then barely turn, and can match a token at any distance
-DRAFT_VOCABULARY = 16384
+DRAFT_VOCABULARY = 65536  # what is copied is often rare, and the engine scores only a shortlist
 
 
 class _Layer(Head):
@@ -51,8 +51,7 @@ class _Layer(Head):
     @torch.no_grad()
     def _begin_copying(self, sample: Batch, size: float) -> None:
         """The tokens are drawn apart from the states, so that a value depends on its token only."""
-        frequent = self.teacher.most_frequent(DRAFT_VOCABULARY)
-        self.copying = copying = Copying(self.teacher.output, frequent, self.head_dim)
+        self.copying = copying = Copying(self.teacher, self.head_dim)
         weights = self.weights(sample.final.dtype)
         states = self.read(weights, sample, noise=0)[sample.roots]
         tokens = copying.draw_tokens(len(states))
