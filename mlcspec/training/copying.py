@@ -28,7 +28,8 @@ class Copying:
         self.width = self.heads * head_dim
         rows = rms_norm(self._output[self._frequent].float(), (hidden,))
         variances, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
-        self._encoder = axes[:, -self.width :] / variances[-self.width :].clamp(min=1e-4).sqrt()
+        spreads = variances[-self.width :].clamp(min=1e-4).sqrt()
+        self._encoder: Tensor = axes[:, -self.width :] / spreads
 
     @property
     def decoder(self) -> Tensor:
