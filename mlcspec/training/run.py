@@ -54,18 +54,26 @@ def read_journal(folder: Path) -> Journal | None:
         ) from None
 
 
+def _difference(earlier: Journal, wanted: Journal) -> str | None:
+    if earlier.model_type != wanted.model_type:
+        return "another --model-type"
+    if Path(earlier.corpus).name != Path(wanted.corpus).name:
+        return "other weights, tokenizer, --quantization, --conv-template or --data"
+    return None
+
+
 class Run:
     def __init__(self, folder: Path, wanted: Journal, started: float) -> None:
         """`started` is when the command did, by time.monotonic."""
         self.folder, earlier = folder, read_journal(folder)
         self.journal = earlier or wanted
-        same = ("model_type", "corpus")
-        if any(getattr(self.journal, name) != getattr(wanted, name) for name in same):
+        if cause := _difference(self.journal, wanted):
             raise MlcspecError(
                 f"{folder} holds {'a' if self.journal.held_out else 'an unfinished'} "
-                f"{self.journal.model_type} head for {self.journal.model}, made with other "
-                "settings. Give -o another folder, or delete that one."
+                f"{self.journal.model_type} head for {self.journal.model}, made with {cause}. "
+                "Give -o another folder, or delete that one."
             )
+        self.journal.corpus = wanted.corpus  # the cache may have moved
         self._origin = started - self.journal.seconds_spent
         more_time = wanted.minutes > self.journal.minutes
         has_head = any((folder / name).is_file() for name in _WEIGHT_FILES)

@@ -1,5 +1,6 @@
 """The model that a head is trained for, as it will be served: quantized weights and all."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,17 @@ class Target:
         """A hub id, or a path that holds from anywhere."""
         local = self.source.folder and not self.source.revision
         return str(self.source.folder) if local else self.source.name
+
+    def digest(self) -> str:
+        """Of its contents, so that a run outlives a copy, or a hub commit that edits the card."""
+        config, tensors = self.artifact.config, self.artifact.weights.tensors
+        settings = config.spec, config.quantization, config.conv_template, config.eos_token_id
+        digest = hashlib.sha256(ascii(settings).encode())
+        for name in sorted(config.tokenizer_files):
+            digest.update((self.artifact.folder / name).read_bytes())
+        for name in sorted(tensors):
+            digest.update(tensors[name].data)
+        return digest.hexdigest()
 
     def matrix(self, name: str) -> NDArray[np.float32]:
         """ "embedding" or "output", as [vocabulary, hidden]."""

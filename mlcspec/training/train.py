@@ -47,12 +47,7 @@ def train(job: Job, started: float) -> Journal:
     read_journal(job.output)  # a mistake in these two should not wait for a conversion
     prompts = read_prompts(job.data) if job.data else []
     target = Target.open(job.model, job.device, job.quantization, job.conv_template)
-    folder = Corpus.folder_for(
-        target.source.fingerprint(),
-        target.artifact.config.quantization,
-        job.conv_template,
-        [prompt.messages for prompt in prompts],
-    )
+    folder = Corpus.folder_for(target.digest(), job.conv_template, [p.messages for p in prompts])
     with locked(folder):
         wanted = Journal(target.published_name, job.model_type, str(folder), job.minutes)
         run = Run(job.output, wanted, started)

@@ -107,6 +107,18 @@ def test_a_second_head_reuses_the_corpus(train_draft, tmp_path):
     assert sorted(corpus.iterdir()) == shards
 
 
+def test_a_run_follows_the_models_contents_and_not_its_place(train_draft, monkeypatch, tmp_path):
+    head, copy = tmp_path / "head", shutil.copytree(TARGET, tmp_path / "copy")
+    command = (*MOMENT, "--model-type", "medusa", "-o", head)
+    train_draft(*command)
+    monkeypatch.setenv("MLCSPEC_HOME", str(tmp_path / "another cache"))
+    assert "already trained" in train_draft(*command, model=copy)
+
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert "other weights" in train_draft(*command, model=copy, status=1)
+
+
 def test_the_users_prompts_are_what_gets_answered(train_draft, tmp_path):
     from mlcspec.training.corpus import Corpus
 
