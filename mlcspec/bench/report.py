@@ -68,7 +68,7 @@ class Report:
         speeds.set(xlabel="tokens/s")
         speeds.margins(x=0.12)
         speeds.invert_yaxis()
-        speeds.legend()
+        figure.legend(loc="outside lower left", ncols=2, frameon=False)
         rows.plot(list(self.row_ratios), list(self.row_ratios.values()), marker="o")
         rows.set(xlabel="rows in a pass", ylabel="time / one row", xticks=list(self.row_ms), ylim=0)
         figure.suptitle(self.title)
