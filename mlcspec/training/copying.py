@@ -34,7 +34,7 @@ class Copying:
     @property
     def decoder(self) -> Tensor:
         """[hidden, width]. Turns a code into a state that favours its token."""
-        return self._encoder * (LOUDNESS / self._encoder.norm(dim=0).mean())
+        return self._encoder * (LOUDNESS / float(self._encoder.norm(dim=0).mean()))
 
     def draw_tokens(self, count: int) -> Tensor:
         return self._frequent[torch.randint(len(self._frequent), (count,))]
