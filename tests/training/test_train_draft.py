@@ -1,7 +1,9 @@
 """The whole command, for seconds at a time, on the tiny model."""
 
 import json
+import math
 import shutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -44,10 +46,16 @@ def test_a_head_learns_and_is_served_as_it_was_measured(train_draft, monkeypatch
     from mlcspec.training.run import write_head
     from mlcspec.training.target import Target
     from mlcspec.training.trainer import Trainer
+    from mlcspec.training.writer import Writer
 
-    monkeypatch.setattr(train, "LEAST_STEPS", 50)
+    # Text and steps are counted and not timed, or a busy machine would train a worse head.
+    def counted(writer, conversations, seconds, report, write=Writer.write):
+        write(writer, takewhile(lambda each: each.number < 240, conversations), math.inf, report)
+
+    monkeypatch.setattr(Writer, "write", counted)
+    monkeypatch.setattr(train, "LEAST_STEPS", 100)
     head = tmp_path / "head"
-    printed = train_draft("--model-type", kind, "--minutes", 0.05, "-o", head)
+    printed = train_draft("--model-type", kind, *MOMENT, "-o", head)
     assert f"--quantization q0f32 --additional-models {head}" in printed
     assert json.loads((head / "config.json").read_text())["base_model_name_or_path"] == str(TARGET)
 
