@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from mlcspec.training.batches import Batch
+from mlcspec.training.head import attention
 from mlcspec.training.teacher import Teacher
 
 CODE_WIDTH = 192  # enough to tell a vocabulary's tokens apart
@@ -66,10 +67,8 @@ class Copying:
             right = visible & (tokens[places] == tokens[current])
             right &= tokens[places + 1] == tokens[current + 1]
             right[:, 0] = ~right.any(1)
-            mask = torch.where(visible, 0, -torch.inf)
-            scale = q.shape[-1] ** -0.5
-            scores = torch.baddbmm(mask, q.transpose(0, 1), k.permute(1, 2, 0), alpha=scale)
-            total = total - ((scores.softmax(-1) * right).sum(-1) + 1e-20).log().mean(0).sum()
+            on_right = (attention(q, k, visible) * right).sum(-1)
+            total = total - (on_right + 1e-20).log().mean(0).sum()
         return LOOKING_WEIGHT * total
 
     def _codes(self, tokens: Tensor) -> Tensor:

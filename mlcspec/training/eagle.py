@@ -10,7 +10,16 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from mlcspec.training.batches import Batch
 from mlcspec.training.copying import Copying
-from mlcspec.training.head import Head, Practice, Step, Weights, jitter, random_matrix, size_of
+from mlcspec.training.head import (
+    Head,
+    Practice,
+    Step,
+    Weights,
+    attention,
+    jitter,
+    random_matrix,
+    size_of,
+)
 
 MLP_WIDTH = 2  # times the hidden size; narrower than a target's, since it is paid for every guess
 NORM_EPS = 1e-6
@@ -221,8 +230,6 @@ def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], batch: Batch) -> T
         if len(own):
             origins, keys, values = zip(*parts, strict=True)
             visible = [origins[0] <= own[:, None], *(each == own[:, None] for each in origins[1:])]
-            mask = torch.where(torch.cat(visible, 1), 0, -torch.inf)
-            q, k, v = (x.transpose(0, 1) for x in (asking, torch.cat(keys), torch.cat(values)))
-            scores = torch.baddbmm(mask, q, k.mT, alpha=q.shape[-1] ** -0.5)
-            mixed.append((scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
+            shares = attention(asking, torch.cat(keys), torch.cat(visible, 1))
+            mixed.append((shares @ torch.cat(values).transpose(0, 1)).transpose(0, 1).flatten(1))
     return torch.cat(mixed).to(queries.dtype)

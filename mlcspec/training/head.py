@@ -85,3 +85,10 @@ def jitter(states: Tensor, deviation: float) -> Tensor:
     reach = deviation * 3**0.5
     pool = states.new_empty(128, states.shape[1]).uniform_(-reach, reach)
     return states + pool[torch.randint(len(pool), (len(states),), device=states.device)]
+
+
+def attention(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
+    """[heads, queries, keys], from [rows, heads, head_dim] and a mask of [queries, keys]."""
+    mask, scale = torch.where(visible, 0, -torch.inf), queries.shape[-1] ** -0.5
+    scores = torch.baddbmm(mask, queries.transpose(0, 1), keys.permute(1, 2, 0), alpha=scale)
+    return scores.softmax(-1)
