@@ -13,7 +13,7 @@ from mlcspec.errors import MlcspecError
 def doctor() -> None:
     """List the devices, drivers and compilers, and say what each unusable one needs."""
     from mlcspec.artifact.files import cache_dir
-    from mlcspec.artifact.library import host_cpu_path
+    from mlcspec.artifact.processor import host_cpu_path
     from mlcspec.runtime.discovery import GPUS, best_device, named_device
 
     print(f"mlcspec {version('mlcspec')}, Apache TVM {version('apache-tvm')}")

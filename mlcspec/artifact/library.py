@@ -33,6 +33,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from mlcspec.artifact.nvidia import default_archs
+from mlcspec.artifact.processor import host_cpu_path, host_features
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import ModelSpec
 
@@ -44,15 +45,6 @@ SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
 ROW_FIELDS = 5
 NO_TOKEN = -1
 MAX_RANKED = 32
-
-_AVX2 = ("avx2", "fma", "f16c", "bmi2")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-CPU_FEATURES = {  # best first
-    "avx512vnni": (*_AVX512, "avx512_vnni"),
-    "avx512": _AVX512,
-    "avx2": _AVX2,
-    "portable": (),
-}
 
 # The manifest follows the ELF image, so it is read without loading code, and a cut file lacks it.
 _TRAILER = struct.Struct("<II8s")  # length, format version, mark
@@ -78,6 +70,7 @@ class Manifest:
     arch: tuple[str, ...]
     max_rows: int
     parts: tuple[Part, ...]
+    fast_paths: tuple[str, ...] = ()  # ways to the same bits that it holds besides the plain one
 
     def append_to(self, library: Path) -> None:
         text = TypeAdapter(Manifest).dump_json(self)
@@ -119,20 +112,11 @@ class Manifest:
 
 
 @cache
-def host_features() -> frozenset[str]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
-
-
-def host_cpu_path() -> str:
-    return next(name for name, needs in CPU_FEATURES.items() if host_features() >= set(needs))
-
-
-@cache
 def build_key(device_kind: str) -> str:
     """Changes whenever compiling the same model on this machine could give another library."""
     package = Path(__file__).parents[1]
-    sources = (path for path in (package / "compiler").rglob("*") if path.suffix in (".py", ".cc"))
+    files = (package / "compiler").rglob("*")
+    sources = (path for path in files if path.suffix in (".py", ".cc", ".h"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
     arch = "+".join(map(str, default_archs())) if device_kind == "cuda" else host_cpu_path()
     return f"{device_kind}-{platform.machine()}-{arch}-{FORMAT_VERSION}-{digest[:12]}"

@@ -49,6 +49,10 @@ class Device(ABC):
     def check_library(self, manifest: Manifest) -> None:  # noqa: B027  (most run any of their kind)
         """Raise if the library was compiled for other hardware of this kind."""
 
+    def fast_paths(self, manifest: Manifest) -> tuple[str, ...]:
+        """The ways, besides the plain one, in which this device can run the library."""
+        return manifest.fast_paths
+
     def load(self, library: Path) -> Any:
         """A Relax VM for the library, whose items are its functions."""
         native.load_runtime()

@@ -53,6 +53,7 @@ class Model:
         manifest = Manifest.read(library)
         device.check_library(manifest)
         self.device, self.spec, self.max_rows = device, manifest.spec, manifest.max_rows
+        self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(library).__getitem__)
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
         self._weights = tvm_ffi.Array(device.place_all(parts))

@@ -3,7 +3,8 @@ import pytest
 
 from hardware import usable
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
-from mlcspec.artifact.library import CPU_FEATURES, Part, host_features
+from mlcspec.artifact.library import Part
+from mlcspec.artifact.processor import CPU_FEATURES, host_features
 from mlcspec.compiler.build import BACKENDS
 from mlcspec.compiler.gpu.backend import gpu_backend
 from mlcspec.compiler.gpu.dialect import Cuda, Dialect

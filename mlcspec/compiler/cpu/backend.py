@@ -9,7 +9,7 @@ import tvm
 from tvm.tirx import compilation_pipeline
 
 from mlcspec.artifact.layout import TILE, Quantization
-from mlcspec.artifact.library import CPU_FEATURES, host_cpu_path
+from mlcspec.artifact.processor import CPU_FEATURES, host_cpu_path
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.cpu import attention, matmul, rank, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa

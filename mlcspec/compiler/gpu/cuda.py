@@ -40,9 +40,9 @@ def cuda_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
 def kernel_source(executable: Any) -> str:
     """Without TVM's preamble: the kernels need none of its headers, and NVRTC has none."""
     source: str = executable.mod.imports[0].imports[0].inspect_source("cuda")
-    start = re.search(r'^(extern "C"|static __device__)', source, re.MULTILINE)
+    start = re.search(r'^extern "C"', source, re.MULTILINE)
     assert start
-    return "using uint = unsigned int;\n" + source[start.start() :]
+    return Path(__file__).with_name("ptx.h").read_text("utf-8") + source[start.start() :]
 
 
 def _number(name: str) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
-from tvm.backend.cuda.op import cuda_func_call
 
 from mlcspec.compiler.gpu.simt import integer
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
@@ -116,15 +115,6 @@ class Wgsl(Dialect):
         return cast(start, "float32")
 
 
-_CUDA_HALF = """
-static __device__ __forceinline__ float from_half(unsigned top) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(top >> 16)));
-  return value;
-}
-"""
-
-
 @dataclass(frozen=True)
 class Cuda(Dialect):
     max_buffer_bytes: int = 4 << 30
@@ -137,4 +127,4 @@ class Cuda(Dialect):
         return cast(start, "float32")
 
     def _half(self, top: Expr) -> Expr:
-        return cuda_func_call("from_half", top, source_code=_CUDA_HALF, return_type="float32")
+        return _call("from_half", top)
