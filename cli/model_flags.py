@@ -35,7 +35,7 @@ class ModelFlags:
         str, _option(help="auto, disable, lookup, small_draft, eagle or medusa.")
     ] = "auto"
     device: Annotated[
-        str, _option(metavar="KIND[:INDEX]", help="auto, cpu, cuda, opencl or vulkan.")
+        str, _option(metavar="KIND[:INDEX]", help="auto, cpu, cuda, opencl, vulkan or android.")
     ] = "auto"
     mode: Annotated[
         str, _option(help="Requests run at once: interactive (1), local (8) or server (many).")

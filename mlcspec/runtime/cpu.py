@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
@@ -16,6 +17,7 @@ import psutil
 import tvm_ffi
 from numpy.typing import NDArray
 
+from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
 from mlcspec.runtime.device import Device, Tensor
 
@@ -74,6 +76,17 @@ class Cpu(Device):
         loaded = ctypes.CDLL(str(library))
         Cpu._pool_owner = Cpu._pool_owner or loaded
         loaded.mlcspec_attach(Cpu._pool_owner.mlcspec_launch)
+
+
+def phones_cpu() -> Cpu:
+    """What `--device android` names: mlcspec runs on the phone itself, as on any ARM Linux."""
+    if platform.machine() != "aarch64":
+        raise MlcspecError(
+            f"--device android runs on the phone itself, and this machine is {platform.machine()}. "
+            "Run `mlcspec compile --device android` here, and serve the library there, in a Debian "
+            "under Termux's proot-distro. docs/android.md has the steps."
+        )
+    return Cpu()
 
 
 def _pages(size: int, advice: int) -> mmap.mmap:

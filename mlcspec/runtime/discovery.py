@@ -5,14 +5,14 @@ import logging
 import re
 
 from mlcspec.errors import MlcspecError
-from mlcspec.runtime.cpu import Cpu
+from mlcspec.runtime.cpu import Cpu, phones_cpu
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.gpu.base import Gpu, Hardware
 from mlcspec.runtime.gpu.cuda import Cuda
 from mlcspec.runtime.gpu.portable import OpenCl, Vulkan
 
 GPUS: dict[str, type[Gpu]] = {"cuda": Cuda, "vulkan": Vulkan, "opencl": OpenCl}  # best first
-NOT_THERE_YET = ("android", "iphone", "macabi", "mali", "metal", "rocm", "webgpu")  # MLC-LLM's
+NOT_THERE_YET = ("iphone", "macabi", "mali", "metal", "rocm", "webgpu")  # MLC-LLM's
 # A driver reaches its GPU through one of these. With none, no driver needs to be loaded or asked.
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/dxg", "/dev/mali*", "/dev/kgsl*")
 
@@ -20,6 +20,8 @@ DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/dxg", "/dev/mali
 def named_device(request: str) -> Device:
     if request in ("cpu", "cpu:0"):
         return Cpu()
+    if request == "android":
+        return phones_cpu()
     if request.partition(":")[0] in NOT_THERE_YET:
         raise MlcspecError(f"Running on {request} is not there yet. Use cpu, {', '.join(GPUS)}.")
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,9}))?", request)

@@ -49,7 +49,7 @@ def test_the_table_is_true(mlcspec, command, flag, verdict):
         *[
             (command, ["--device", device], "not there yet")
             for command in ("compile", "serve")
-            for device in ("android", "iphone", "metal", "rocm", "webgpu")
+            for device in ("iphone", "metal", "rocm", "webgpu")
         ],
         ("compile", ["-o", "lib.wasm"], "not there yet"),
         ("compile", ["--overrides", "tensor_parallel_shards=2"], "several GPUs"),
