@@ -26,18 +26,19 @@ import hashlib
 import os
 import platform
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
+from mlcspec.artifact.layout import padded
 from mlcspec.artifact.nvidia import default_archs
 from mlcspec.artifact.processor import host_cpu_path, host_features
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A row writes its key and value to SLOT. It sees SHARED_COUNT slots listed in `table` from SHARED
 # on, then BRANCH_COUNT slots from BRANCH on. The last one that it sees is its own.
@@ -61,6 +62,16 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """What one block of a GPU kernel takes."""
+
+    name: str
+    threads: int
+    shared_bytes: int
+
+
+@with_config(ConfigDict(extra="forbid"))  # at any depth: a dropped field could change the model
+@dataclass(frozen=True)
 class Manifest:
     spec: ModelSpec
     quantization: str
@@ -71,6 +82,8 @@ class Manifest:
     max_rows: int
     parts: tuple[Part, ...]
     fast_paths: tuple[str, ...] = ()  # ways to the same bits that it holds besides the plain one
+    kernels: tuple[Kernel, ...] = ()
+    workspace: dict[str, int] = field(default_factory=dict)  # bytes that each function allocates
 
     def append_to(self, library: Path) -> None:
         text = TypeAdapter(Manifest).dump_json(self)
@@ -93,10 +106,18 @@ class Manifest:
             if version > FORMAT_VERSION:
                 raise MlcspecError(f"{library} comes from a newer mlcspec. Upgrade. Or: {rebuild}")
             file.seek(end - length)
-            try:
-                return TypeAdapter(Manifest).validate_json(file.read(length))
-            except ValidationError:
+            text = file.read(length)
+        try:
+            manifest = TypeAdapter(Manifest).validate_json(text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["type"] != "unexpected_keyword_argument":
                 raise MlcspecError(f"{library} is damaged. {rebuild}") from None
+            raise MlcspecError(
+                f"{library} sets {first['loc'][-1]}, which this mlcspec does not know. "
+                f"Upgrade. Or: {rebuild}"
+            ) from None
+        return manifest if version > 1 else replace(manifest, workspace=_estimate(manifest))
 
     def check_host(self) -> None:
         lacking = [feature for feature in self.cpu_features if feature not in host_features()]
@@ -111,12 +132,21 @@ class Manifest:
         )
 
 
+def _estimate(manifest: Manifest) -> dict[str, int]:
+    """Version 1 recorded no workspace. Llama-3-8B's `forward` took 21 hidden states a row."""
+    spec, row_bytes = manifest.spec, 4 * manifest.max_rows
+    outputs = padded(spec.draft_vocab_size or spec.vocab_size or 0)
+    return {"forward": 32 * spec.hidden_size * row_bytes, "project": outputs * row_bytes}
+
+
 @cache
-def build_key(device_kind: str) -> str:
+def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
     """Changes whenever compiling the same model on this machine could give another library."""
     package = Path(__file__).parents[1]
     files = (package / "compiler").rglob("*")
     sources = (path for path in files if path.suffix in (".py", ".cc", ".h"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
-    arch = "+".join(map(str, default_archs())) if device_kind == "cuda" else host_cpu_path()
-    return f"{device_kind}-{platform.machine()}-{arch}-{FORMAT_VERSION}-{digest[:12]}"
+    if device_kind == "cuda":
+        arch = arch or tuple(f"sm_{number}" for number in default_archs())
+    processors = "+".join(arch) or host_cpu_path()
+    return f"{device_kind}-{platform.machine()}-{processors}-{FORMAT_VERSION}-{digest[:12]}"

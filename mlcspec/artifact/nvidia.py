@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,10 @@ INSTALL_EXTRA = "In the clone, run `pip install '.[cuda]'`, or install the CUDA 
 _INSTALL_DRIVER = (
     "Install NVIDIA's driver, version 580 or later; `nvidia-smi` should list the card."
 )
-_MAJOR, _MINOR = 75, 76  # in CUdevice_attribute
+OLDEST_ARCH = 75  # that CUDA 13 supports
+# In CUdevice_attribute.
+_THREADS, _INTEGRATED, _MAJOR, _MINOR, _SHARED_ON_REQUEST = 1, 18, 75, 76, 97
+_DRIVER_BUILD = Path("/sys/module/nvidia/version")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Card:
     name: str
     driver: str
     arch: int  # 90 for sm_90
+    max_threads: int = 1024
+    max_shared_bytes: int = 48 << 10
+    integrated: bool = False
 
 
 @cache
@@ -44,20 +51,27 @@ def cards() -> tuple[Card, ...]:
             "CUDA_VISIBLE_DEVICES."
         )
     found, release = [], f"for CUDA {version // 1000}.{version % 1000 // 10}"
+    with suppress(OSError):  # WSL has no such file
+        release = f"{_DRIVER_BUILD.read_text().strip()} {release}"
     for index in range(count):
         device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), device)
-        major, minor = (ask("cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR))
-        found.append(Card(name.value.decode(), release, 10 * major + minor))
+        keys = _MAJOR, _MINOR, _THREADS, _SHARED_ON_REQUEST, _INTEGRATED
+        major, minor, threads, shared, integrated = (
+            ask("cuDeviceGetAttribute", key, device) for key in keys
+        )
+        arch = 10 * major + minor
+        found.append(Card(name.value.decode(), release, arch, threads, shared, bool(integrated)))
     return tuple(found)
 
 
 def default_archs() -> list[int]:
-    """This machine's, or else the A100's and the H100's."""
+    """Those of this machine's usable cards, or else the A100's and the H100's."""
     try:
-        return sorted({card.arch for card in cards()})
+        usable = {card.arch for card in cards() if card.arch >= OLDEST_ARCH}
     except MlcspecError:
-        return [80, 90]
+        usable = set()
+    return sorted(usable) or [80, 90]
 
 
 def open_library(name: str) -> ctypes.CDLL:

@@ -16,8 +16,9 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.compiler.backend import Backend, link
 from mlcspec.compiler.cpu.backend import cpu_backend
 from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
-from mlcspec.compiler.gpu.cuda import cuda_backend
+from mlcspec.compiler.gpu.cuda import cuda_backend, kernel_source
 from mlcspec.compiler.graph import Graph
+from mlcspec.compiler.needs import kernel_needs, workspace
 from mlcspec.loaders.spec import ModelSpec
 
 BACKENDS = {
@@ -53,6 +54,9 @@ def compile_model(
         backend.arch,
         graph.max_rows,
         graph.parts,
+        backend.ops.fast_paths,
+        kernel_needs(module),
+        workspace(_plan_memory()(module)),
     )
     with replacing(output) as library:
         # LLVM ends the process when it cannot write, so meet a full disk first.
@@ -67,8 +71,7 @@ def lower(module: Any, backend: Backend) -> Any:
     passes = relax.transform
     pipeline = tvm.transform.Sequential(
         [
-            passes.RemovePurityChecking(),
-            passes.StaticPlanBlockMemory(),
+            _plan_memory(),
             passes.LowerAllocTensor(),
             passes.LowerRuntimeBuiltin(),
             passes.ComputePrimValue(),
@@ -79,6 +82,11 @@ def lower(module: Any, backend: Backend) -> Any:
     return relax.build(
         module, backend.target, relax_pipeline=pipeline, tir_pipeline=backend.tir_pipeline
     )
+
+
+def _plan_memory() -> Any:
+    passes = relax.transform
+    return tvm.transform.Sequential([passes.RemovePurityChecking(), passes.StaticPlanBlockMemory()])
 
 
 def export(executable: Any, backend: Backend, library: Path) -> None:
@@ -101,4 +109,5 @@ def _dump(module: Any, executable: Any, folder: Path) -> None:
     (host,) = executable.mod.imports
     for kernels in host.imports or [host]:
         suffix = {"llvm": "ll", "cuda": "cu", "opencl": "cl", "webgpu": "wgsl"}[kernels.kind]
-        (folder / f"kernels.{suffix}").write_text(kernels.inspect_source())
+        source = kernel_source(executable) if suffix == "cu" else kernels.inspect_source()
+        (folder / f"kernels.{suffix}").write_text(source, "utf-8")

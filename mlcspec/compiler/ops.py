@@ -69,6 +69,7 @@ class Batch:
 class Ops(ABC):
     max_rows: int
     max_buffer_bytes: int | None = None
+    fast_paths: tuple[str, ...] = ()  # for the manifest
 
     def __init__(self, quantization: Quantization) -> None:
         self.quantization = quantization

@@ -47,6 +47,8 @@ def prepare(
     device_kind: str,
     quantization: str | None = None,
     conv_template: str | None = None,
+    *,
+    arch: tuple[str, ...] = (),
 ) -> Artifact:
     """`model` is a converted folder, a checkpoint, or a folder that MLC-LLM converted."""
     # A mistake in these two should not wait for a conversion.
@@ -67,7 +69,7 @@ def prepare(
         config = ChatConfig.open(folder)
     weights = _open_weights(folder, config)
 
-    library = library or _cached_library(source.name, config, device_kind)
+    library = library or _cached_library(source.name, config, device_kind, arch)
     manifest = Manifest.read(library)
     if fault := _library_mismatch(manifest, config, device_kind):
         command = _command("compile", source.name, "--device", device_kind, "-o", library)
@@ -172,8 +174,8 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / name).is_file() for name in names)
 
 
-def _cached_library(name: str, config: ChatConfig, device_kind: str) -> Path:
-    key = _digest((config.spec, build_key(device_kind)))
+def _cached_library(name: str, config: ChatConfig, device_kind: str, arch: tuple[str, ...]) -> Path:
+    key = _digest((config.spec, build_key(device_kind, arch)))
     library = cache_dir() / "libraries" / f"{config.quantization}-{device_kind}-{key}.so"
     if not library.is_file():
         with locked(library):
@@ -181,7 +183,7 @@ def _cached_library(name: str, config: ChatConfig, device_kind: str) -> Path:
                 from mlcspec.compiler.build import compile_model
 
                 logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
-                compile_model(config.spec, config.quantization, device_kind, library)
+                compile_model(config.spec, config.quantization, device_kind, library, arch=arch)
     return library
 
 

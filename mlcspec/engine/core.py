@@ -56,8 +56,9 @@ class Core:
             device = Manifest.read(library).device
         self.device = open_device(device)
 
-        target = prepare(os.fspath(model), library, self.device.kind, quantization, conv_template)
-        draft = prepare(*drafts[0], self.device.kind) if drafts else None
+        kind, arch = self.device.kind, self.device.compile_for
+        target = prepare(os.fspath(model), library, kind, quantization, conv_template, arch=arch)
+        draft = prepare(*drafts[0], kind, arch=arch) if drafts else None
         self.speculative_mode = resolve_mode(target, draft, asked)
         if self.speculative_mode in ("disable", "lookup"):
             draft = None
@@ -70,11 +71,8 @@ class Core:
         self._defaults = config.sampling_defaults
 
         loaded = [target, draft] if draft else [target]
-        footprint = Footprint.of(
-            [artifact.config.spec for artifact in loaded],
-            sum(t.nbytes for artifact in loaded for t in artifact.weights.tensors.values()),
-            len(tapped_layers(config.spec, draft.config.spec if draft else None)),
-        )
+        taps = tapped_layers(config.spec, draft.config.spec if draft else None)
+        footprint = Footprint.of(self.device, loaded, len(taps))
         free, most = self.device.free_bytes(), self.device.max_buffer_bytes
         limits = plan_limits(config, mode, settings, footprint, free, most)
         self.context_size, self.max_requests = limits.context, limits.requests

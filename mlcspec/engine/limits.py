@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.artifact.layout import padded
+from mlcspec.engine.assets import Artifact
 from mlcspec.engine.options import Overrides
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.runtime.device import Device
 
 logger = logging.getLogger("mlcspec")
 
@@ -17,7 +18,7 @@ MODES = ("local", "interactive", "server")
 LOCAL_REQUESTS, LOCAL_TOKENS = 8, 8192
 SERVER_REQUESTS = 128
 DEFAULT_UTILIZATION = 0.85
-WORKSPACE_BYTES = 300 << 20  # activations, logits and the host's own needs
+RESERVE_BYTES = 128 << 20  # for kernels' code, a round's inputs and the host's own needs
 LEAST_SLOTS = 64
 
 
@@ -37,13 +38,18 @@ class Footprint:
     """What the target and its draft need of a device, in bytes."""
 
     weights: int
+    workspace: int
     per_slot: tuple[int, ...]  # for each buffer that grows with the slots
 
     @staticmethod
-    def of(specs: Sequence[ModelSpec], weights: int, taps: int) -> "Footprint":
+    def of(device: Device, models: Sequence[Artifact], taps: int) -> "Footprint":
+        """The target is first."""
+        weights = sum(t.nbytes for model in models for t in model.weights.tensors.values())
+        workspace = RESERVE_BYTES + sum(device.workspace_bytes(model.manifest) for model in models)
+        specs = [model.config.spec for model in models]
         blocks = [spec.decoder for spec in specs if spec.decoder]
         caches = [4 * b.kv_heads * padded(b.head_dim) for b in blocks for _ in range(b.layers)]
-        return Footprint(weights, (*caches, 4 * taps * padded(specs[0].hidden_size)))
+        return Footprint(weights, workspace, (*caches, 4 * taps * padded(specs[0].hidden_size)))
 
 
 def plan_limits(
@@ -69,11 +75,11 @@ def plan_limits(
         overrides.gpu_memory_utilization or DEFAULT_UTILIZATION,
         sum(footprint.per_slot),
     )
-    left = max(0, int(share * free_bytes) - footprint.weights - WORKSPACE_BYTES)
+    left = max(0, int(share * free_bytes) - footprint.weights - footprint.workspace)
     fitting = left // slot_bytes
     budget = (
         f"{share:.0%} of {_size(free_bytes)} free, less {_size(footprint.weights)} of weights and "
-        f"{_size(WORKSPACE_BYTES)} of workspace, leaves {_size(left)}: {fitting:,} tokens of KV"
+        f"{_size(footprint.workspace)} of workspace, leaves {_size(left)}: {fitting:,} tokens of KV"
     )
     if max_buffer_bytes and (most := max_buffer_bytes // max(footprint.per_slot)) < fitting:
         fitting, budget = most, f"{budget}, of which the device's buffers hold {most:,}"

@@ -19,8 +19,15 @@ POOLED_ALLOCATOR = 2
 class Device(ABC):
     kind: str
     name: str
+    driver = ""
     handle: Any  # tvm_ffi.Device
     max_buffer_bytes: int | None = None
+    compile_for: tuple[str, ...] = ()  # its --arch, where a machine's devices of a kind may differ
+
+    @property
+    def label(self) -> str:
+        """What `--device` calls it."""
+        return f"{self.kind}:{self.handle.index}" if self.handle.index else self.kind
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Tensor: ...
@@ -52,6 +59,15 @@ class Device(ABC):
     def fast_paths(self, manifest: Manifest) -> tuple[str, ...]:
         """The ways, besides the plain one, in which this device can run the library."""
         return manifest.fast_paths
+
+    def workspace_bytes(self, manifest: Manifest) -> int:
+        """What calling the library takes, and TVM's pool then keeps."""
+        # Medusa's project_0, project_1, ... run in turn, on the same buffers.
+        by_role = {name.rstrip("0123456789"): size for name, size in manifest.workspace.items()}
+        return sum(by_role.values())
+
+    def abandon_if_lost(self, *holders: object) -> None:  # noqa: B027  (most can always free)
+        """Call before dropping what holds this device's tensors, in case they cannot be freed."""
 
     def load(self, library: Path) -> Any:
         """A Relax VM for the library, whose items are its functions."""

@@ -31,7 +31,9 @@ class Target:
         cls, model: str, device_name: str, quantization: str | None, conv_template: str | None
     ) -> "Target":
         device = open_device(device_name)
-        artifact = prepare(model, None, device.kind, quantization, conv_template)
+        artifact = prepare(
+            model, None, device.kind, quantization, conv_template, arch=device.compile_for
+        )
         resolve_mode(artifact, None, "disable")  # refuses a head
         tokenizer = Tokenizer.open(artifact.folder, artifact.config, conv_template)
         return cls(Source.find(model), artifact, tokenizer, device)

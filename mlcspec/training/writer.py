@@ -41,9 +41,8 @@ class Writer:
         taps = (*target.inner_layers, target.layers)
         self._distinct_taps = sorted(set(taps))
         self._tap_order = [self._distinct_taps.index(layer) for layer in taps]
-        weight_bytes = sum(tensor.nbytes for tensor in artifact.weights.tensors.values())
         overrides = Overrides(max_num_sequence=CONCURRENT, context_window_size=target.context)
-        footprint = Footprint.of([spec], weight_bytes, len(taps))
+        footprint = Footprint.of(device, [artifact], len(taps))
         free, most = device.free_bytes(), device.max_buffer_bytes
         limits = plan_limits(artifact.config, "server", overrides, footprint, free, most)
         if limits.context < target.context:

@@ -9,7 +9,7 @@ from mlcspec.errors import MlcspecError
 LIBRARIES = Path(__file__).parents[3] / "libraries"
 
 
-def compile_model(spec, quantization, device, output):
+def compile_model(spec, quantization, device, output, arch):
     for library in LIBRARIES.glob("*.so"):
         manifest = Manifest.read(library)
         if (manifest.spec, manifest.quantization, manifest.device) == (spec, quantization, device):

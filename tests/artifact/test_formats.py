@@ -9,10 +9,12 @@ from checkpoints import load
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.weights import Weights
+from mlcspec.errors import MlcspecError
 from serving import serve
 from support import VECTORS
 
 STORED = VECTORS.parent / "formats" / "1"
+LIBRARIES = [STORED, STORED.with_name("2")]  # version 2 changed only them
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
 GREEDY_BYTES = b"\x88\xa0\xa8\xb2 \x88:f"
 GREEDY_LOGPROBS = [-2.390, -2.459, -1.763, -2.668, -2.268, -2.709, -2.649, -2.510]
@@ -25,17 +27,32 @@ def can_load_the_libraries():
     return recent and platform.machine() == "x86_64"
 
 
+@pytest.mark.parametrize("libraries", LIBRARIES, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("name", ["target", "eagle3"])
-def test_stored_files_describe_the_model_that_they_were_made_from(name):
+def test_stored_files_describe_the_model_that_they_were_made_from(name, libraries):
     """Otherwise, running one stage again would no longer fit the other two's files."""
-    folder, library = STORED / name, STORED / f"{name}.so"
+    folder, library = STORED / name, libraries / f"{name}.so"
     stored = Weights.open(folder), ChatConfig.open(folder), Manifest.read(library)
     assert [part.spec for part in stored] == [load(VECTORS / name).spec] * 3
 
 
+def test_version_1s_workspace_is_estimated_from_above():
+    estimated, recorded = (Manifest.read(folder / "target.so").workspace for folder in LIBRARIES)
+    assert sum(estimated.values()) >= sum(recorded.values()) > 0
+
+
+def test_a_setting_that_is_not_known_is_refused(tmp_path):
+    data = (LIBRARIES[-1] / "target.so").read_bytes()
+    (library := tmp_path / "model.so").write_bytes(data.replace(b'"qk_norm"', b'"experts"'))
+    with pytest.raises(MlcspecError, match="sets experts, which this mlcspec does not know"):
+        Manifest.read(library)
+
+
 @pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
-def test_stored_files_are_served_as_they_are(tmp_path):
-    flags = ["target", "--model-lib", "target.so", "--additional-models", "eagle3,eagle3.so"]
+@pytest.mark.parametrize("libraries", LIBRARIES, ids=lambda folder: folder.name)
+def test_stored_files_are_served_as_they_are(tmp_path, libraries):
+    flags = ["target", "--model-lib", f"{libraries}/target.so"]
+    flags += ["--additional-models", f"eagle3,{libraries}/eagle3.so"]
     flags += ["--overrides", "spec_draft_length=3;spec_tree_width=2;threads=2"]
     with serve(*flags, cwd=STORED, env=os.environ | {"MLCSPEC_HOME": str(tmp_path)}) as server:
         chat = server.client.chat.completions.create

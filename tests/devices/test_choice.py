@@ -27,7 +27,7 @@ def pretend(monkeypatch, **kinds):
         def adapters():
             if not found:
                 raise MlcspecError("No driver.")
-            return [Adapter(name, "1.0", hardware) for name, hardware in found]
+            return [Adapter(name, "1.0", hardware, 256, 1 << 15) for name, hardware in found]
 
         open_one.kind, open_one.adapters = kind, adapters
         return open_one

@@ -195,7 +195,7 @@ def test_a_dead_engine_fails_every_request():
 def test_only_an_explicit_pool_is_refused_for_its_size(monkeypatch):
     with pytest.raises(MlcspecError, match=r"max_total_seq_length=2000000000 needs .* GiB, but"):
         tiny(max_total_seq_length=2_000_000_000)
-    monkeypatch.setattr("mlcspec.runtime.cpu.Cpu.free_bytes", lambda self: 303 << 20)
+    monkeypatch.setattr("mlcspec.runtime.cpu.Cpu.free_bytes", lambda self: 133 << 20)
     with tiny("target", gpu_memory_utilization=1) as engine:
         assert 64 < engine.core.stats.kv_capacity < 8 * 256
         assert engine.generate("a", max_tokens=5, **SEEDED).usage.completion_tokens == 5

@@ -67,7 +67,7 @@ def builds(monkeypatch, tmp_path):
     """An empty cache, and a compiler that writes only the manifest. Lists what it built."""
     built = []
 
-    def compile_model(spec, quantization, device, output):
+    def compile_model(spec, quantization, device, output, arch):
         built.append(output)
         manifest = Manifest(spec, quantization, device, platform.machine(), (), (), 1, ())
         with replacing(output) as temporary:

@@ -1,6 +1,7 @@
 """CUDA source -> a fatbin, by nvcc or by NVRTC. Neither needs a card."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 import tempfile
@@ -34,6 +35,8 @@ def nvcc() -> Compiler:
         )
 
     def compile_source(source: str, archs: Sequence[int]) -> Binary:
+        listed = subprocess.run([program, "--list-gpu-arch"], capture_output=True).stdout
+        archs = _nearest(archs, [int(number) for number in re.findall(rb"compute_(\d+)", listed)])
         codes = [*((arch, f"sm_{arch}") for arch in archs), (archs[-1], f"compute_{archs[-1]}")]
         targets = [f"-gencode=arch=compute_{arch},code={code}" for arch, code in codes]
         with tempfile.TemporaryDirectory() as folder:
@@ -72,6 +75,9 @@ def nvrtc() -> Compiler:
         return [log.rstrip(b"\0"), cubin, ptx]
 
     def compile_source(source: str, archs: Sequence[int]) -> Binary:
+        rtc.nvrtcGetNumSupportedArchs(ctypes.byref(count := ctypes.c_int()))
+        rtc.nvrtcGetSupportedArchs(known := (ctypes.c_int * count.value)())
+        archs = _nearest(archs, list(known))
         results = [compile_for(source, arch) for arch in archs]
         bundle = ctypes.c_void_p()
         failed = packer.nvFatbinCreate(ctypes.byref(bundle), None, ctypes.c_size_t(0))
@@ -97,6 +103,11 @@ def find_compiler() -> Compiler:
         with suppress(MlcspecError):
             return find()
     raise MlcspecError(f"Compiling for CUDA needs NVRTC or nvcc. {INSTALL_EXTRA}")
+
+
+def _nearest(archs: Sequence[int], known: Sequence[int]) -> list[int]:
+    """A card that is newer than the compiler gets an earlier one's code, and runs its PTX."""
+    return sorted({max((k for k in known if k <= arch), default=arch) for arch in archs})
 
 
 def _failure(compiler: str, archs: Sequence[int], log: str) -> MlcspecError:

@@ -14,6 +14,7 @@ import psutil
 import tvm_ffi
 from numpy.typing import NDArray
 
+from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
 from mlcspec.runtime.device import Device, Tensor
@@ -36,6 +37,8 @@ class Adapter:
     name: str
     driver: str
     hardware: Hardware
+    max_threads: int  # in a block
+    max_shared_bytes: int
     max_buffer_bytes: int = _INDEXABLE_BYTES
 
 
@@ -52,7 +55,7 @@ class Gpu(Device):
         if index >= len(adapters):
             listed = ", ".join(f"{self.kind}:{i} ({a.name})" for i, a in enumerate(adapters))
             raise MlcspecError(f"There is no {self.kind}:{index}. This machine has {listed}.")
-        adapter = adapters[index]
+        self.adapter = adapter = adapters[index]
         self.name, self.driver, self.hardware = adapter.name, adapter.driver, adapter.hardware
         self.max_buffer_bytes = min(adapter.max_buffer_bytes, _INDEXABLE_BYTES)
         self.handle = tvm_ffi.device(self.tvm_kind, index)
@@ -69,6 +72,16 @@ class Gpu(Device):
                 "Check its driver, and that no other program has filled it."
             ) from error
 
+    def check_library(self, manifest: Manifest) -> None:
+        threads, shared = self.adapter.max_threads, self.adapter.max_shared_bytes
+        for kernel in manifest.kernels:
+            if kernel.threads > threads or kernel.shared_bytes > shared:
+                raise MlcspecError(
+                    f"{self.name} gives a block up to {threads} threads and {shared} bytes of "
+                    f"shared memory, but this model's kernel {kernel.name} needs {kernel.threads} "
+                    f"and {kernel.shared_bytes}. Use another --device."
+                )
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Into a buffer that an earlier upload has finished with. The queue keeps them in order."""
         words = max(_SMALLEST_LOAN, 1 << (array.size - 1).bit_length())
@@ -78,10 +91,21 @@ class Gpu(Device):
             if buffer is None:
                 buffers.append(buffer := self.allocate((words,), "int32"))
             tensor = _view(buffer, array.shape, array.dtype.name)
-        return _fill(tensor, array)
+        self.fill(tensor, array)
+        return tensor
+
+    def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        """Queue a copy, without waiting for the device. The array is free to change at once."""
+        if array.size:
+            source = tvm_ffi.from_dlpack(np.require(array, requirements=["C", "W"]))
+            native.function("runtime.TVMTensorCopyFromTo")(source, tensor)
 
     def place(self, weights: NDArray[Any]) -> Tensor:
-        return _fill(self.allocate(weights.shape, weights.dtype.name), weights)
+        tensor = self.allocate(weights.shape, weights.dtype.name)
+        source = np.ascontiguousarray(weights)
+        copy = native.function("runtime.TVMTensorCopyFromBytes")  # waits for the device
+        copy(tensor, ctypes.c_void_p(source.ctypes.data), source.nbytes)
+        return tensor
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         size = 4 * math.prod(shape)
@@ -126,10 +150,3 @@ def _view(tensor: Tensor, shape: tuple[int, ...], dtype: str, offset: int = 0) -
 def _has_views(tensor: Tensor) -> bool:
     """A view holds a reference, and in tvm_ffi's C ABI an object starts with the count of them."""
     return ctypes.c_uint32.from_address(tensor.__chandle__()).value > 1
-
-
-def _fill(tensor: Tensor, array: NDArray[Any]) -> Tensor:
-    if array.size:  # unlike a copy from bytes, this does not wait for the device
-        source = tvm_ffi.from_dlpack(np.require(array, requirements=["C", "W"]))
-        native.function("runtime.TVMTensorCopyFromTo")(source, tensor)
-    return tensor

@@ -2,17 +2,20 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+import psutil
 import tvm_ffi
+from numpy.typing import NDArray
 
 from mlcspec.artifact import nvidia
 from mlcspec.artifact.extension import package_folder
 from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
+from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware
-
-OLDEST_ARCH = 75  # that CUDA 13 supports
 
 tvm_ffi.register_error("CUDAError", MlcspecError)
 
@@ -31,11 +34,16 @@ class Cuda(Gpu):
             raise MlcspecError(
                 f"TVM's CUDA runtime does not load: {error}. Use --device vulkan or opencl."
             ) from None
-        return [Adapter(card.name, card.driver, Hardware.DISCRETE) for card in cards]
+        return [*map(_adapter, cards)]
+
+    def __init__(self, index: int) -> None:
+        self._sources: list[NDArray[Any]] = []  # of the copies that may not have run yet
+        super().__init__(index)
 
     def _check_usable(self) -> None:
         self.arch = nvidia.cards()[self.handle.index].arch
-        if self.arch < OLDEST_ARCH:
+        self.compile_for = (f"sm_{self.arch}",)
+        if self.arch < nvidia.OLDEST_ARCH:
             raise MlcspecError(
                 f"{self.name} is too old for CUDA 13. Use --device vulkan or opencl."
             )
@@ -47,6 +55,39 @@ class Cuda(Gpu):
                 f"The library is for {', '.join(manifest.arch)}, and {self.name} is not. "
                 f"Compile it with --arch sm_{self.arch}, or leave it out to have one built."
             )
+        super().check_library(manifest)
+
+    def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        # A card that can reach the host's memory reads it only when the copy's turn comes.
+        self._sources.append(source := np.array(array, order="C"))
+        super().fill(tensor, source)
+
+    def download(self, tensor: Tensor, row: int | None = None) -> NDArray[Any]:
+        queued = len(self._sources)
+        array = super().download(tensor, row)
+        del self._sources[:queued]
+        return array
+
+    def free_bytes(self) -> int:
+        if self.hardware == Hardware.INTEGRATED:  # the driver would count the page cache as taken
+            return int(psutil.virtual_memory().available)
+        return super().free_bytes()
+
+    def workspace_bytes(self, manifest: Manifest) -> int:
+        in_graphs = (manifest.workspace.get(name, 0) for name in ("embed", "forward"))
+        return super().workspace_bytes(manifest) + sum(in_graphs)
+
+    def abandon_if_lost(self, *holders: object) -> None:
+        # After a kernel's fault every call fails. TVM's destructors would then end the process.
+        try:
+            native.function("runtime.Device_StreamSync")(self.handle, 0)
+        except (MlcspecError, RuntimeError):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, holders)))  # outlives even exit
+
+
+def _adapter(card: nvidia.Card) -> Adapter:
+    hardware = Hardware.INTEGRATED if card.integrated else Hardware.DISCRETE
+    return Adapter(card.name, card.driver, hardware, card.max_threads, card.max_shared_bytes)
 
 
 def runs_on(built: Sequence[str], card: int) -> bool:

@@ -51,7 +51,8 @@ enum Hardware { kDiscrete, kIntegrated, kSoftware };  // best first
 struct Adapter {
   std::string name, driver;
   Hardware hardware;
-  uint64_t memory, max_buffer;
+  uint64_t max_threads, max_shared, max_buffer;
+  std::function<int64_t(int64_t held)> free_bytes;  // given what this process holds
   std::function<Driver*()> open;
 };
 
@@ -59,13 +60,14 @@ class Devices final : public tvm::runtime::DeviceAPI {
  public:
   explicit Devices(std::vector<Adapter> (*find)()) : find_(find) {}
 
-  // (name, driver, hardware, largest buffer) for each index.
+  // The fields of base.py's Adapter, for each index.
   ffi::Array<ffi::Array<ffi::Any>> Describe() {
     std::lock_guard lock(mutex_);
     ffi::Array<ffi::Array<ffi::Any>> found;
     for (const Adapter& adapter : Adapters()) {
-      found.push_back(
-          {adapter.name, adapter.driver, int{adapter.hardware}, int64_t(adapter.max_buffer)});
+      found.push_back({adapter.name, adapter.driver, int{adapter.hardware},
+                       int64_t(adapter.max_threads), int64_t(adapter.max_shared),
+                       int64_t(adapter.max_buffer)});
     }
     return found;
   }
@@ -83,10 +85,9 @@ class Devices final : public tvm::runtime::DeviceAPI {
   void GetAttr(DLDevice device, tvm::runtime::DeviceAttrKind kind, ffi::Any* out) final {
     std::lock_guard lock(mutex_);
     if (kind != tvm::runtime::kAvailableGlobalMemory) return;
-    // Neither API tells what other programs hold.
-    int64_t free = Adapters().at(device.device_id).memory;
-    for (auto [buffer, size] : Open(device.device_id).sizes) free -= size;
-    *out = free;
+    int64_t held = 0;
+    for (auto [buffer, size] : Open(device.device_id).sizes) held += size;
+    *out = Adapters().at(device.device_id).free_bytes(held);
   }
   void* AllocDataSpace(DLDevice on, size_t size, size_t, DLDataType) final {
     std::lock_guard lock(mutex_);

@@ -21,6 +21,7 @@ Handle clCreateProgramWithSource(Handle, u32, const char**, const size_t*, Statu
 Status clBuildProgram(Handle, u32, const Handle*, const char*, void*, void*);
 Status clGetProgramBuildInfo(Handle, Handle, u32, size_t, void*, size_t*);
 Handle clCreateKernel(Handle, const char*, Status*);
+Status clGetKernelWorkGroupInfo(Handle, Handle, u32, size_t, void*, size_t*);
 Status clSetKernelArg(Handle, u32, size_t, const void*);
 Status clEnqueueWriteBuffer(Handle, Handle, u32, size_t, size_t, const void*, WAIT_LIST);
 Status clEnqueueReadBuffer(Handle, Handle, u32, size_t, size_t, void*, WAIT_LIST);
@@ -36,8 +37,9 @@ namespace {
 
 // Values fixed by the OpenCL specification.
 constexpr u64 kTypeGpu = 1 << 2, kTypeAll = 0xFFFFFFFF, kReadWrite = 1;
-constexpr u32 kType = 0x1000, kMaxAlloc = 0x1010, kMemory = 0x101F, kName = 0x102B,
-              kVersion = 0x102F, kUnifiedMemory = 0x1035, kBuildLog = 0x1183;
+constexpr u32 kType = 0x1000, kMaxThreads = 0x1004, kMaxAlloc = 0x1010, kMemory = 0x101F,
+              kSharedMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D, kVersion = 0x102F,
+              kUnifiedMemory = 0x1035, kBuildLog = 0x1183, kKernelMaxThreads = 0x11B0;
 constexpr size_t kMostStaged = 4 << 20;
 
 void Check(Status status, std::string_view doing) {
@@ -117,11 +119,22 @@ class OpenCL final : public Driver {
               name);
       }
       size_t total[] = {launch.blocks * launch.threads, launch.lines}, block[] = {launch.threads, 1};
-      Check(clEnqueueNDRangeKernel(queue_, kernel, 2, nullptr, total, block), name);
+      Status status = clEnqueueNDRangeKernel(queue_, kernel, 2, nullptr, total, block);
+      if (status != 0) CheckThreads(kernel, name, launch.threads);
+      Check(status, name);
     };
   }
 
  private:
+  // A kernel that takes many registers gets fewer threads than the device's limit.
+  void CheckThreads(Handle kernel, const std::string& name, size_t threads) {
+    size_t most = threads;
+    clGetKernelWorkGroupInfo(kernel, device_, kKernelMaxThreads, sizeof most, &most, nullptr);
+    if (threads <= most) return;
+    TVM_FFI_THROW(DeviceError) << "The OpenCL driver gives a block of " << name << " up to " << most
+                               << " threads, but it needs " << threads << ". Use another --device.";
+  }
+
   Handle device_, context_, queue_;
   bool is_gpu_;
   std::deque<std::string> staged_;
@@ -148,9 +161,13 @@ std::vector<Adapter> Find() {
       if (!device) break;
       bool is_gpu = Info<u64>(device, kType) & kTypeGpu;
       Hardware gpu = Info<u32>(device, kUnifiedMemory) ? kIntegrated : kDiscrete;
-      found.push_back({Info<Text>(device, kName).data(), Info<Text>(device, kVersion).data(),
-                       is_gpu ? gpu : kSoftware, Info<u64>(device, kMemory),
-                       Info<u64>(device, kMaxAlloc), [=] { return new OpenCL(device, is_gpu); }});
+      auto text = [=](u32 key) { return std::string(Info<Text>(device, key).data()); };
+      // OpenCL does not tell what other programs hold.
+      auto free_bytes = [=](int64_t held) { return Info<int64_t>(device, kMemory) - held; };
+      found.push_back({text(kName), text(kDriverVersion) + " for " + text(kVersion),
+                       is_gpu ? gpu : kSoftware, Info<size_t>(device, kMaxThreads),
+                       Info<u64>(device, kSharedMemory), Info<u64>(device, kMaxAlloc), free_bytes,
+                       [=] { return new OpenCL(device, is_gpu); }});
     }
   }
   return found;

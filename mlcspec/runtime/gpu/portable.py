@@ -62,6 +62,6 @@ def _listed(tvm_kind: str, otherwise: str) -> list[Adapter]:
     if not found:
         raise MlcspecError(otherwise)
     return [
-        Adapter(str(name), str(driver), Hardware(hardware), largest)
-        for name, driver, hardware, largest in found
+        Adapter(str(name), str(driver), Hardware(hardware), *limits)
+        for name, driver, hardware, *limits in found
     ]

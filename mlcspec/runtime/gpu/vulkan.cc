@@ -10,7 +10,10 @@
 namespace mlcspec {
 namespace {
 
-constexpr int kLaunchesPerSubmit = 64;
+// Drivers reset a GPU that spends seconds on one submit. A thread's share of a kernel is small, so
+// threads measure work: this many are a few layers of one row, or a part of a layer in prefill.
+constexpr size_t kThreadsPerSubmit = 1 << 20;
+constexpr size_t kLeastThreads = kThreadsPerSubmit / 64;  // a small launch takes time too
 constexpr size_t kMostStaged = 64 << 20;
 
 WGPUStringView View(const std::string& text) { return {text.data(), text.size()}; }
@@ -142,12 +145,14 @@ class Vulkan final : public Driver {
     WGPUBindGroupDescriptor options{nullptr, {}, layout, entries.size(), entries.data()};
     auto group = Own(wgpuDeviceCreateBindGroup(device_, &options), wgpuBindGroupRelease);
     Check("launching a kernel");
+    size_t work = std::max(launch.blocks * launch.lines * launch.threads, kLeastThreads);
+    if (recorded_threads_ + work > kThreadsPerSubmit) Submit();
+    recorded_threads_ += work;
     if (!pass_) pass_ = wgpuCommandEncoderBeginComputePass(Encoder(), nullptr);
     wgpuComputePassEncoderSetPipeline(pass_, pipeline);
     wgpuComputePassEncoderSetBindGroup(pass_, 0, group.get(), 0, nullptr);
     wgpuComputePassEncoderSetImmediates(pass_, 0, numbers.data(), 4 * numbers.size());
     wgpuComputePassEncoderDispatchWorkgroups(pass_, x, launch.lines, z);
-    if (++recorded_ == kLaunchesPerSubmit) Submit();
   }
   WGPUBuffer NewBuffer(size_t size, WGPUBufferUsage usage) {
     WGPUBufferDescriptor options{nullptr, {}, usage | WGPUBufferUsage_CopyDst, size, false};
@@ -170,7 +175,7 @@ class Vulkan final : public Driver {
     EndPass();
     WGPUCommandBuffer commands = wgpuCommandEncoderFinish(encoder_, nullptr);
     wgpuCommandEncoderRelease(std::exchange(encoder_, nullptr));
-    recorded_ = 0;
+    recorded_threads_ = 0;
     if (error_.empty()) wgpuQueueSubmit(queue_, 1, &commands);  // it aborts on invalid commands
     wgpuCommandBufferRelease(commands);
     Check("running kernels");
@@ -186,8 +191,7 @@ class Vulkan final : public Driver {
   WGPUCommandEncoder encoder_ = nullptr;
   WGPUComputePassEncoder pass_ = nullptr;
   std::shared_ptr<WGPUBufferImpl> readable_;
-  int recorded_ = 0;
-  size_t staged_bytes_ = 0;
+  size_t recorded_threads_ = 0, staged_bytes_ = 0;
   std::string error_;
 };
 
@@ -202,16 +206,21 @@ std::vector<Adapter> Find() {
   if (!adapters.empty()) wgpuInstanceEnumerateAdapters(instance, nullptr, adapters.data());
 
   std::vector<Adapter> found;
+  std::map<std::pair<uint32_t, uint32_t>, int> alike;
   for (WGPUAdapter adapter : adapters) {
     WGPUAdapterInfo info{};
     WGPULimits limits{};
     wgpuAdapterGetInfo(adapter, &info);
     wgpuAdapterGetLimits(adapter, &limits);
     Hardware gpu = info.adapterType == WGPUAdapterType_DiscreteGPU ? kDiscrete : kIntegrated;
+    Card card{info.vendorID, info.deviceID, alike[{info.vendorID, info.deviceID}]++};
     found.push_back({Text(info.device), Text(info.description),
                      info.adapterType == WGPUAdapterType_CPU ? kSoftware : gpu,
-                     DeviceMemory(info.vendorID, info.deviceID),
+                     std::min(limits.maxComputeInvocationsPerWorkgroup,
+                              limits.maxComputeWorkgroupSizeX),
+                     limits.maxComputeWorkgroupStorageSize,
                      std::min<uint64_t>(limits.maxBufferSize, limits.maxStorageBufferBindingSize),
+                     [=](int64_t held) { return FreeBytes(card, held); },
                      [=] { return new Vulkan(adapter, limits); }});
   }
   return found;

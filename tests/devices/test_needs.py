@@ -1,0 +1,48 @@
+"""What a library records of its needs, and what is done with that."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from mlcspec.artifact.library import Manifest
+from mlcspec.compiler.build import compile_model
+from mlcspec.engine.assets import compile_inputs, prepare
+from mlcspec.engine.limits import Footprint
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.runtime.device import open_device
+from mlcspec.runtime.model import Model
+from support import VECTORS
+
+
+def test_the_recorded_needs_are_those_of_the_printed_kernels(tmp_path):
+    inputs = compile_inputs(VECTORS / "eagle3")
+    compile_model(*inputs, "vulkan", tmp_path / "head.so", debug_dump=tmp_path)
+    printed = []
+    for source in (tmp_path / "kernels.wgsl").read_text().split("@group(0) @binding(0)")[1:]:
+        words = re.findall(r"var<workgroup> \w+ : array<[fiu]32, (\d+)>", source)
+        threads = re.search(r"@workgroup_size\((\d+), 1, 1\)", source)[1]
+        printed.append((int(threads), 4 * sum(map(int, words))))
+    recorded = [(k.threads, k.shared_bytes) for k in Manifest.read(tmp_path / "head.so").kernels]
+    assert sorted(recorded) == sorted(printed) and any(shared for _, shared in printed)
+
+
+@pytest.mark.parametrize("need", ["threads", "shared_bytes"])
+def test_a_device_that_gives_a_block_too_little_refuses_the_library(gpu, need):
+    device, target = open_device(gpu), prepare(VECTORS / "target", None, gpu)
+    largest = max(target.manifest.kernels, key=lambda kernel: getattr(kernel, need))
+    device.adapter = replace(device.adapter, **{f"max_{need}": getattr(largest, need)})
+    device.check_library(target.manifest)
+    device.adapter = replace(device.adapter, **{f"max_{need}": getattr(largest, need) - 1})
+    with pytest.raises(MlcspecError, match=f"kernel {largest.name} needs .* another --device"):
+        Model(device, target.library, target.weights.tensors)
+
+
+def test_the_pool_leaves_room_for_a_large_vocabularys_logits(tmp_path):
+    spec = ModelSpec("llama", 64, 512_000, 256, decoder=Decoder(1, 2, 1, 32, 64, 1e-5))
+    compile_model(spec, "q0f16", "cpu", tmp_path / "model.so")
+    manifest = Manifest.read(tmp_path / "model.so")
+    target = replace(prepare(VECTORS / "target", None, "cpu"), manifest=manifest)
+    logits = 4 * spec.vocab_size * manifest.max_rows
+    assert logits < Footprint.of(open_device("cpu"), [target], 0).workspace < 1.5 * logits
