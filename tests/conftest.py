@@ -3,10 +3,14 @@ import signal
 
 import pytest
 
-from hardware import GPUS, usable
+from hardware import GPUS, prepare_for, usable
 
 # A shell starts background jobs with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    prepare_for(item)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,13 +1,20 @@
 """Which GPUs the tests can use. Under MLCSPEC_REQUIRE_DEVICES=1, as in CI, a lack is a failure."""
 
 import os
+from functools import cache
 
 import pytest
 
+from mlcspec.artifact import nvidia
 from mlcspec.errors import MlcspecError
 
-# Software drivers stand in for the first two. CUDA needs a card, so it is tested only where named.
-KINDS = os.environ.get("MLCSPEC_TEST_DEVICES", "opencl,vulkan").split(",")
+try:
+    import cuda_stand_in
+except ModuleNotFoundError:  # the GPU bundle goes without
+    cuda_stand_in = None
+
+# With no GPU, software drivers run the first two, and the stand-in runs CUDA.
+KINDS = os.environ.get("MLCSPEC_TEST_DEVICES", "opencl,vulkan,cuda").split(",")
 GPUS = [pytest.param(kind, marks=pytest.mark.gpu) for kind in KINDS]
 
 
@@ -22,5 +29,24 @@ def required(get, *arguments):
 def usable(kind):
     from mlcspec.runtime.device import open_device
 
+    if kind == "cuda" and uses_stand_in():
+        required(cuda_stand_in.plug_in)
     required(open_device, kind)
     return kind
+
+
+@cache
+def uses_stand_in():
+    try:
+        return not nvidia.cards()
+    except MlcspecError:
+        return cuda_stand_in is not None
+
+
+def prepare_for(test):
+    """Only a test on CUDA gets the stand-in. Any other has the real NVRTC, as do its processes."""
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    if "cuda" in (parameters.get("device"), parameters.get("gpu")) and uses_stand_in():
+        required(cuda_stand_in.plug_in)
+    elif cuda_stand_in:
+        cuda_stand_in.unplug()
