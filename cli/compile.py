@@ -47,9 +47,9 @@ def compile(
     spec, quantization = compile_inputs(model, quantization)
 
     from mlcspec.compiler.build import compile_model
-    from mlcspec.runtime.device import open_device
+    from mlcspec.engine.choice import best_device
 
-    kind = open_device(device).kind if kind == "auto" else kind
+    kind = best_device().kind if kind == "auto" else kind
     compile_model(
         spec,
         quantization,

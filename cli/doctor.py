@@ -6,15 +6,58 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from mlcspec.errors import MlcspecError
 
 
-def doctor() -> None:
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="The model to check. Default: a small random one.")
+    ] = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Check that fast paths and batches change no bit of a row."),
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(help="The device to check. Default: each that opens.")
+    ] = None,
+    model_lib: Annotated[Path | None, typer.Option(help="The model's library to check.")] = None,
+) -> None:
     """List the devices, drivers and compilers, and say what each unusable one needs."""
+    if not check and (model or device or model_lib):
+        raise MlcspecError("A model, --device and --model-lib say what to check. Add --check.")
+    if model_lib and not model:
+        raise MlcspecError(
+            "--model-lib needs its model: mlcspec doctor --check MODEL --model-lib LIB"
+        )
+    if check:
+        _check(model, device, model_lib)
+    else:
+        _list_machine()
+
+
+def _check(model: str | None, request: str | None, model_lib: Path | None) -> None:
+    from mlcspec.engine.checkup import check_devices
+
+    failed = []
+    for name, passed, text in check_devices(model, model_lib, request):
+        _print(name, "ok" if passed else "failed", text)
+        failed += [] if passed else [name]
+    if failed:
+        raise MlcspecError(
+            f"The check failed on {', '.join(failed)}. Try a newer driver, or another --device."
+        )
+
+
+def _list_machine() -> None:
     from mlcspec.artifact.files import cache_dir
     from mlcspec.artifact.processor import host_cpu_path
-    from mlcspec.runtime.discovery import GPUS, best_device, named_device
+    from mlcspec.engine.choice import best_device
+    from mlcspec.runtime.discovery import GPUS, named_device
 
     print(f"mlcspec {version('mlcspec')}, Apache TVM {version('apache-tvm')}")
     print(f"Python {platform.python_version()} on {platform.machine()}; cache in {cache_dir()}")
@@ -28,7 +71,7 @@ def doctor() -> None:
             names = [kind]  # opening it gives the reason
         for index, name in enumerate(names):
             _report(name, partial(_describe, kind, index))
-    _report("auto", lambda: "{0.kind}: {0.name}".format(best_device()))
+    _report("auto", lambda: "{0.label}: {0.name}".format(best_device()))
 
     print("\nCompilers (c++ for every device; either of the others for CUDA)")
     _report("c++", _cxx)
@@ -41,6 +84,10 @@ def _report(name: str, examine: Callable[[], str]) -> None:
         verdict, text = "ok", examine()
     except MlcspecError as error:
         verdict, text = "unusable", str(error)
+    _print(name, verdict, text)
+
+
+def _print(name: str, verdict: str, text: str) -> None:
     print(f"  {name:<10}{verdict:<10}{text}", flush=True)
 
 

@@ -1,7 +1,10 @@
 """Load a target and its draft on a device, and put the loop together."""
 
+import logging
+import shlex
 import time
 
+from mlcspec.engine import self_check
 from mlcspec.engine.assets import Artifact
 from mlcspec.engine.budget import Budget
 from mlcspec.engine.costs import CostCurve
@@ -17,11 +20,14 @@ from mlcspec.engine.options import Overrides
 from mlcspec.engine.policy import FixedShape, Policy
 from mlcspec.engine.scheduler import Scheduler
 from mlcspec.engine.slots import Slots
-from mlcspec.engine.timing import measure_costs
+from mlcspec.engine.timing import measure_costs, pass_seconds
 from mlcspec.engine.vocabulary import Vocabulary
+from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import ModelSpec
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.model import Model
+
+logger = logging.getLogger("mlcspec")
 
 DRAFTERS: dict[str, type[ModelDrafter]] = {
     "llama": SmallDraft,
@@ -52,12 +58,19 @@ def assemble(
     limits: Limits,
     overrides: Overrides,
     cache_prefixes: bool,
+    needs_batches: bool = False,
 ) -> Loop:
-    """Call on the thread that will run the loop."""
+    """Call on the thread that will run the loop. Each model runs once, so as to fail here."""
     model = Model(device, target.library, target.weights.tensors)
     device.enter_thread(overrides.threads)
+    verdict = self_check.check(model, target.library)
+    _report(verdict, device, target, needs_batches)
+    self_check.heed(verdict, model)
+    if verdict.batches_differ:  # a guess would take a second row
+        draft, lookup = None, False
     model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec if draft else None))
     columns = model.columns(model.column_ids(vocabulary.has_token))
+    pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
     slots, max_rows = Slots(limits.slots, cache_prefixes), model.max_rows
     length, width, nodes = (
         overrides.spec_draft_length,
@@ -68,10 +81,13 @@ def assemble(
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft:
         guesser = Model(device, draft.library, draft.weights.tensors)
+        self_check.heed(verdict, guesser)
         guesser.allocate(limits.slots)
         output = guesser if guesser.has_output else model
         shortlist = Shortlist(output, vocabulary.has_token, cut=not length)
-        drafters.append(DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist))
+        drafter = DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist)
+        drafter.rehearse()
+        drafters.append(drafter)
         max_rows = min(max_rows, guesser.max_rows)
 
     policy: Policy
@@ -88,3 +104,21 @@ def assemble(
         policy = Budget(curve, time.perf_counter, depths=depths, width=width, nodes=nodes)
     scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
     return Loop(model, columns, scheduler, drafters, policy)
+
+
+def _report(
+    verdict: self_check.Verdict, device: Device, target: Artifact, needs_batches: bool
+) -> None:
+    if not verdict.faults():
+        return
+    found = f"{device.name} failed the self-check: {verdict.faults()}."
+    if verdict.batches_differ and needs_batches:
+        raise MlcspecError(found)
+    paths = " and ".join(verdict.faulty_paths)
+    remedy = "one row at a time, with no draft" if verdict.batches_differ else f"without {paths}"
+    files = [str(target.folder), "--model-lib", str(target.library)]
+    command = shlex.join(["mlcspec", "doctor", "--check", *files, "--device", device.label])
+    logger.warning(
+        f"{found} It will run {remedy}, which is slower and keeps answers exact. "
+        f"Try a newer driver. To check again: {command}"
+    )

@@ -30,13 +30,19 @@ DEFAULT_QUANTIZATION = "q4f16_1"
 
 
 @dataclass(frozen=True)
-class Artifact:
-    """What the three stages made of one model, checked against each other."""
+class Converted:
+    """A model's config and weights, which serve every device."""
 
     name: str
     folder: Path
     config: ChatConfig
     weights: Weights
+
+
+@dataclass(frozen=True)
+class Artifact(Converted):
+    """What the three stages made of one model, checked against each other."""
+
     library: Path
     manifest: Manifest
 
@@ -50,11 +56,25 @@ def prepare(
     *,
     arch: tuple[str, ...] = (),
 ) -> Artifact:
+    library = library_path(model_lib)
+    converted = convert(model, library, quantization, conv_template)
+    return with_library(converted, library, device_kind, arch)
+
+
+def library_path(model_lib: str | os.PathLike[str] | None) -> Path | None:
+    return Path(os.path.expanduser(model_lib)) if model_lib else None
+
+
+def convert(
+    model: str | Path,
+    library: Path | None,
+    quantization: str | None = None,
+    conv_template: str | None = None,
+) -> Converted:
     """`model` is a converted folder, a checkpoint, or a folder that MLC-LLM converted."""
     # A mistake in these two should not wait for a conversion.
     if conv_template:
         templates.named(conv_template)
-    library = Path(os.path.expanduser(model_lib)) if model_lib else None
     default = Manifest.read(library).quantization if library else DEFAULT_QUANTIZATION
     source = Source.find(model)
     if _is_converted(source):
@@ -67,18 +87,23 @@ def prepare(
     else:
         folder = _cached_conversion(source, _source_quantization(source, quantization, default))
         config = ChatConfig.open(folder)
-    weights = _open_weights(folder, config)
+    return Converted(source.name, folder, config, _open_weights(folder, config))
 
-    library = library or _cached_library(source.name, config, device_kind, arch)
+
+def with_library(
+    model: Converted, library: Path | None, device_kind: str, arch: tuple[str, ...]
+) -> Artifact:
+    name, config = model.name, model.config
+    library = library or cached_library(name, config.spec, config.quantization, device_kind, arch)
     manifest = Manifest.read(library)
     if fault := _library_mismatch(manifest, config, device_kind):
-        command = _command("compile", source.name, "--device", device_kind, "-o", library)
+        command = _command("compile", name, "--device", device_kind, "-o", library)
         raise MlcspecError(
             f"{library} was compiled for {fault}. "
             f"Leave the library out to have one built, or run: {command}"
         )
     manifest.check_host()
-    return Artifact(source.name, folder, config, weights, library, manifest)
+    return Artifact(name, model.folder, config, model.weights, library, manifest)
 
 
 def compile_inputs(model: str | Path, quantization: str | None = None) -> tuple[ModelSpec, str]:
@@ -110,9 +135,9 @@ def _open_config(source: Source) -> tuple[ChatConfig, Path]:
 
 
 def _open_weights(folder: Path, config: ChatConfig) -> Weights:
-    convert = _stage("convert_weight", config.source_name, config.quantization, folder)
     if not (folder / WEIGHTS_NAME).is_file():
-        raise MlcspecError(f"{folder} has a config but no weights. Run: {convert}")
+        command = _stage("convert_weight", config.source_name, config.quantization, folder)
+        raise MlcspecError(f"{folder} has a config but no weights. Run: {command}")
     weights = Weights.open(folder)
     if weights.quantization.name != config.quantization:
         fault = f"are {weights.quantization.name}, but the config says {config.quantization}"
@@ -174,16 +199,18 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / name).is_file() for name in names)
 
 
-def _cached_library(name: str, config: ChatConfig, device_kind: str, arch: tuple[str, ...]) -> Path:
-    key = _digest((config.spec, build_key(device_kind, arch)))
-    library = cache_dir() / "libraries" / f"{config.quantization}-{device_kind}-{key}.so"
+def cached_library(
+    name: str, spec: ModelSpec, quantization: str, device_kind: str, arch: tuple[str, ...]
+) -> Path:
+    key = _digest((spec, build_key(device_kind, arch)))
+    library = cache_dir() / "libraries" / f"{quantization}-{device_kind}-{key}.so"
     if not library.is_file():
         with locked(library):
             if not library.is_file():
                 from mlcspec.compiler.build import compile_model
 
                 logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
-                compile_model(config.spec, config.quantization, device_kind, library, arch=arch)
+                compile_model(spec, quantization, device_kind, library, arch=arch)
     return library
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact.library import Manifest
 from mlcspec.engine.assembly import assemble, tapped_layers
-from mlcspec.engine.assets import prepare
-from mlcspec.engine.limits import MODES, Footprint, plan_limits
+from mlcspec.engine.assets import convert, library_path, with_library
+from mlcspec.engine.choice import first_working
+from mlcspec.engine.limits import MODES, Footprint, Limits, plan_limits
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.options import Overrides, parse_additional_model, parse_speculative_mode
 from mlcspec.engine.pairing import resolve_mode
@@ -23,7 +24,7 @@ from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.engine.vocabulary import Vocabulary
 from mlcspec.engine.worker import Worker
 from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
-from mlcspec.runtime.device import open_device
+from mlcspec.runtime.device import Device, open_device
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 Location = str | os.PathLike[str]
@@ -51,14 +52,15 @@ class Core:
         drafts = [parse_additional_model(entry) for entry in additional_models]
         if len(drafts) > 1:
             raise MlcspecError(f"A model takes one draft, not {len(drafts)}. Keep one of them.")
-        library = Path(os.path.expanduser(model_lib)) if model_lib else None
-        if device == "auto" and library:
-            device = Manifest.read(library).device
-        self.device = open_device(device)
+        library, draft_library = (
+            library_path(model_lib),
+            library_path(drafts[0][1] if drafts else None),
+        )
+        if device != "auto":
+            open_device(device)  # a mistake in it should not wait for a conversion
 
-        kind, arch = self.device.kind, self.device.compile_for
-        target = prepare(os.fspath(model), library, kind, quantization, conv_template, arch=arch)
-        draft = prepare(*drafts[0], kind, arch=arch) if drafts else None
+        target = convert(os.fspath(model), library, quantization, conv_template)
+        draft = convert(drafts[0][0], draft_library) if drafts else None
         self.speculative_mode = resolve_mode(target, draft, asked)
         if self.speculative_mode in ("disable", "lookup"):
             draft = None
@@ -70,24 +72,32 @@ class Core:
         self._vocabulary = Vocabulary(self.vocab_size, self.tokenizer.token_ids)
         self._defaults = config.sampling_defaults
 
-        loaded = [target, draft] if draft else [target]
-        taps = tapped_layers(config.spec, draft.config.spec if draft else None)
-        footprint = Footprint.of(self.device, loaded, len(taps))
-        free, most = self.device.free_bytes(), self.device.max_buffer_bytes
-        limits = plan_limits(config, mode, settings, footprint, free, most)
-        self.context_size, self.max_requests = limits.context, limits.requests
-        self.worker = Worker(
-            lambda: assemble(
-                self.device,
-                target,
-                draft,
+        def start(device: Device, is_last: bool) -> tuple[Device, Limits, Worker]:
+            built_for = device.kind, device.compile_for
+            main = with_library(target, library, *built_for)
+            guesser = with_library(draft, draft_library, *built_for) if draft else None
+            taps = tapped_layers(config.spec, draft.config.spec if draft else None)
+            footprint = Footprint.of(device, [main, guesser] if guesser else [main], len(taps))
+            free, most = device.free_bytes(), device.max_buffer_bytes
+            limits = plan_limits(config, mode, settings, footprint, free, most)
+            build = partial(
+                assemble,
+                device,
+                main,
+                guesser,
                 lookup=joins or self.speculative_mode == "lookup",
                 vocabulary=self._vocabulary,
                 limits=limits,
                 overrides=settings,
                 cache_prefixes=prefix_cache_mode == "radix",
+                needs_batches=not is_last,
             )
-        )
+            return device, limits, Worker(build)
+
+        given = library or (draft_library if draft else None)
+        kind = Manifest.read(given).device if given else None
+        self.device, limits, self.worker = first_working(device, start, kind)
+        self.context_size, self.max_requests = limits.context, limits.requests
         self.stats = self.worker.stats
 
     @property

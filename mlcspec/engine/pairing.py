@@ -8,7 +8,7 @@ import numpy as np
 
 from mlcspec.artifact.base_model import size_mismatch
 from mlcspec.artifact.tokenizer_files import TOKENIZER_NAME, TokenizerFiles
-from mlcspec.engine.assets import Artifact
+from mlcspec.engine.assets import Converted
 from mlcspec.engine.options import SpeculativeMode, parse_speculative_mode
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
@@ -26,7 +26,7 @@ _SPARE_TOKEN = re.compile(r"reserved|unused|control_\d", re.IGNORECASE)
 
 
 def resolve_mode(
-    target: Artifact, draft: Artifact | None, speculative_mode: str
+    target: Converted, draft: Converted | None, speculative_mode: str
 ) -> SpeculativeMode:
     """The mode to run in, which is never "auto". Under "disable" and "lookup" a draft is unused."""
     mode = parse_speculative_mode(speculative_mode)
@@ -65,7 +65,7 @@ def resolve_mode(
     return fitting
 
 
-def _refuse_head_as_target(target: Artifact, draft: Artifact | None) -> None:
+def _refuse_head_as_target(target: Converted, draft: Converted | None) -> None:
     if (kind := target.config.spec.kind) == "llama":
         return
     swapped = draft.name if draft and draft.config.spec.kind == "llama" else None
@@ -77,7 +77,7 @@ def _refuse_head_as_target(target: Artifact, draft: Artifact | None) -> None:
     )
 
 
-def _token_mismatch(target: Artifact, draft: Artifact) -> str | None:
+def _token_mismatch(target: Converted, draft: Converted) -> str | None:
     """The first id that means different things. Either side may have added tokens of its own."""
     ours, theirs = (TokenizerFiles.read(Source.find(model.folder)) for model in (target, draft))
     if not ours or not theirs or ours.contents[TOKENIZER_NAME] == theirs.contents[TOKENIZER_NAME]:
@@ -99,7 +99,7 @@ def _token_mismatch(target: Artifact, draft: Artifact) -> str | None:
     return None
 
 
-def _other_origin(target: Artifact, head: Artifact) -> str | None:
+def _other_origin(target: Converted, head: Converted) -> str | None:
     base = head.config.base_model or head.weights.base_model
     names = (target.name, target.config.source_name, target.weights.source_name)
     if base and _model_name(base) not in map(_model_name, names):

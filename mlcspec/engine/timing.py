@@ -21,7 +21,6 @@ def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -
 
 def measure_costs(model: Model, columns: Columns, most_rows: int) -> dict[int, float]:
     """Seconds by row count: the best of a few sweeps, since noise only adds."""
-    pass_seconds(model, columns, 1)  # the first pass pages the weights in, or builds kernels
     deadline = time.perf_counter() + START_UP_SECONDS
     best: dict[int, float] = {}
     for count in [knot for knot in KNOTS if knot <= min(most_rows, 16)] * 3:

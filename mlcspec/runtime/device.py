@@ -66,8 +66,8 @@ class Device(ABC):
         by_role = {name.rstrip("0123456789"): size for name, size in manifest.workspace.items()}
         return sum(by_role.values())
 
-    def abandon_if_lost(self, *holders: object) -> None:  # noqa: B027  (most can always free)
-        """Call before dropping what holds this device's tensors, in case they cannot be freed."""
+    def abandon_if_lost(self, holder: object) -> None:  # noqa: B027  (most can always free)
+        """For the `__del__` of what holds this device's tensors, which may be past freeing."""
 
     def load(self, library: Path) -> Any:
         """A Relax VM for the library, whose items are its functions."""
@@ -91,7 +91,7 @@ class Device(ABC):
 
 
 def open_device(request: str) -> Device:
-    """`auto`, or a kind of device with an optional index, such as `cuda:1`."""
+    """A kind of device with an optional index, such as `cuda:1`. engine/choice.py has `auto`."""
     from mlcspec.runtime import discovery  # the devices import this module
 
-    return discovery.best_device() if request == "auto" else discovery.named_device(request)
+    return discovery.named_device(request)

@@ -1,8 +1,8 @@
-"""Which device a request names, and which is best."""
+"""Which device a request names, and which GPUs there are."""
 
 import glob
-import logging
 import re
+from collections.abc import Iterator
 
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.cpu import Cpu, phones_cpu
@@ -33,26 +33,22 @@ def named_device(request: str) -> Device:
     return GPUS[match[1]](int(match[2] or 0))
 
 
-def best_device() -> Device:
-    """A real GPU that works, or else the CPU, which is faster than a software driver."""
-    if not any(map(glob.glob, DEVICE_FILES)):
-        return Cpu()
-    for gpu in GPUS.values():
-        if device := _first_working(gpu):
-            return device
-    logging.getLogger("mlcspec").info("No GPU can be used; `mlcspec doctor` says why.")
-    return Cpu()
+def has_gpu() -> bool:
+    return any(map(glob.glob, DEVICE_FILES))
 
 
-def _first_working(gpu: type[Gpu]) -> Gpu | None:
-    try:
-        adapters = gpu.adapters()
-    except MlcspecError:
-        return None
-    for index, adapter in enumerate(adapters):
-        if adapter.hardware != Hardware.SOFTWARE:
-            try:
-                return gpu(index)
-            except MlcspecError as error:
-                logging.getLogger("mlcspec").warning(f"Passing over {gpu.kind}:{index}. {error}")
-    return None
+def gpus(hardware: Hardware) -> Iterator[str]:
+    """Their names, best kind first. A kind's driver is loaded only when its turn comes."""
+    for kind, gpu in GPUS.items():
+        try:
+            adapters = gpu.adapters()
+        except MlcspecError:
+            continue
+        yield from (f"{kind}:{i}" for i, each in enumerate(adapters) if each.hardware == hardware)
+
+
+def of_kind(kind: str) -> list[str]:
+    """Names, best first. A software driver is among them only if there is nothing else."""
+    adapters = GPUS[kind].adapters() if kind in GPUS else []
+    ranked = sorted((adapter.hardware, index) for index, adapter in enumerate(adapters))
+    return [f"{kind}:{i}" for hardware, i in ranked if hardware != Hardware.SOFTWARE] or [kind]

@@ -50,9 +50,10 @@ class Logits:
 
 class Model:
     def __init__(self, device: Device, library: Path, tensors: dict[str, NDArray[Any]]) -> None:
+        self.device = device
         manifest = Manifest.read(library)
         device.check_library(manifest)
-        self.device, self.spec, self.max_rows = device, manifest.spec, manifest.max_rows
+        self.spec, self.max_rows = manifest.spec, manifest.max_rows
         self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(library).__getitem__)
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
@@ -66,6 +67,9 @@ class Model:
         )
         if block := self.spec.decoder:
             self._rotations = Rotations(block.rope, block.head_dim)
+
+    def __del__(self) -> None:
+        self.device.abandon_if_lost(self)
 
     def cache_shapes(self, slots: int) -> list[tuple[int, ...]]:
         block = self.spec.decoder

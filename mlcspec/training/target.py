@@ -11,10 +11,11 @@ from mlcspec import loaders
 from mlcspec.artifact.config import holds_our_config
 from mlcspec.artifact.layout import TILE, Quantization
 from mlcspec.engine.assets import Artifact, prepare
+from mlcspec.engine.choice import best_device
 from mlcspec.engine.pairing import resolve_mode
 from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.loaders.source import Source
-from mlcspec.runtime.device import Device, open_device
+from mlcspec.runtime.device import Device
 
 LONGEST_CONVERSATION = 2048
 
@@ -30,7 +31,7 @@ class Target:
     def open(
         cls, model: str, device_name: str, quantization: str | None, conv_template: str | None
     ) -> "Target":
-        device = open_device(device_name)
+        device = best_device(device_name)
         artifact = prepare(
             model, None, device.kind, quantization, conv_template, arch=device.compile_for
         )

@@ -66,4 +66,4 @@ def test_stored_files_are_served_as_they_are(tmp_path, libraries):
     assert b"".join(bytes(entry.bytes) for entry in entries) == GREEDY_BYTES
     assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS, abs=0.01)
     assert drafted.choices == plain.choices and drafted.usage.extra["accepted_tokens"] > 0
-    assert not any(tmp_path.iterdir()), "something was converted or compiled again"
+    assert os.listdir(tmp_path) == ["findings"], "something was converted or compiled again"

@@ -23,3 +23,10 @@ def mlcspec(tmp_path):
         return ended.stdout + ended.stderr
 
     return run
+
+
+@pytest.fixture
+def no_findings(monkeypatch, tmp_path):
+    """Nothing has been checked or timed, and what this test finds is kept from the others."""
+    monkeypatch.setattr("mlcspec.engine.findings.cache_dir", lambda: tmp_path)
+    return tmp_path / "findings"

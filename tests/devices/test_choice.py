@@ -1,35 +1,47 @@
 """Which device a request gets, and what is said when it cannot be had."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
+from drafting import CHAIN, GREEDY, tiny
+from spoiling import spoil
 
 from hardware import usable
+from mlcspec.engine import checkup, choice
+from mlcspec.engine.choice import best_device
+from mlcspec.engine.timing import pass_seconds as real_pass_seconds
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import discovery
+from mlcspec.runtime.cpu import Cpu
 from mlcspec.runtime.device import open_device
 from mlcspec.runtime.gpu.base import Adapter, Hardware
+from mlcspec.runtime.model import Model
 from support import VECTORS
 
 CHAT = ("chat", VECTORS / "target", "--prompt", "Hi", "--device")
+DISCRETE, INTEGRATED, SOFTWARE = Hardware
 
 
 def pretend(monkeypatch, **kinds):
-    """A machine with these (name, hardware) adapters of each kind. "broken" ones do not open."""
+    """A machine with these (name, hardware) adapters of each kind. "broken" ones do not open.
+
+    The others are the CPU under another name, and run its libraries.
+    """
 
     def gpu(kind, found):
         def open_one(index):
             if found[index][0] == "broken":
                 raise MlcspecError("It is on fire.")
-            return SimpleNamespace(kind=kind, name=found[index][0])
+            device = Cpu()
+            device.name = found[index][0]
+            return device
 
         def adapters():
             if not found:
                 raise MlcspecError("No driver.")
             return [Adapter(name, "1.0", hardware, 256, 1 << 15) for name, hardware in found]
 
-        open_one.kind, open_one.adapters = kind, adapters
+        open_one.adapters = adapters
         return open_one
 
     gpus = {kind: gpu(kind, kinds.get(kind, [])) for kind in discovery.GPUS}
@@ -37,19 +49,117 @@ def pretend(monkeypatch, **kinds):
     monkeypatch.setattr(discovery, "DEVICE_FILES", [__file__])
 
 
+@pytest.fixture
+def timings(monkeypatch, no_findings):
+    """Passes take 1 s, or what their device's name says. Lists the devices that were timed."""
+    timed = []
+
+    def pass_seconds(model, columns, count):
+        real_pass_seconds(model, columns, count)
+        timed.append(name := model.device.name)
+        return 1.0 if name.startswith("CPU") else float(name)
+
+    monkeypatch.setattr(choice, "TIMED", checkup.SEEDED)
+    monkeypatch.setattr(choice, "pass_seconds", pass_seconds)
+    return timed
+
+
 def test_auto_takes_the_first_real_gpu_that_works(monkeypatch, caplog):
-    software, broken = ("software", Hardware.SOFTWARE), ("broken", Hardware.DISCRETE)
-    pretend(monkeypatch, cuda=[broken], vulkan=[software], opencl=[broken, ("small", 1)])
-    assert open_device("auto").name == "small"
+    software, broken = ("software", SOFTWARE), ("broken", DISCRETE)
+    pretend(monkeypatch, cuda=[broken], vulkan=[software], opencl=[broken, ("small", DISCRETE)])
+    assert best_device().name == "small"
     assert "cuda:0. It is on fire" in caplog.text
     pretend(monkeypatch, vulkan=[software], opencl=[broken, software])
-    assert open_device("auto").kind == "cpu"
+    assert best_device().name.startswith("CPU")
+
+
+def test_a_discrete_gpu_of_any_kind_comes_before_an_integrated_one(monkeypatch, timings):
+    pretend(monkeypatch, vulkan=[("0.1", INTEGRATED)], opencl=[("card", DISCRETE)])
+    assert best_device().name == "card" and not timings
+
+
+def test_an_integrated_gpu_is_taken_only_if_it_was_measured_faster(monkeypatch, timings):
+    slow, fast, faster = ((seconds, INTEGRATED) for seconds in ("1.5", "0.8", "0.5"))
+    for _ in range(2):
+        timings.clear()
+        pretend(monkeypatch, vulkan=[slow, ("broken", INTEGRATED)])
+        assert best_device().name.startswith("CPU")
+        pretend(monkeypatch, vulkan=[slow, fast], opencl=[faster])
+        assert best_device().name == "0.5"
+    assert not timings, "what was measured is remembered"
+
+
+def test_auto_with_a_library_takes_the_best_device_of_its_kind(monkeypatch):
+    cards = [("small", INTEGRATED), ("broken", DISCRETE), ("card", DISCRETE)]
+    pretend(monkeypatch, cuda=cards, opencl=[("software", SOFTWARE)])
+    assert best_device(kind="cuda").name == "card"
+    assert best_device(kind="opencl").name == "software"
+    with pytest.raises(MlcspecError, match="No driver"):
+        best_device(kind="vulkan")
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "draft"),
+    [
+        (Cpu, "check_library", None),
+        (Cpu, "free_bytes", None),
+        (Cpu, "allocate", None),
+        (Model, "forward", None),
+        (Model, "extrapolate", "eagle"),
+        (Model, "read_features", "medusa"),
+    ],
+)
+def test_auto_passes_over_a_gpu_that_fails_while_starting(monkeypatch, caplog, owner, step, draft):
+    def fail_on_the_card(self, *arguments):
+        if getattr(self, "device", self).name == "card":
+            raise RuntimeError("It is on fire.")
+        return working(self, *arguments)
+
+    def start(device):  # with a fixed shape or no drafter, nothing is timed
+        return tiny(draft, device, mode="auto" if draft else "disable", **(CHAIN if draft else {}))
+
+    pretend(monkeypatch, cuda=[("card", DISCRETE)])
+    with start("auto") as engine:  # from now on its self-check is remembered
+        assert engine.core.device.name == "card"
+    working = getattr(owner, step)
+    monkeypatch.setattr(owner, step, fail_on_the_card)
+    with start("auto") as engine:
+        assert engine.core.device.name.startswith("CPU")
+        assert engine.generate("a", max_tokens=3, **GREEDY).usage.completion_tokens == 3
+    assert "Passing over cuda:0. It is on fire." in caplog.text
+    with pytest.raises(RuntimeError, match="on fire"):
+        start("cuda")
+
+
+def test_auto_passes_over_a_gpu_that_cannot_be_compiled_for(monkeypatch, caplog):
+    pretend(monkeypatch, cuda=[("card", DISCRETE)])
+    card = discovery.GPUS["cuda"](0)
+    card.compile_for = ("sm_90",)  # which the CPU's compiler refuses
+    monkeypatch.setattr(choice, "open_device", lambda name: Cpu() if name == "cpu" else card)
+    with tiny(device="auto") as engine:
+        assert engine.core.device.name.startswith("CPU")
+    assert re.search("Passing over cuda:0.*sm_90", caplog.text)
+
+
+def test_auto_passes_over_a_gpu_whose_rows_depend_on_their_batch(monkeypatch, caplog, no_findings):
+    pretend(monkeypatch, cuda=[("card", DISCRETE)])
+    spoil(monkeypatch, lambda model, rows: model.device.name == "card" and len(rows) > 1)
+    with tiny(device="auto") as engine:
+        assert engine.core.device.name.startswith("CPU")
+    assert "Passing over cuda:0. card failed the self-check" in caplog.text
+
+
+def test_a_users_mistake_is_not_blamed_on_a_gpu(monkeypatch, caplog):
+    pretend(monkeypatch, cuda=[("card", DISCRETE)])
+    with pytest.raises(MlcspecError, match="cannot use"):
+        tiny("eagle", "auto", mode="medusa")
+    assert "Passing over" not in caplog.text
 
 
 def test_auto_asks_no_driver_where_there_is_no_gpu(monkeypatch, tmp_path):
-    pretend(monkeypatch, cuda=[("card", Hardware.DISCRETE)])
+    pretend(monkeypatch, cuda=[("card", DISCRETE)])
     monkeypatch.setattr(discovery, "DEVICE_FILES", [f"{tmp_path}/nvidia*"])
-    assert open_device("auto").kind == "cpu"
+    assert best_device().name.startswith("CPU")
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "opencl:a", "cpu:1", "", "cuda:0:0"])

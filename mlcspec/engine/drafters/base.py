@@ -15,7 +15,9 @@ from mlcspec.engine.policy import Policy
 from mlcspec.engine.sequence import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.tree import Node, likeliest
+from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns, Model
+from mlcspec.runtime.rows import Rows
 
 
 class Drafter(Protocol):
@@ -40,6 +42,17 @@ class ModelDrafter(ABC):
     @abstractmethod
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
         """The likeliest children of nodes of one depth: roots, or children of the last call's."""
+
+    @abstractmethod
+    def first_state(self, rows: Rows) -> Tensor:
+        """The state that the model guesses from, after one row in the first slot."""
+
+    def rehearse(self) -> None:
+        """Run each of the model's kernels, while no request holds the first slot."""
+        rows, output = Rows(), self.shortlist.output
+        rows.add(0, rows.share([0]), 1)
+        columns = output.columns(output.column_ids(np.ones(1, np.bool_)), np.arange(1))
+        output.project(self.first_state(rows), [0], columns, head=0).rank([(0.0, 0, 0)], 1)
 
     def can_draft(self, request: Request) -> bool:
         return True

@@ -9,6 +9,7 @@ from mlcspec.engine.drafters.base import Guesses, ModelDrafter
 from mlcspec.engine.tree import Node
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns
+from mlcspec.runtime.rows import Rows
 
 
 class EagleHead(ModelDrafter):
@@ -16,6 +17,10 @@ class EagleHead(ModelDrafter):
 
     _states: Tensor  # of the last level
     _row_of: dict[Node | None, int]
+
+    def first_state(self, rows: Rows) -> Tensor:
+        self._run(rows, self.model.read_features(self.target, [0]), [0])
+        return self._states
 
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
         if nodes[0].parent is None:
@@ -32,6 +37,6 @@ class EagleHead(ModelDrafter):
         logits = self.shortlist.output.project(self._states, rows, columns)
         return logits.rank([node.noise() for node in nodes], count)
 
-    def _run(self, batch: Batch, states: Tensor, picks: list[int]) -> None:
+    def _run(self, batch: Rows, states: Tensor, picks: list[int]) -> None:
         x = (self.model if self.model.has_embedding else self.target).embed(batch.tokens)
         self._states = self.model.extrapolate(batch, x, states, picks)

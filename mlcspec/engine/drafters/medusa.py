@@ -8,6 +8,7 @@ from mlcspec.engine.sequence import Request
 from mlcspec.engine.tree import Node
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns
+from mlcspec.runtime.rows import Rows
 
 
 class MedusaHeads(ModelDrafter):
@@ -23,6 +24,9 @@ class MedusaHeads(ModelDrafter):
 
     def unread(self, request: Request) -> NDArray[np.intp]:
         return np.array([len(request.tokens) - 1])
+
+    def first_state(self, rows: Rows) -> Tensor:
+        return self.model.read_features(self.target, [0])[0]
 
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
         head = nodes[0].depth

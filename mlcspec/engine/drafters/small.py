@@ -4,12 +4,17 @@ from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.base import Guesses, ModelDrafter
 from mlcspec.engine.sequence import Request
 from mlcspec.engine.tree import Node
+from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns
+from mlcspec.runtime.rows import Rows
 
 
 class SmallDraft(ModelDrafter):
     def can_draft(self, request: Request) -> bool:
         return len(request.tokens) < (self.model.spec.context_size or 0)
+
+    def first_state(self, rows: Rows) -> Tensor:
+        return self.model.forward(rows)
 
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
         if nodes[0].parent is None:

@@ -40,6 +40,10 @@ class Cuda(Gpu):
         self._sources: list[NDArray[Any]] = []  # of the copies that may not have run yet
         super().__init__(index)
 
+    def __del__(self) -> None:
+        if hasattr(self, "_wait"):  # or else it never opened
+            self.abandon_if_lost(self)
+
     def _check_usable(self) -> None:
         self.arch = nvidia.cards()[self.handle.index].arch
         self.compile_for = (f"sm_{self.arch}",)
@@ -47,6 +51,7 @@ class Cuda(Gpu):
             raise MlcspecError(
                 f"{self.name} is too old for CUDA 13. Use --device vulkan or opencl."
             )
+        self._wait = native.function("runtime.Device_StreamSync")  # imports may be gone at exit
         super()._check_usable()
 
     def check_library(self, manifest: Manifest) -> None:
@@ -77,12 +82,12 @@ class Cuda(Gpu):
         in_graphs = (manifest.workspace.get(name, 0) for name in ("embed", "forward"))
         return super().workspace_bytes(manifest) + sum(in_graphs)
 
-    def abandon_if_lost(self, *holders: object) -> None:
+    def abandon_if_lost(self, holder: object) -> None:
         # After a kernel's fault every call fails. TVM's destructors would then end the process.
         try:
-            native.function("runtime.Device_StreamSync")(self.handle, 0)
+            self._wait(self.handle, 0)
         except (MlcspecError, RuntimeError):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, holders)))  # outlives even exit
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))  # outlives even exit
 
 
 def _adapter(card: nvidia.Card) -> Adapter:
