@@ -20,11 +20,13 @@ struct Range {
   }
 };
 
-// Who last used a word of shared memory, and when.
-struct Use {
-  long time;
-  short thread;
-  bool other_lanes, other_warps;  // read it too, with no barrier since
+// A time, and in its low bits a thread. Each barrier moves the time on.
+using Stamp = uint64_t;
+constexpr Stamp kOutside = 0, kUnused = 1, kTick = 1024;
+
+// A word of shared memory. Of its readers since the block's barrier, two stand for all.
+struct Word {
+  Stamp written, first_read, last_read;
 };
 
 struct Transfer {
@@ -41,11 +43,11 @@ struct Progress {
 };
 
 alignas(1024) char shared[kSharedSpace];
-Use reads[kSharedSpace / 4], writes[kSharedSpace / 4];
+Word words[kSharedSpace / 4];
 std::vector<Range> buffers, arrays;  // dynamic shared memory is the last array
 Progress progress[1024];
-long now, block_barrier, warp_barriers[32];  // each barrier moves the time on
-long overlap;                                // numbers each run of kernels that may overlap
+Stamp now, block_barrier, warp_barriers[32];
+long overlap;  // numbers each run of kernels that may overlap
 const CUfunc_st* function;
 bool starts_early, awaited;
 
@@ -80,29 +82,38 @@ inline void UseGlobal(const char* at, Size bytes, bool write) {
   if (write) buffer.allocation->written_in = overlap;
 }
 
-inline bool Races(const Use& use) {
-  if (use.time < block_barrier) return false;
-  if (use.other_warps || use.thread / kWarp != running / kWarp) return true;
-  return use.time >= warp_barriers[running / kWarp] && (use.other_lanes || use.thread != running);
+inline bool Races(Stamp use) {
+  int thread = use % kTick, warp = running / kWarp;
+  if (use < block_barrier || thread == running) return false;
+  return thread / kWarp != warp || use >= warp_barriers[warp];
 }
 
-void UseShared(const char* at, Size bytes, bool write) {
+__attribute__((noinline)) void Examine(const Word& word, const char* at, Size bytes, bool write) {
+  bool wrote = Races(word.written);
+  bool races = wrote || (write && (Races(word.first_read) || Races(word.last_read)));
+  if (!races && word.written != kOutside) return;
   const Range& array = Find(arrays, at, bytes, write);
-  // Neighbours may share a word in parts, so only whole words are followed.
-  for (Size word = (at - shared + 3) / 4; word < (at - shared + bytes) / 4; ++word) {
-    Use &read = reads[word], &written = writes[word];
-    if (Races(written) || (write && Races(read))) {
-      bool other_wrote = Races(written);
-      Fail(kLaunchFailed, "a %s at byte %ld of %s races with another thread's %s", Verb(write),
-           shared + 4 * word - array.start, array.name, Verb(other_wrote));
+  if (!races || bytes < 4) return;  // threads may share a word in parts
+  Fail(kLaunchFailed, "a %s at byte %ld of %s races with another thread's %s", Verb(write),
+       at - array.start, array.name, Verb(wrote));
+}
+
+inline void UseShared(const char* at, Size bytes, bool write) {
+  Word* word = words + (at - shared) / 4;
+  for (const Word* end = word + (bytes + 3) / 4; word < end; ++word) {
+    // Most accesses read what was written before the barrier. kOutside wraps round.
+    if (write || word->written - 1 >= block_barrier - 1) {
+      Examine(*word, at, bytes, write);
+      if (word->written == kOutside) continue;
     }
-    if (write) {
-      written = {now, short(running)};
-    } else {
-      bool recent = read.time >= block_barrier;
-      bool other_warps = recent && (read.other_warps || read.thread / kWarp != running / kWarp);
-      read = {now, short(running), Races(read), other_warps};
-    }
+    (write ? word->written : word->last_read) = now + running;
+    if (!write && word->first_read < block_barrier) word->first_read = now + running;
+  }
+}
+
+void MarkArrays(Stamp stamp) {
+  for (const Range& array : arrays) {
+    std::fill_n(words + (array.start - shared) / 4, array.bytes / 4, Word{stamp});
   }
 }
 
@@ -110,7 +121,7 @@ inline void CheckAligned(const void* at, Size bytes, bool write) {
   if (Size(at) % bytes) Fail(kMisaligned, "a %s of %zu bytes is misaligned", Verb(write), bytes);
 }
 
-inline void Access(const char* at, Size bytes, bool write) {
+__attribute__((always_inline)) inline void Access(const char* at, Size bytes, bool write) {
   if (Size(at - shared) < kSharedSpace) return UseShared(at, bytes, write);
   if (!InStack(at)) UseGlobal(at, bytes, write);
 }
@@ -121,6 +132,7 @@ void BeginLaunch(const Launch& given, bool early) {
   function = given.function, starts_early = early, awaited = false;
   overlap += !early;
   const Kernel& kernel = *given.function->kernel;
+  MarkArrays(kOutside);
   buffers.clear(), arrays.clear();
   for (Size i = 0; i < given.memory.size(); ++i) {
     if (Allocation* held = given.memory[i].get(); held && held->card == current) {
@@ -129,7 +141,7 @@ void BeginLaunch(const Launch& given, bool early) {
   }
   Size end = 0;
   auto add = [&](const char* name, Size bytes, Size alignment) {
-    Size start = (end / kGap + 2) * kGap + alignment;  // aligned no better than was asked
+    Size start = (end / kGap + 2) * kGap + std::max<Size>(alignment, 4);  // and no better aligned
     arrays.push_back({name, shared + start, bytes});
     end = start + bytes;
   };
@@ -137,6 +149,7 @@ void BeginLaunch(const Launch& given, bool early) {
     add(array->name, array->bytes, array->alignment);
   }
   add("dynamic shared memory", given.dynamic_shared, 16);
+  MarkArrays(kUnused);
 }
 
 void EndLaunch() {
@@ -155,8 +168,8 @@ void BeginThread(int thread) {
   progress[thread].early = starts_early;
 }
 
-void PassBarrier() { block_barrier = ++now; }
-void PassWarpBarrier() { warp_barriers[running / kWarp] = ++now; }
+void PassBarrier() { block_barrier = now += kTick; }
+void PassWarpBarrier() { warp_barriers[running / kWarp] = now += kTick; }
 void AwaitEarlierKernels() { progress[running].early = false, awaited = true; }
 
 void* StaticShared(int index) { return arrays[index].start; }
@@ -176,6 +189,7 @@ void CheckGlobal(const void* from, Size bytes) {
 void StartCopy(unsigned to, const void* from, int bytes, int given) {
   Transfer copy{shared + to, bytes, progress[running].batches};
   CheckAligned(from, bytes, false), CheckAligned(copy.to, bytes, true);
+  SharedAddress(copy.to);
   if (given) UseGlobal(static_cast<const char*>(from), given, false);
   UseShared(copy.to, bytes, true);
   memcpy(copy.data, from, given);

@@ -38,6 +38,7 @@ unsigned waiting[kMostThreads / kWarp];  // each warp's lanes that are in `Meet`
 int started, count;
 Context scheduler;
 const Launch* launch;
+bool failed;
 std::vector<void*> arguments;
 
 [[noreturn]] __attribute__((noipa)) void Jump(Context to) { __builtin_longjmp(to, 1); }
@@ -79,7 +80,7 @@ void RunWarp(int first) {
       if (threads[running].state != kReady) continue;
       place.thread = threads[running].index;
       Switch(scheduler, threads[running].context);
-      if (current->fault) return;
+      if (failed) return;
       moved = true;
     }
   }
@@ -87,6 +88,7 @@ void RunWarp(int first) {
 
 void Report(Fault fault, const char* reason) {
   Dim block = place.block;
+  failed = true;
   current->fault = Refuse(CUresult(fault), "%s, in %s, block (%u, %u, %u), thread %d", reason,
                           launch->function->name.c_str(), block.x, block.y, block.z, running);
 }
@@ -112,8 +114,8 @@ void RunBlock() {
   do {
     PassBarrier();
     for (int thread = 0; thread < count; ++thread) threads[thread].state = kReady;
-    for (int first = 0; first < count && !current->fault; first += kWarp) RunWarp(first);
-  } while (!current->fault && Agree() && threads[0].state == kAtBarrier);
+    for (int first = 0; first < count && !failed; first += kWarp) RunWarp(first);
+  } while (!failed && Agree() && threads[0].state == kAtBarrier);
 }
 
 Dim Unravel(uint64_t index, Dim size) {
@@ -124,7 +126,7 @@ Dim Unravel(uint64_t index, Dim size) {
 }  // namespace
 
 void Run(const Launch& given, bool early) {
-  launch = &given;
+  launch = &given, failed = false;
   place.grid_size = given.grid, place.block_size = given.block;
   count = given.block.x * given.block.y * given.block.z;
   while (started < count) StartFiber();
@@ -137,11 +139,11 @@ void Run(const Launch& given, bool early) {
   stand_in_counters.programmatic_launches += early;
   uint64_t blocks = uint64_t{given.grid.x} * given.grid.y * given.grid.z;
   BeginLaunch(given, early);
-  for (uint64_t block = 0; block < blocks && !current->fault; ++block) {
+  for (uint64_t block = 0; block < blocks && !failed; ++block) {
     place.block = Unravel(backwards ? blocks - 1 - block : block, given.grid);
     RunBlock();
   }
-  if (!current->fault) return EndLaunch();
+  if (!failed) return EndLaunch();
   started = 0;  // the fibers are left in mid-kernel, and another card may need them
   for (unsigned& lanes : waiting) lanes = 0;
 }
