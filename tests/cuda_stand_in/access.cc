@@ -210,12 +210,16 @@ void AwaitCopies(unsigned pending) {
 }
 
 // The compiler calls these, believing them to be its thread sanitizer's.
-#define HOOKS(bytes)                                                                         \
+#define HOOKS(bytes)                                                                      \
   void __tsan_read##bytes(char* at) { CheckAligned(at, bytes, 0), Access(at, bytes, 0); } \
   void __tsan_write##bytes(char* at) { CheckAligned(at, bytes, 1), Access(at, bytes, 1); }
 
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 void __tsan_read_range(char* at, Size bytes) { Access(at, bytes, false); }
 void __tsan_write_range(char* at, Size bytes) { Access(at, bytes, true); }
 void __tsan_init() {}

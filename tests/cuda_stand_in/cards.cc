@@ -38,20 +38,39 @@ char* MapPoison(Size bytes) {
 
 const char* Name(CUresult error) {
   switch (error) {
-#define NAMED(name) case CUDA_ERROR_##name: return "CUDA_ERROR_" #name;
-    NAMED(INVALID_VALUE) NAMED(OUT_OF_MEMORY) NAMED(NO_DEVICE) NAMED(INVALID_DEVICE)
-    NAMED(INVALID_IMAGE) NAMED(INVALID_CONTEXT) NAMED(NO_BINARY_FOR_GPU) NAMED(NOT_FOUND)
-    NAMED(ILLEGAL_STATE) NAMED(LOSSY_QUERY) NAMED(ILLEGAL_ADDRESS) NAMED(MISALIGNED_ADDRESS)
-    NAMED(LAUNCH_FAILED) NAMED(NOT_SUPPORTED) NAMED(STREAM_CAPTURE_UNSUPPORTED)
-    NAMED(STREAM_CAPTURE_INVALIDATED) NAMED(STREAM_CAPTURE_IMPLICIT)
-    default: return error ? "CUDA_ERROR_UNKNOWN" : "CUDA_SUCCESS";
+#define NAMED(name)       \
+  case CUDA_ERROR_##name: \
+    return "CUDA_ERROR_" #name;
+    NAMED(INVALID_VALUE)
+    NAMED(OUT_OF_MEMORY)
+    NAMED(NO_DEVICE)
+    NAMED(INVALID_DEVICE)
+    NAMED(INVALID_IMAGE)
+    NAMED(INVALID_CONTEXT)
+    NAMED(NO_BINARY_FOR_GPU)
+    NAMED(NOT_FOUND)
+    NAMED(ILLEGAL_STATE)
+    NAMED(LOSSY_QUERY)
+    NAMED(ILLEGAL_ADDRESS)
+    NAMED(MISALIGNED_ADDRESS)
+    NAMED(LAUNCH_FAILED)
+    NAMED(NOT_SUPPORTED)
+    NAMED(STREAM_CAPTURE_UNSUPPORTED)
+    NAMED(STREAM_CAPTURE_INVALIDATED)
+    NAMED(STREAM_CAPTURE_IMPLICIT)
+    default:
+      return error ? "CUDA_ERROR_UNKNOWN" : "CUDA_SUCCESS";
   }
 }
 
 }  // namespace
 
 Size Card::MostShared() const {
-  return (arch < 80 ? 64 : arch == 80 || arch == 87 ? 163 : arch >= 90 && arch < 120 ? 227 : 99) << 10;
+  return (arch < 80                  ? 64
+          : arch == 80 || arch == 87 ? 163
+          : arch >= 90 && arch < 120 ? 227
+                                     : 99)
+         << 10;
 }
 
 // From CUDA_STAND_IN_CARDS: "arch:bytes:integrated" for each, with spaces between.
@@ -61,7 +80,8 @@ std::vector<Card>& Cards() {
     const char *text = getenv("CUDA_STAND_IN_CARDS"), *visible = getenv("CUDA_VISIBLE_DEVICES");
     if (!text || (visible && !*visible)) return cards;
     Card card{};
-    for (int read; sscanf(text, "%d:%zu:%d%n", &card.arch, &card.memory, &card.integrated, &read) == 3;
+    for (int read;
+         sscanf(text, "%d:%zu:%d%n", &card.arch, &card.memory, &card.integrated, &read) == 3;
          text += read) {
       cards->push_back(card);
     }
@@ -119,7 +139,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   TRY(cuDeviceGet(&device, device));
   const Card& card = Cards()[device];
   switch (attribute) {
-#define ANSWER(name, answer) case CU_DEVICE_ATTRIBUTE_##name: return *value = answer, CUDA_SUCCESS;
+#define ANSWER(name, answer)       \
+  case CU_DEVICE_ATTRIBUTE_##name: \
+    return *value = answer, CUDA_SUCCESS;
     ANSWER(MAX_THREADS_PER_BLOCK, 1024)
     ANSWER(MAX_SHARED_MEMORY_PER_BLOCK, kUsualShared)
     ANSWER(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, card.MostShared())
@@ -128,7 +150,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     ANSWER(INTEGRATED, card.integrated)
     ANSWER(COMPUTE_CAPABILITY_MAJOR, card.arch / 10)
     ANSWER(COMPUTE_CAPABILITY_MINOR, card.arch % 10)
-    default: return Refuse(CUDA_ERROR_NOT_SUPPORTED, "cards.cc lacks attribute %d", attribute);
+    default:
+      return Refuse(CUDA_ERROR_NOT_SUPPORTED, "cards.cc lacks attribute %d", attribute);
   }
 }
 
@@ -170,7 +193,8 @@ CUresult cuMemFree(CUdeviceptr pointer) {
   TRY(CheckOutsideCapture());
   FinishCopies();
   auto found = allocations.find(reinterpret_cast<void*>(pointer));
-  if (found == allocations.end()) return Refuse(CUDA_ERROR_INVALID_VALUE, "a free of no allocation");
+  if (found == allocations.end())
+    return Refuse(CUDA_ERROR_INVALID_VALUE, "a free of no allocation");
   Allocation& freed = *found->second;
   freed.freed = true, freed.card->used -= freed.bytes;
   munmap(freed.start, freed.bytes + 1);

@@ -23,7 +23,7 @@ int Add(Fatbin* fatbin, const char* kind, const char* arch, const char* source) 
 
 }  // namespace
 
-#define OUTPUT(measure, copy, Handle, text)                                         \
+#define OUTPUT(measure, copy, Handle, text)                                          \
   int measure(Handle* handle, size_t* size) { return *size = (text).size() + 1, 0; } \
   int copy(Handle* handle, char* to) { return strcpy(to, (text).c_str()), 0; }
 
@@ -31,7 +31,9 @@ extern "C" {
 
 int nvrtcGetNumSupportedArchs(int* count) { return *count = std::size(kArchs), 0; }
 int nvrtcGetSupportedArchs(int* archs) { return memcpy(archs, kArchs, sizeof kArchs), 0; }
-int nvrtcCreateProgram(Program** program, const char* source) { return *program = new Program{source}, 0; }
+int nvrtcCreateProgram(Program** program, const char* source) {
+  return *program = new Program{source}, 0;
+}
 int nvrtcDestroyProgram(Program** program) { return delete *program, 0; }
 
 int nvrtcCompileProgram(Program* program, int count, const char** options) {

@@ -86,9 +86,9 @@ struct CUfunc_st : std::enable_shared_from_this<CUfunc_st> {
 };
 
 // Opens each call that needs a context in working order.
-#define ENTER()                                                                           \
-  std::lock_guard held(stand_in::driver_lock);                                            \
-  if (!stand_in::current) return Refuse(CUDA_ERROR_INVALID_CONTEXT, "%s", __func__);      \
+#define ENTER()                                                                      \
+  std::lock_guard held(stand_in::driver_lock);                                       \
+  if (!stand_in::current) return Refuse(CUDA_ERROR_INVALID_CONTEXT, "%s", __func__); \
   if (stand_in::current->fault) return stand_in::current->fault
 
 #define TRY(call) \

@@ -59,7 +59,7 @@ void Fiber() {
   }
 }
 
-char* const stacks = static_cast<char*>(mmap(nullptr, kMostThreads * kStack, PROT_READ | PROT_WRITE,
+char* const stacks = static_cast<char*>(mmap(nullptr, kMostThreads* kStack, PROT_READ | PROT_WRITE,
                                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
 // Leaves the next fiber paused at its start.
@@ -130,7 +130,8 @@ void Run(const Launch& given, bool early) {
   place.grid_size = given.grid, place.block_size = given.block;
   count = given.block.x * given.block.y * given.block.z;
   while (started < count) StartFiber();
-  for (int thread = 0; thread < count; ++thread) threads[thread].index = Unravel(thread, given.block);
+  for (int thread = 0; thread < count; ++thread)
+    threads[thread].index = Unravel(thread, given.block);
   arguments.clear();
   for (const uint64_t& value : given.values) arguments.push_back(const_cast<uint64_t*>(&value));
 

@@ -1,6 +1,6 @@
-// PTX for the host. translate.py makes a call of each instruction in an `asm` statement: the name is
-// the opcode with underscores, and the arguments are its operands in the order written.
-// So a new instruction needs one function here.
+// PTX for the host. translate.py makes a call of each instruction in an `asm` statement: the name
+// is the opcode with underscores, and the arguments are its operands in the order written. So a new
+// instruction needs one function here.
 #pragma once
 #include "language.h"
 

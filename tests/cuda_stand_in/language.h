@@ -74,12 +74,12 @@ BUILT_IN int Lane() {
 #define gridDim (stand_in::Where().grid_size)
 #define __syncthreads() stand_in::Barrier(__LINE__)
 
-#define NUMBERS(T, name)                                                 \
-  using name##2 = stand_in::Pair<T>;                                     \
-  using name##4 = stand_in::Quad<T>;                                     \
-  BUILT_IN name##2 make_##name##2(T x, T y) { return {x, y}; }           \
+#define NUMBERS(T, name)                                                       \
+  using name##2 = stand_in::Pair<T>;                                           \
+  using name##4 = stand_in::Quad<T>;                                           \
+  BUILT_IN name##2 make_##name##2(T x, T y) { return {x, y}; }                 \
   BUILT_IN name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; } \
-  BUILT_IN T min(T a, T b) { return a < b || b != b ? a : b; }           \
+  BUILT_IN T min(T a, T b) { return a < b || b != b ? a : b; }                 \
   BUILT_IN T max(T a, T b) { return a > b || b != b ? a : b; }
 NUMBERS(int, int)
 NUMBERS(unsigned, uint)

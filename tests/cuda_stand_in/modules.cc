@@ -38,10 +38,12 @@ CUresult CheckLimits(const Launch& launch) {
   };
   if (!within(grid, {INT32_MAX, 65535, 65535})) return refuse("an impossible grid", grid);
   unsigned threads = block.x * block.y * block.z;
-  if (!within(block, {1024, 1024, 64}) || threads > 1024) return refuse("an impossible block", block);
+  if (!within(block, {1024, 1024, 64}) || threads > 1024)
+    return refuse("an impossible block", block);
   if (threads > function->kernel->launch_bound) return refuse("a block over its bounds", block);
   if (dynamic_shared > function->most_dynamic_shared) {
-    return Refuse(CUDA_ERROR_INVALID_VALUE, "%s asks for %zu bytes of shared memory, and may have %zu",
+    return Refuse(CUDA_ERROR_INVALID_VALUE,
+                  "%s asks for %zu bytes of shared memory, and may have %zu",
                   function->name.c_str(), dynamic_shared, function->most_dynamic_shared);
   }
   return CUDA_SUCCESS;
@@ -58,13 +60,17 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   }
   int machine_code = 0, portable = 0, arch, read;
   char kind[8];
-  for (text += 8; *text == ' ' && sscanf(text, " %7[a-z]_%d%n", kind, &arch, &read) == 2; text += read) {
+  for (text += 8; *text == ' ' && sscanf(text, " %7[a-z]_%d%n", kind, &arch, &read) == 2;
+       text += read) {
     if (arch > current->arch) continue;
-    if (!strcmp(kind, "compute")) portable = std::max(portable, arch);
-    else if (arch / 10 == current->arch / 10) machine_code = std::max(machine_code, arch);
+    if (!strcmp(kind, "compute"))
+      portable = std::max(portable, arch);
+    else if (arch / 10 == current->arch / 10)
+      machine_code = std::max(machine_code, arch);
   }
   if (!machine_code && !portable) {
-    return Refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "this library has no code for sm_%d", current->arch);
+    return Refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "this library has no code for sm_%d",
+                  current->arch);
   }
   auto path = FOLDER "/kernels/" + std::to_string(std::hash<std::string_view>{}(text)) + ".cu";
   auto partial = path + std::to_string(getpid());
@@ -90,7 +96,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
       shared += -shared % array->alignment + array->bytes;
     }
     if (shared > kUsualShared) {
-      return Refuse(CUDA_ERROR_INVALID_IMAGE, "%s has %zu bytes of static shared memory", name, shared);
+      return Refuse(CUDA_ERROR_INVALID_IMAGE, "%s has %zu bytes of static shared memory", name,
+                    shared);
     }
     module->functions[name] = std::make_shared<CUfunc_st>(name, kernel, shared);
   }
@@ -109,9 +116,11 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return function->most_dynamic_shared = bytes, CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
   ENTER();
-  if (config->numAttrs) return Refuse(CUDA_ERROR_NOT_SUPPORTED, "modules.cc lacks launch attributes");
+  if (config->numAttrs)
+    return Refuse(CUDA_ERROR_NOT_SUPPORTED, "modules.cc lacks launch attributes");
   Launch launch{function,
                 {config->gridDimX, config->gridDimY, config->gridDimZ},
                 {config->blockDimX, config->blockDimY, config->blockDimZ},
@@ -120,13 +129,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   for (auto* parameter = function->kernel->parameters; parameter->name; ++parameter) {
     uint64_t& value = launch.values.emplace_back();
     memcpy(&value, *arguments++, parameter->bytes);
-    launch.memory.push_back(parameter->is_pointer ? Holder(reinterpret_cast<void*>(value)) : nullptr);
+    launch.memory.push_back(parameter->is_pointer ? Holder(reinterpret_cast<void*>(value))
+                                                  : nullptr);
   }
   auto run = [launch, loaded = function->weak_from_this(), name = function->name](bool early) {
     bool freed = loaded.expired();
     for (const auto& held : launch.memory) freed |= held && held->freed;
     if (!freed) return Run(launch, early);
-    current->fault = Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "%s uses freed memory or code", name.c_str());
+    current->fault =
+        Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "%s uses freed memory or code", name.c_str());
   };
   return Submit(config->hStream, {true, run});
 }

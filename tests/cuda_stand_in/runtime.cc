@@ -62,12 +62,23 @@ const char* cudaGetErrorString(CUresult error) {
 // TVM links to these, and mlcspec never leads it to call them.
 #define UNSUPPORTED(name) \
   CUresult cuda##name() { return Noted(CUDA_ERROR_NOT_SUPPORTED); }
-UNSUPPORTED(EventCreate) UNSUPPORTED(EventDestroy) UNSUPPORTED(EventElapsedTime)
-UNSUPPORTED(EventRecord) UNSUPPORTED(EventSynchronize) UNSUPPORTED(FreeHost)
-UNSUPPORTED(GetDeviceProperties) UNSUPPORTED(GraphDestroy) UNSUPPORTED(GraphExecDestroy)
-UNSUPPORTED(GraphInstantiate) UNSUPPORTED(GraphLaunch) UNSUPPORTED(MallocHost)
-UNSUPPORTED(MemcpyPeerAsync) UNSUPPORTED(StreamBeginCapture) UNSUPPORTED(StreamCreate)
-UNSUPPORTED(StreamEndCapture) UNSUPPORTED(StreamWaitEvent)
+UNSUPPORTED(EventCreate)
+UNSUPPORTED(EventDestroy)
+UNSUPPORTED(EventElapsedTime)
+UNSUPPORTED(EventRecord)
+UNSUPPORTED(EventSynchronize)
+UNSUPPORTED(FreeHost)
+UNSUPPORTED(GetDeviceProperties)
+UNSUPPORTED(GraphDestroy)
+UNSUPPORTED(GraphExecDestroy)
+UNSUPPORTED(GraphInstantiate)
+UNSUPPORTED(GraphLaunch)
+UNSUPPORTED(MallocHost)
+UNSUPPORTED(MemcpyPeerAsync)
+UNSUPPORTED(StreamBeginCapture)
+UNSUPPORTED(StreamCreate)
+UNSUPPORTED(StreamEndCapture)
+UNSUPPORTED(StreamWaitEvent)
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
                                 const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,

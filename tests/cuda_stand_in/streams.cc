@@ -69,10 +69,11 @@ CUresult Copy(void* to, const void* from, Size bytes, std::vector<const void*> i
     }
   }
   Work work{false, [=](bool) {
-    auto freed = [](const auto& held) { return held->freed; };
-    if (std::none_of(memory.begin(), memory.end(), freed)) return void(memmove(to, from, bytes));
-    current->fault = Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "a copy uses freed memory");
-  }};
+              auto freed = [](const auto& held) { return held->freed; };
+              if (std::none_of(memory.begin(), memory.end(), freed))
+                return void(memmove(to, from, bytes));
+              current->fault = Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "a copy uses freed memory");
+            }};
   if (!late || IsCapturing(stream)) return Submit(stream, work);
   if (!stream) TRY(CheckDefaultStream());
   return late_copies.push_back(work), CUDA_SUCCESS;
@@ -142,7 +143,8 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   ENTER();
-  if (!stream) return Refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a capture of the default stream");
+  if (!stream)
+    return Refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a capture of the default stream");
   if (stream->capture) return Refuse(CUDA_ERROR_ILLEGAL_STATE, "the stream is being captured");
   *stream = {stream->blocking, new CUgraph_st, mode == CU_STREAM_CAPTURE_MODE_RELAXED};
   return capturing.insert(stream), CUDA_SUCCESS;
@@ -194,8 +196,9 @@ CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CU
     if (memcmp(&given, &kPlain, sizeof given)) {
       bool joins_kernels = from[i]->work.is_kernel && to[i]->work.is_kernel;
       if (memcmp(&given, &kProgrammatic, sizeof given) || !joins_kernels || current->arch < 90) {
-        return Refuse(CUDA_ERROR_INVALID_VALUE, "only a programmatic edge between kernels, from "
-                                                "sm_90 on, may have data");
+        return Refuse(CUDA_ERROR_INVALID_VALUE,
+                      "only a programmatic edge between kernels, from "
+                      "sm_90 on, may have data");
       }
     }
     graph->edges.push_back({from[i], to[i], given});

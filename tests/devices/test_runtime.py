@@ -39,9 +39,9 @@ def test_too_large_a_buffer_is_an_error_and_the_device_lives_on(gpu):
     assert device.download(device.upload(np.int32([7]))) == [7]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["opencl", "vulkan"], indirect=True)  # CUDA's are built ahead
 def test_a_kernel_that_does_not_build_shows_the_drivers_log(gpu, tmp_path):
-    if gpu == "cuda":
-        pytest.skip("CUDA's kernels are built ahead of time")
     target = prepare(VECTORS / "target", None, gpu, "q4f16_1")
     (broken := tmp_path / "broken.so").write_bytes(
         target.library.read_bytes().replace(b"fma(", b"fmz(")
