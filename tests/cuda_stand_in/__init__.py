@@ -109,8 +109,7 @@ def _build(folder):
     link(driver := folder / "libcuda.so.1", *fast, *paths, *whole, "-Wl,-soname,libcuda.so.1")
     versioned = "-Wl,-soname,libcudart.so.13,--default-symver"
     link(wheel / "libcudart.so.13", "runtime.cc", driver, versioned)
-    # Its symbols have a version of their own, or the real NVRTC's calls of itself would find them.
-    link(wheel / "libnvrtc.so.13", "compiler.cc", "-Wl,-soname,stand-in,--default-symver")
+    link(wheel / "libnvrtc.so.13", "compiler.cc")
     # `import tvm` opens the runtime by its name alone.
     for alias, library in [
         (wheel / "libnvfatbin.so.13", wheel / "libnvrtc.so.13"),

@@ -126,6 +126,12 @@ CUresult cuInit(unsigned) { return Cards().empty() ? CUDA_ERROR_NO_DEVICE : CUDA
 CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = Cards().size(), CUDA_SUCCESS; }
 
+// The real NVRTC asks any loaded driver for a private table, which starts with its size.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  static const Size empty[64] = {};
+  return *table = empty, CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGet(CUdevice* device, int index) {
   return *device = index, Size(index) < Cards().size() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
