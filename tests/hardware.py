@@ -1,7 +1,11 @@
 """Which GPUs the tests can use. Under MLCSPEC_REQUIRE_DEVICES=1, as in CI, a lack is a failure."""
 
+import inspect
 import os
-from functools import cache
+import subprocess
+import sys
+from functools import cache, wraps
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +54,20 @@ def prepare_for(test):
         required(cuda_stand_in.plug_in)
     elif cuda_stand_in:
         cuda_stand_in.unplug()
+
+
+def apart(*cards):
+    """Runs the test in a process of its own, since a fault lasts as long as the process."""
+
+    def decorate(test):
+        @wraps(test)
+        def run(**values):
+            module = f"__import__('runpy').run_path({inspect.getfile(test)!r})"
+            found = f"{module}[{test.__name__!r}].__wrapped__"
+            command = [sys.executable, "-c", f"{found}(**{values!r})"]
+            environment = os.environ | required(cuda_stand_in.environment, *cards)
+            subprocess.run(command, env=environment, cwd=Path(__file__).parent, check=True)
+
+        return run
+
+    return decorate

@@ -1,10 +1,13 @@
 """What a library records of its needs, and what is done with that."""
 
 import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from hardware import usable
 from mlcspec.artifact.library import Manifest
 from mlcspec.compiler.build import compile_model
 from mlcspec.engine.assets import compile_inputs, prepare
@@ -46,3 +49,16 @@ def test_the_pool_leaves_room_for_a_large_vocabularys_logits(tmp_path):
     target = replace(prepare(VECTORS / "target", None, "cpu"), manifest=manifest)
     logits = 4 * spec.vocab_size * manifest.max_rows
     assert logits < Footprint.of(open_device("cpu"), [target], 0).workspace < 1.5 * logits
+
+
+@pytest.mark.gpu
+def test_opencls_limits_are_read_from_its_driver(mlcspec, tmp_path):
+    if "PoCL" not in open_device(usable("opencl")).driver:
+        pytest.skip("only PoCL's limit can be set")
+    target = prepare(VECTORS / "target", None, "opencl")
+    unrecorded = Path(shutil.copy(target.library, tmp_path))  # left to the kernel's own limit
+    replace(target.manifest, kernels=()).append_to(unrecorded)
+    for library, finding in [(target.library, "a block up"), (unrecorded, r"a block of \w+ up")]:
+        chat = ("chat", target.folder, "--model-lib", library, "--prompt", "Hi")
+        said = mlcspec(*chat, status=1, POCL_MAX_WORK_GROUP_SIZE="32")
+        assert re.search(f"gives {finding} to 32 threads.*another --device", said)

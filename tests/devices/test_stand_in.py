@@ -1,13 +1,10 @@
 """The CUDA stand-in computes what the PTX manual says, and finds each fault planted here."""
 
 import ctypes
-import functools
 import itertools
 import os
 import random
 import struct
-import subprocess
-import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
@@ -16,7 +13,7 @@ import pytest
 import cuda_stand_in
 import mlcspec
 from cuda_stand_in import Card
-from hardware import required, uses_stand_in
+from hardware import apart, required, uses_stand_in
 from support import VECTORS
 
 pytestmark = pytest.mark.gpu
@@ -24,22 +21,6 @@ pytestmark = pytest.mark.gpu
 PTX = (Path(mlcspec.__file__).parent / "compiler" / "gpu" / "ptx.h").read_text()
 WORDS = 256  # in each of a kernel's two buffers
 RELAXED, PROGRAMMATIC = 2, struct.pack("BBB5x", 1, 0, 1)
-
-
-def apart(*cards):
-    """Runs the test in a process of its own, since a fault lasts as long as the process."""
-
-    def decorate(test):
-        @functools.wraps(test)
-        def run(**values):
-            found = f"__import__('runpy').run_path({__file__!r})[{test.__name__!r}].__wrapped__"
-            command = [sys.executable, "-c", f"{found}(**{values!r})"]
-            environment = os.environ | required(cuda_stand_in.environment, *cards)
-            subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
-
-        return run
-
-    return decorate
 
 
 class CudaError(Exception):
