@@ -52,10 +52,8 @@ class Core:
         drafts = [parse_additional_model(entry) for entry in additional_models]
         if len(drafts) > 1:
             raise MlcspecError(f"A model takes one draft, not {len(drafts)}. Keep one of them.")
-        library, draft_library = (
-            library_path(model_lib),
-            library_path(drafts[0][1] if drafts else None),
-        )
+        library = library_path(model_lib)
+        draft_library = library_path(drafts[0][1]) if drafts else None
         if device != "auto":
             open_device(device)  # a mistake in it should not wait for a conversion
 
