@@ -82,7 +82,10 @@ def _driver():
 def built():
     """The folder of the libraries, and of the kernels that they compile."""
     sources = sorted(path for path in HERE.iterdir() if path.suffix in (".cc", ".h", ".py"))
-    key = hashlib.sha256(ascii([sys.executable, HERE, *map(Path.read_text, sources)]).encode())
+    # Its macros tell the compiler's version and the CPU's features.
+    macros = subprocess.check_output(["g++", "-march=native", "-dM", "-E", "-xc++", os.devnull])
+    inputs = [sys.executable, HERE, sorted(macros.splitlines()), *map(Path.read_text, sources)]
+    key = hashlib.sha256(ascii(inputs).encode())
     folder = HERE.parents[1] / "build" / "cuda_stand_in" / key.hexdigest()[:16]
     with locked(folder):
         if not (folder / "kernels").is_dir():
