@@ -18,12 +18,15 @@ from mlcspec.compiler.tir import Expr
 from mlcspec.errors import MlcspecError
 
 _X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+_ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
 TARGETS: dict[tuple[str, str], dict[str, Any]] = {
     ("x86_64", "avx512vnni"): _X86 | {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
     ("x86_64", "avx512"): _X86 | {"mcpu": "x86-64-v4"},
     ("x86_64", "avx2"): _X86 | {"mcpu": "x86-64-v3"},
     ("x86_64", "portable"): _X86 | {"mcpu": "x86-64-v2"},
-    ("aarch64", "portable"): {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+    ("aarch64", "aarch64-i8mm"): _ARM | {"mattr": ["+neon", "+dotprod", "+i8mm"]},
+    ("aarch64", "aarch64-dotprod"): _ARM | {"mattr": ["+neon", "+dotprod"]},
+    ("aarch64", "portable"): _ARM | {"mattr": ["+neon"]},
 }
 
 
@@ -44,7 +47,8 @@ def cpu_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
         raise MlcspecError(
             f"For the CPU, --arch is one of {', '.join(ISAS)} or aarch64, not {name}."
         )
-    machine = {"aarch64": "aarch64", "portable": platform.machine()}.get(name, "x86_64")
+    family = name.partition("-")[0]
+    machine = {"aarch64": "aarch64", "portable": platform.machine()}.get(family, "x86_64")
     path = "portable" if name == "aarch64" else name
     target = tvm.target.Target(TARGETS.get((machine, path), {"kind": "llvm"}))
     pool = Path(__file__).with_name("pool.cc")

@@ -10,18 +10,32 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.compiler.cpu import row_pairs
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.rowwise import inverse_rms
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
 from mlcspec.compiler.formulas import ACTIVATIONS
-from mlcspec.compiler.tir import Buffer, Expr, argument, bits_as, cast, let, like, size
+from mlcspec.compiler.tir import (
+    Buffer,
+    Expr,
+    argument,
+    bits_as,
+    cast,
+    lanes_of,
+    let,
+    like,
+    size,
+    when,
+)
 
 OFFSET, SCALE = 8, 9
 ROW_CHUNK = 64  # rows in one sweep of the weights, so that their records stay in L2
 PREFETCH_BYTES = 12288
 LINE_WORDS = 16
 FLOAT_STEP = 8  # inputs whose float weights are held at a time
+PAIRED_FROM = 4  # rows. For fewer, arranging the operands takes more instructions than it saves
+PAIR_WORDS = 24  # two rows' inputs, then their offsets and their scales in a vector each
 
 
 def record_words(quantization: Quantization) -> int:
@@ -78,16 +92,67 @@ class Product:
         Some weights are unpacked into registers and every row is run past them, with the sums in
         L1. So weights stream at an even pace whatever the count, under the arithmetic.
         """
-        lanes = self.isa.lanes
         sums = v.scratch(ROW_CHUNK * TILE)
+        if self.isa.pairs_rows and not self.weights.float_type:
+            with when(count < PAIRED_FROM):
+                self._sweep_rows(records, tiles, sums, panel, first, count)
+            with when(count >= PAIRED_FROM):
+                self._sweep_pairs(records, tiles, sums, panel, first, count)
+        else:
+            self._sweep_rows(records, tiles, sums, panel, first, count)
+        return sums
+
+    def _held_channels(self) -> list[range]:
+        """The first channel of each vector, in the sets that registers hold together."""
+        lanes, width = self.isa.lanes, self.isa.held * self.isa.lanes
+        return [range(start, start + width, lanes) for start in range(0, TILE, width)]
+
+    def _sweep_rows(
+        self, records: Buffer, tiles: Buffer, sums: Buffer, panel: Expr, first: Expr, count: Expr
+    ) -> None:
+        add = self._add_floats if self.weights.float_type else self._add_codes
         with loop(count) as row:
             store(sums, [row * TILE], splat(0.0, TILE))
         with loop(self.groups) as group:
-            for start in range(0, TILE, self.isa.held * lanes):
-                channels = range(start, start + self.isa.held * lanes, lanes)
-                add = self._add_floats if self.weights.float_type else self._add_codes
+            for channels in self._held_channels():
                 add(records, tiles, sums, panel, group, channels, first, count)
-        return sums
+
+    def _sweep_pairs(
+        self, records: Buffer, tiles: Buffer, sums: Buffer, panel: Expr, first: Expr, count: Expr
+    ) -> None:
+        """Until the end, a pair's sums are interleaved. An odd last row pairs with itself."""
+        pairs = tirx.ceildiv(count, 2)
+        paired = v.scratch(ROW_CHUNK // 2 * PAIR_WORDS, "int32")
+        with loop(pairs) as pair:
+            store(sums, [2 * pair * TILE], splat(0.0, 2 * TILE))
+        with loop(self.groups) as group:
+            with loop(pairs) as pair:
+                rows = first + 2 * pair, first + tirx.min(2 * pair + 1, count - 1)
+                upper, lower = (load(records, [group, row, 0], OFFSET) for row in rows)
+                at = pair * PAIR_WORDS
+                store(paired, [at], row_pairs.arrange_inputs(upper, lower, self.weights.bits))
+                tails = [load(records, [group, row, OFFSET], 2) for row in rows]
+                store(paired, [at + 2 * OFFSET], v.pick(2 * tails, [0, 2, 0, 2, 1, 3, 1, 3]))
+            for channels in self._held_channels():
+                self._add_code_pairs(paired, tiles, sums, panel, group, channels, pairs)
+        with loop(pairs) as pair:
+            both = let(load(sums, [2 * pair * TILE], 2 * TILE))
+            for row, totals in enumerate(row_pairs.separate(both)):
+                store(sums, [(2 * pair + row) * TILE], totals)
+
+    def _read_words(self, tiles: Buffer, panel: Expr, group: Expr, channel: int) -> list[Expr]:
+        words, bits = [], self.weights.bits
+        for j in range(bits):
+            if channel % LINE_WORDS == 0:
+                _fetch_ahead(tiles, panel, group, channel * bits + j * LINE_WORDS)
+            words.append(let(load(tiles, [panel, group, j * TILE + channel], self.isa.lanes)))
+        return words
+
+    def _read_scales(self, tiles: Buffer, panel: Expr, group: Expr, channel: int) -> Expr:
+        lanes, start = self.isa.lanes, self.weights.bits * TILE
+        if channel + lanes == TILE:
+            _fetch_ahead(tiles, panel, group, start)
+        return let(v.load_halves(tiles, [panel, group, start + channel // 2], lanes))
 
     def _add_codes(
         self,
@@ -103,26 +168,41 @@ class Product:
         lanes, bits = self.isa.lanes, self.weights.bits
         held = []
         for channel in channels:
-            codes = []
-            for j in range(bits):
-                if channel % LINE_WORDS == 0:
-                    _fetch_ahead(tiles, panel, group, channel * bits + j * LINE_WORDS)
-                codes.append(let(load(tiles, [panel, group, j * TILE + channel], lanes)))
-            if bits == 4:
-                mask, four = splat(0x0F0F0F0F, lanes), splat(4, lanes)
-                codes = [let(half & mask) for word in codes for half in (word, word >> four)]
-            if channel + lanes == TILE:
-                _fetch_ahead(tiles, panel, group, bits * TILE)
-            scales = v.load_halves(tiles, [panel, group, bits * TILE + channel // 2], lanes)
-            held.append((channel, codes, let(scales)))
+            codes = self.isa.unpack(self._read_words(tiles, panel, group, channel), bits)
+            held.append((channel, codes, self._read_scales(tiles, panel, group, channel)))
         with loop(count) as row:
-            record = [let(load(records, [group, first + row, j])) for j in range(SCALE + 1)]
-            row_scale = splat(bits_as(record[SCALE], "float32"), lanes)
+            inputs = self.isa.read_inputs(records, [group, first + row], OFFSET)
+            offset, scale = (let(load(records, [group, first + row, j])) for j in (OFFSET, SCALE))
+            row_scale = splat(bits_as(scale, "float32"), lanes)
             for channel, codes, scales in held:
-                dot = self.isa.dot(splat(record[OFFSET], lanes), codes, record[:OFFSET], bits)
-                at = [row * TILE + channel]
-                total = v.fma(cast(dot, "float32"), scales * row_scale, load(sums, at, lanes))
-                store(sums, at, total)
+                dot = self.isa.dot(splat(offset, lanes), codes, inputs, bits)
+                _add_scaled(sums, row * TILE + channel, dot, scales * row_scale)
+
+    def _add_code_pairs(
+        self,
+        paired: Buffer,
+        tiles: Buffer,
+        sums: Buffer,
+        panel: Expr,
+        group: Expr,
+        channels: range,
+        pairs: Expr,
+    ) -> None:
+        held = []
+        for channel in channels:
+            words = row_pairs.arrange_weights(self._read_words(tiles, panel, group, channel))
+            codes = self.isa.unpack(words, self.weights.bits)
+            scales = self._read_scales(tiles, panel, group, channel)
+            for c in (0, 2):
+                held.append((channel, c, codes, let(v.pick([scales], [c, c, c + 1, c + 1]))))
+        with loop(pairs) as pair:
+            *inputs, offsets, row_scales = (
+                let(load(paired, [pair * PAIR_WORDS + j], 4)) for j in range(0, PAIR_WORDS, 4)
+            )
+            for channel, c, codes, scales in held:
+                dot = row_pairs.dot(offsets, codes, inputs, c)
+                at = 2 * (pair * TILE + channel + c)
+                _add_scaled(sums, at, dot, scales * bits_as(row_scales, "float32"))
 
     def _add_floats(
         self,
@@ -156,6 +236,10 @@ class Product:
                         total = v.fma(weight, splat(x, lanes), total)
                     at = [row * TILE + channel]
                     store(sums, at, load(sums, at, lanes) + total)
+
+
+def _add_scaled(sums: Buffer, at: Expr, dot: Expr, scales: Expr) -> None:
+    store(sums, [at], v.fma(cast(dot, "float32"), scales, load(sums, [at], lanes_of(dot))))
 
 
 def _fetch_ahead(tiles: Buffer, panel: Expr, group: Expr, word: Expr) -> None:

@@ -1,7 +1,7 @@
 """Vector loads, loops and maths for TVM's LLVM back end."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,16 @@ def splat(value: Expr, lanes: int = LANES) -> Expr:
     if isinstance(value, int | float):
         value = tirx.const(value, "int32" if isinstance(value, int) else "float32")
     return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def pick(vectors: Sequence[Expr], lanes: Iterable[int]) -> Expr:
+    """These lanes of the vectors laid end to end."""
+    return tirx.Shuffle(vectors, [tirx.const(lane, "int32") for lane in lanes])
+
+
+def as_parts(element: str, count: int, words: Expr) -> Expr:
+    """Each word's bits as `count` narrower numbers."""
+    return tirx.reinterpret(f"{element}x{count * lanes_of(words)}", words)
 
 
 def scratch(length: int, dtype: str = "float32") -> Buffer:
@@ -112,8 +122,7 @@ def lane_max(vector: Expr) -> Expr:
 
 def _pair_sums(*vectors: Expr) -> Expr:
     lanes = sum(map(lanes_of, vectors))
-    even, odd = ([tirx.const(i, "int32") for i in range(first, lanes, 2)] for first in (0, 1))
-    return opaque(tirx.Shuffle(vectors, even) + tirx.Shuffle(vectors, odd))
+    return opaque(pick(vectors, range(0, lanes, 2)) + pick(vectors, range(1, lanes, 2)))
 
 
 def lane_sum(vector: Expr) -> Expr:
@@ -131,10 +140,10 @@ def lane_sums(vectors: Sequence[Expr]) -> Expr:
     """
     within = [4 * block + lane for block in range(4) for lane in (0, 2, 16, 18)]
     across = [block + lane for block in (0, 8, 16, 24) for lane in range(4)]
-    for picks, step in ((within, 1), (within, 1), (across, 4), (across, 4)):
-        left, right = ([tirx.const(i + shift, "int32") for i in picks] for shift in (0, step))
+    for left, step in ((within, 1), (within, 1), (across, 4), (across, 4)):
+        right = [lane + step for lane in left]
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [opaque(tirx.Shuffle(pair, left) + tirx.Shuffle(pair, right)) for pair in pairs]
+        vectors = [opaque(pick(pair, left) + pick(pair, right)) for pair in pairs]
     return vectors[0]
 
 
