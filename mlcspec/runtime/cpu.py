@@ -23,6 +23,7 @@ from mlcspec.runtime.device import Device, Tensor
 
 ALIGNMENT = 64
 CGROUP = Path("/sys/fs/cgroup")  # a container's limits, which the machine's figures hide
+CPUS = Path("/sys/devices/system/cpu")
 
 
 class Cpu(Device):
@@ -71,6 +72,7 @@ class Cpu(Device):
     def enter_thread(self, threads: int | None) -> None:
         assert Cpu._pool_owner, "load a library first"
         Cpu._pool_owner.mlcspec_set_threads(threads or default_threads())
+        _keep_to_fast_cpus(threads)
 
     def _attach(self, library: Path) -> None:
         loaded = ctypes.CDLL(str(library))
@@ -103,14 +105,32 @@ def _layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 
 def default_threads() -> int:
-    """Every core that this process may use. A core's second hardware thread adds nothing."""
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    paths = [Path(siblings.format(cpu)) for cpu in os.sched_getaffinity(0)]
-    cores = len({path.read_text() if path.exists() else path for path in paths})
+    """Every fast core that this process may use. A core's second hardware thread adds nothing."""
+    cores = len({_about(cpu, "topology/thread_siblings_list") or cpu for cpu in _fast_cpus()})
     match _limits("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
         case [quota, period]:  # threads beyond a quota would spend it waiting for each other
             return min(cores, max(1, quota // period))
     return cores
+
+
+def _keep_to_fast_cpus(threads: int | None) -> None:
+    """For this thread and those that it starts, unless more are asked for than would fit."""
+    fast = _fast_cpus()
+    if fast < os.sched_getaffinity(0) and (threads or 1) <= len(fast):
+        os.sched_setaffinity(0, fast)
+
+
+def _fast_cpus() -> set[int]:
+    """Every kernel ends with its slowest task, so leave out cores of under half the best speed."""
+    speeds = {cpu: int(_about(cpu, "cpu_capacity") or 1024) for cpu in os.sched_getaffinity(0)}
+    best = max(speeds.values())
+    return {cpu for cpu, speed in speeds.items() if 2 * speed >= best}
+
+
+def _about(cpu: int, name: str) -> str:
+    """Empty where Linux does not say, or Android does not let an app read it."""
+    path = CPUS / f"cpu{cpu}" / name
+    return path.read_text() if os.access(path, os.R_OK) else ""
 
 
 def _limits(*names: str) -> list[int]:
