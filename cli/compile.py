@@ -8,7 +8,7 @@ import typer
 from mlcspec.cli.terminal import suggest
 from mlcspec.errors import MlcspecError
 
-_DEVICES = ("cpu", "cuda", "opencl", "vulkan")
+_DEVICES = ("cpu", "cuda", "opencl", "vulkan", "android")
 
 
 def compile(
@@ -19,7 +19,8 @@ def compile(
         list[str] | None,
         typer.Option(
             help="CUDA architectures (sm_80,sm_90), or one CPU path: avx512vnni, avx512, avx2, "
-            "portable or aarch64. Default: this machine's."
+            "portable, aarch64-i8mm, aarch64-dotprod or aarch64. Default: this machine's, or "
+            "aarch64-dotprod for android."
         ),
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="Default: the config's.")] = None,
@@ -40,9 +41,12 @@ def compile(
         )
     if output.suffix != ".so":
         raise MlcspecError(
-            f"The output must be a file named NAME.so, not {output}. Libraries for Android, "
-            "Apple systems, Windows and the web are not there yet."
+            f"The output must be a file named NAME.so, not {output}. Libraries for Android "
+            "apps, Apple systems, Windows and the web are not there yet."
         )
+    archs = [name for names in arch or () for name in names.replace(",", " ").split()]
+    if kind == "android":
+        archs = _for_phones(archs)
     check_compile_overrides(overrides)
     spec, quantization = compile_inputs(model, quantization)
 
@@ -53,14 +57,24 @@ def compile(
     compile_model(
         spec,
         quantization,
-        kind,
+        "cpu" if kind == "android" else kind,
         output,
-        arch=[name for names in arch or () for name in names.replace(",", " ").split()],
+        arch=archs,
         debug_dump=debug_dump,
     )
     folder = Path(model).parent if model.endswith(".json") else model
+    lead = "Next, on the phone (see docs/android.md)" if kind == "android" else "Next"
     if spec.kind == "llama":
-        suggest("serve", folder, "--model-lib", output, "--device", kind)
+        suggest("serve", folder, "--model-lib", output, "--device", kind, lead=lead)
     else:
         draft = ("--additional-models", f"{folder},{output}")
-        suggest("serve", "MODEL", *draft, "--device", kind, lead="Next, with this head's MODEL")
+        suggest("serve", "MODEL", *draft, "--device", kind, lead=f"{lead}, with this head's MODEL")
+
+
+def _for_phones(archs: list[str]) -> list[str]:
+    if not all(name.startswith("aarch64") for name in archs):
+        raise MlcspecError(
+            "For android, --arch is aarch64-i8mm, aarch64-dotprod or aarch64, "
+            f"not {','.join(archs)}. `mlcspec doctor` on the phone names its best."
+        )
+    return archs or ["aarch64-dotprod"]

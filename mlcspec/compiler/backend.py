@@ -26,6 +26,7 @@ class Backend:
 
 def link(output: str, inputs: Sequence[str], compiler: str = "c++") -> None:
     command = os.environ.get("CXX", "").strip() or compiler
+    package = "g++" if compiler == "c++" else "g++-" + compiler.removesuffix("-g++")
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
     try:
         words = [*shlex.split(command), *flags, *inputs, "-o", output]
@@ -33,7 +34,7 @@ def link(output: str, inputs: Sequence[str], compiler: str = "c++") -> None:
     except (OSError, ValueError):  # not there, not a program, or badly quoted
         raise MlcspecError(
             f"Compiling needs the C++ compiler `{command}`. Install it "
-            "(on Debian: `apt install g++`), or name another in CXX."
+            f"(on Debian: `apt install {package.replace('_', '-')}`), or name another in CXX."
         ) from None
     if run.returncode:
         log = run.stderr.decode(errors="replace").strip()
