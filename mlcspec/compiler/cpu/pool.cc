@@ -3,6 +3,10 @@
 // TVM's pool gives each thread a fixed share and waits for all of them, so one thread that lost
 // its core to another process stalls every kernel. Here a thread that finishes its share takes
 // tasks from the end of the others', and the caller waits only for tasks that have begun.
+//
+// Nothing relies on x86's ordering of memory. A job reaches a worker through the release of a
+// share's range, and its results return through that of `unfinished_`. `launches_` and `sleepers_`
+// are sequentially consistent, so either the caller sees a sleeper or the sleeper sees the launch.
 #include <pthread.h>
 
 #include <algorithm>
@@ -38,6 +42,8 @@ bool Spin(Ready ready) {
       if (ready()) return true;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");  // `yield` does nothing on most cores.
 #endif
     }
     std::this_thread::yield();  // The thread that we wait for may need this core.
