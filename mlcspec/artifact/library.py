@@ -15,6 +15,9 @@ each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotatio
     medusa  forward(features, slots [M], weights) -> an [M, H] for each head
             project_0, project_1, ... if each head has its own output matrix
 
+If the manifest lists fast paths, an integer follows `weights`: 0 for the plain kernels, and 1 for
+those with tensor cores or wide tiles.
+
 A target copies the input of layer taps[j] (the final norm's output, for the layer count) into
 block j of `features`, at each row's slot. `rank` scores column c as logits[c] + temperature *
 gumbel(key, ids[c]), given a row of (temperature's bits, key, key), and returns the K best ids with
@@ -46,6 +49,7 @@ SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
 ROW_FIELDS = 5
 NO_TOKEN = -1
 MAX_RANKED = 32
+TENSOR_CORES, WIDE, GRAPHS = "tensor cores", "wide tiles", "graphs"  # the fast paths
 
 # The manifest follows the ELF image, so it is read without loading code, and a cut file lacks it.
 _TRAILER = struct.Struct("<II8s")  # length, format version, mark

@@ -165,11 +165,18 @@ class Graph:
             return ops.pointwise(formulas.add, x, ops.norm(y, self._norm(at + norm)))
 
         out, bias = self._matrix(at + "attention_out"), self._vector(at + "attention_out_bias")
-        y = ops.linear(mixed, out, bias=bias, residual=None if block.out_norms else x)
+        norm, next_norm = self._norm(at + "mlp_norm"), None
+        if block.out_norms:
+            y = ops.linear(mixed, out, bias=bias)
+        else:
+            y = ops.linear(mixed, out, bias=bias, residual=x, next_norm=norm)
+            if (name := f"layers.{layer + 1}.attention_norm") in self.shapes:
+                next_norm = self._norm(name)
         x = added(y, "attention_out_norm")
         gate_up, down = self._matrix(at + "gate_up"), self._matrix(at + "down")
-        norm, residual = self._norm(at + "mlp_norm"), None if block.out_norms else x
-        return added(ops.mlp(x, norm, gate_up, block.activation, down, residual), "down_norm")
+        residual = None if block.out_norms else x
+        y = ops.mlp(x, norm, gate_up, block.activation, down, residual, next_norm)
+        return added(y, "down_norm")
 
     def _batch(self, rows: Expr) -> Batch:
         assert self.spec.decoder
@@ -192,6 +199,10 @@ class Graph:
         if weighted:
             self._weights = relax.Var("weights", relax.TupleType([*map(self._type, self.parts)]))
             state.append(self._weights)
+            if self.ops.fast_paths:
+                self.ops.fast = size("fast")
+                state.append(self.ops.fast)
+        self._vectors: dict[str, Value] = {}  # one variable each, so that a norm equals itself
         # With bounds, each call takes the same few buffers from the pool whatever its size.
         bounds = {"rows": self.max_rows, "panels": self.max_panels, "ranked": MAX_RANKED}
         attributes = {
@@ -225,7 +236,9 @@ class Graph:
         return Matrix(panels, groups, self._parts(name))
 
     def _vector(self, name: str) -> Value | None:
-        return self._parts(name)[0][1] if name in self.shapes else None
+        if name in self.shapes and name not in self._vectors:
+            self._vectors[name] = self._parts(name)[0][1]
+        return self._vectors.get(name)
 
     def _norm(self, name: str, true_size: int | None = None) -> Norm:
         assert self.spec.decoder and name in self.shapes

@@ -74,6 +74,7 @@ class Ops(ABC):
     def __init__(self, quantization: Quantization) -> None:
         self.quantization = quantization
         self.builder = relax.BlockBuilder()
+        self.fast: Value = i64(1)  # whether the function being built may take the fast kernels
         self._kernels: dict[Hashable, Any] = {}
 
     def new(self, shape: Sequence[Expr], dtype: str = "float32") -> Value:
@@ -118,8 +119,12 @@ class Ops(ABC):
         bias: Value | None = None,
         residual: Value | None = None,
         panels: Value | None = None,
+        next_norm: Norm | None = None,
     ) -> Value:
-        """norm(x) @ matrix.T + bias + residual; only the listed panels' outputs, if given."""
+        """norm(x) @ matrix.T + bias + residual; only the listed panels' outputs, if given.
+
+        `next_norm` is a hint: another product will read the result through it.
+        """
 
     @abstractmethod
     def mlp(
@@ -130,6 +135,7 @@ class Ops(ABC):
         activation: str,
         down: Matrix,
         residual: Value | None,
+        next_norm: Norm | None = None,
     ) -> Value:
         """down(activation(gate(norm(x))) * up(norm(x))) + residual"""
 

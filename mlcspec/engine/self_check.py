@@ -23,7 +23,7 @@ logger = logging.getLogger("mlcspec")
 Paths = tuple[str, ...]
 
 # One for each range of counts that has kernels of its own. None fills its last tile.
-GPU_ROW_COUNTS = (1, 3, 7, 13, 29, 45, 70)
+GPU_ROW_COUNTS = (1, 3, 7, 13, 29, 45, 70, 131)
 CPU_ROW_COUNTS = (1, 3, 13)  # it has one kernel for all counts, and each row takes its time
 _REPEATS = 3  # a graph's pass is run, then captured, then replayed
 _CHAIN = 3  # rows that see each other. Odd, so that rows a tile apart differ

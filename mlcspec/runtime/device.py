@@ -1,9 +1,11 @@
 """Where tensors live and libraries run."""
 
 import tempfile
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import tvm_ffi
 from numpy.typing import NDArray
@@ -13,7 +15,23 @@ from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
 
 Tensor: TypeAlias = Any  # tvm_ffi.Tensor, of int32 or float32
+Functions: TypeAlias = Callable[[str], Any]  # a library's, by name
+Pass: TypeAlias = Callable[..., Tensor]  # (functions, *inputs)
 POOLED_ALLOCATOR = 2
+ALLOCATE = "vm.builtin.alloc_storage"
+_starting_machine = threading.Lock()
+
+
+class Replayer(Protocol):
+    max_rows: int
+
+    def replay(
+        self, run: Pass, variant: Hashable, inputs: Sequence[Tensor | NDArray[Any]]
+    ) -> Tensor | None:
+        """What `run` would return, or None if the caller had better run it."""
+
+    def clear(self) -> None:
+        """Call before replacing any tensor that a pass uses besides its inputs."""
 
 
 class Device(ABC):
@@ -60,6 +78,10 @@ class Device(ABC):
         """The ways, besides the plain one, in which this device can run the library."""
         return manifest.fast_paths
 
+    def graphs(self, library: Path, manifest: Manifest) -> Replayer | None:
+        """A way to launch a whole pass at once, where the device has one."""
+        return None
+
     def workspace_bytes(self, manifest: Manifest) -> int:
         """What calling the library takes, and TVM's pool then keeps."""
         # Medusa's project_0, project_1, ... run in turn, on the same buffers.
@@ -69,8 +91,11 @@ class Device(ABC):
     def abandon_if_lost(self, holder: object) -> None:  # noqa: B027  (most can always free)
         """For the `__del__` of what holds this device's tensors, which may be past freeing."""
 
-    def load(self, library: Path) -> Any:
-        """A Relax VM for the library, whose items are its functions."""
+    def load(self, library: Path, allocate: Callable[..., Any] | None = None) -> Any:
+        """A Relax VM for the library, whose items are its functions.
+
+        `allocate` takes the place of its built-in function ALLOCATE.
+        """
         native.load_runtime()
         # The loader remembers paths, and would return the old code of a file since rebuilt.
         with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +108,14 @@ class Device(ABC):
             self._attach(alias)
         machine = module["vm_load_executable"]()
         handles = dict.fromkeys([(self.handle.dlpack_device_type(), self.handle.index), (1, 0)])
-        machine["vm_initialization"](*(n for pair in handles for n in (*pair, POOLED_ALLOCATOR)))
+        devices = [n for pair in handles for n in (*pair, POOLED_ALLOCATOR)]
+        with _starting_machine:  # a VM looks its built-in functions up once, as it starts
+            usual = native.function(ALLOCATE)
+            tvm_ffi.register_global_func(ALLOCATE, allocate or usual, override=True)
+            try:
+                machine["vm_initialization"](*devices)
+            finally:
+                tvm_ffi.register_global_func(ALLOCATE, usual, override=True)
         return machine
 
     def _attach(self, library: Path) -> None:  # noqa: B027  (most devices have nothing to do)

@@ -11,8 +11,8 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import PADDING_ID, TILE, padded
-from mlcspec.artifact.library import NO_TOKEN, Manifest
-from mlcspec.runtime.device import Device, Tensor
+from mlcspec.artifact.library import GRAPHS, NO_TOKEN, TENSOR_CORES, WIDE, Manifest
+from mlcspec.runtime.device import Device, Functions, Pass, Tensor
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
 
@@ -56,6 +56,8 @@ class Model:
         self.spec, self.max_rows = manifest.spec, manifest.max_rows
         self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(library).__getitem__)
+        self._takes_fast = bool(manifest.fast_paths)
+        self._graphs = device.graphs(library, manifest) if GRAPHS in self.fast_paths else None
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
         self._weights = tvm_ffi.Array(device.place_all(parts))
         self.weight_bytes = sum(part.nbytes for part in parts)
@@ -79,6 +81,8 @@ class Model:
 
     def allocate(self, slots: int, taps: Sequence[int] = ()) -> None:
         """Make the KV cache and, for a draft head to read, a store of the tapped layers' states."""
+        if self._graphs:
+            self._graphs.clear()
         allocate = self.device.allocate
         self.caches = tvm_ffi.Array(
             [allocate(shape, "int32") for shape in self.cache_shapes(slots)]
@@ -91,25 +95,29 @@ class Model:
         return self.device.upload(np.asarray(values, np.int32))
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        assert self.spec.vocab_size
-        # Only a draft can meet a token past its table, and then any row will do.
-        rows = np.minimum(tokens, self.spec.vocab_size - 1)
-        return self.function("embed")(self.indices(rows), self._weights)
+        return self.function("embed")(self.indices(self._known(tokens)), *self._last_arguments)
 
     def forward(self, rows: Rows) -> Tensor:
         """A language model's final states."""
-        x, tapped = self.embed(rows.tokens), (self._taps, self.features)
-        return self.function("forward")(x, *self._batch(rows), *tapped, self.caches, self._weights)
+
+        def run(function: Functions, tokens: Tensor, *batch: Tensor) -> Tensor:
+            x, last = function("embed")(tokens, *self._last_arguments), self._last_arguments
+            return function("forward")(x, *batch, self._taps, self.features, self.caches, *last)
+
+        return self._run(run, rows, self._known(rows.tokens))
 
     def read_features(self, target: "Model", slots: Sequence[int]) -> Any:
         """An EAGLE head's input states, or each Medusa head's final state."""
         name = "forward" if self.spec.medusa else "read"
-        return self.function(name)(target.features, self.indices(slots), self._weights)
+        return self.function(name)(target.features, self.indices(slots), *self._last_arguments)
 
     def extrapolate(self, rows: Rows, x: Tensor, states: Tensor, picks: Sequence[int]) -> Tensor:
         """An EAGLE head's next states, from its rows' embeddings and from states[picks]."""
-        inputs = (x, states, self.indices(picks), *self._batch(rows))
-        return self.function("forward")(*inputs, self.caches, self._weights)
+
+        def run(function: Functions, *inputs: Tensor) -> Tensor:
+            return function("forward")(*inputs, self.caches, *self._last_arguments)
+
+        return self._run(run, rows, x, states, np.asarray(picks, np.int32))
 
     def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
         """[panels, 32]: each output's id, given which of the target's ids have a token."""
@@ -127,11 +135,31 @@ class Model:
     ) -> Logits:
         own_matrix = self.spec.medusa and self.spec.medusa.output == "per_head"
         project = self.function(f"project_{head}" if own_matrix else "project")
-        return Logits(
-            self, project(hidden, self.indices(picks), columns.panels, self._weights), columns
-        )
+        logits = project(hidden, self.indices(picks), columns.panels, *self._last_arguments)
+        return Logits(self, logits, columns)
 
-    def _batch(self, rows: Rows) -> list[Tensor]:
+    @property
+    def _last_arguments(self) -> tuple[Any, ...]:
+        fast = TENSOR_CORES in self.fast_paths or WIDE in self.fast_paths
+        return (self._weights, int(fast)) if self._takes_fast else (self._weights,)
+
+    def _known(self, tokens: Sequence[int]) -> NDArray[np.int32]:
+        """Only a draft can meet a token past its table, and then any row will do."""
+        assert self.spec.vocab_size
+        return np.minimum(tokens, self.spec.vocab_size - 1, dtype=np.int32)
+
+    def _run(self, run: Pass, rows: Rows, *first: Tensor | NDArray[Any]) -> Tensor:
+        """run(functions, *first, *batch), with the arrays among them on the device."""
         assert 0 < len(rows) <= self.max_rows
         fields, table, positions = rows.arrays()
-        return [self.device.upload(a) for a in (fields, table, self._rotations.at(positions))]
+        rotations = self._rotations.at(positions)
+        if self._graphs and GRAPHS in self.fast_paths and len(rows) <= self._graphs.max_rows:
+            # Tables of like length share a graph. No row looks at the padding.
+            longer = np.zeros(max(256, 1 << (len(table) - 1).bit_length()), np.int32)
+            longer[: len(table)] = table
+            inputs = (*first, fields, longer, rotations)
+            if (out := self._graphs.replay(run, self.fast_paths, inputs)) is not None:
+                return out
+        inputs = (*first, fields, table, rotations)
+        upload = self.device.upload
+        return run(self.function, *(upload(x) if isinstance(x, np.ndarray) else x for x in inputs))

@@ -29,7 +29,10 @@ def bandwidth():
 
 @torch.inference_mode()
 def pass_seconds(spec, row_counts, context):
-    """Eager mode, with fused qkv and gate-up matrices, for each count of rows after `context`."""
+    """Eager mode, with fused qkv and gate-up matrices, up to the chosen tokens.
+
+    Returns the seconds for each count of rows after `context`, and those for the context itself.
+    """
     block, hidden = spec.decoder, spec.hidden_size
     heads, kv_heads, dim = block.heads, block.kv_heads, block.head_dim
     torch.manual_seed(0)
@@ -41,7 +44,7 @@ def pass_seconds(spec, row_counts, context):
     weights = {name: noise(*shape) for name, shape in shapes.items()}
     caches = noise(block.layers, 2, 1, kv_heads, context + max(row_counts), dim)
 
-    def forward(tokens, cos, sin, mask):
+    def forward(tokens, context, cos, sin, mask):
         x, seen = weights["embedding"][tokens], context + len(tokens)
         for layer, (keys, values) in enumerate(caches[..., :seen, :]):
             at = f"layers.{layer}."
@@ -50,21 +53,24 @@ def pass_seconds(spec, row_counts, context):
             qk, values[:, :, context:] = qkv.split([heads + kv_heads, kv_heads], 1)
             rotated = qk * cos + qk.roll(dim // 2, -1) * sin
             query, keys[:, :, context:] = rotated.split([heads, kv_heads], 1)
-            mixed = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(
+                query, keys, values, mask, is_causal=not context, enable_gqa=True
+            )
             x = x + F.linear(mixed[0].transpose(0, 1).flatten(1), weights[at + "attention_out"])
             normed = F.rms_norm(x, [hidden], weights[at + "mlp_norm"])
             gate, up = F.linear(normed, weights[at + "gate_up"]).chunk(2, -1)
             x = x + F.linear(F.silu(gate) * up, weights[at + "down"])
+        x = x if context else x[-1:]  # a prompt needs one row of logits
         logits = F.linear(F.rms_norm(x, [hidden], weights["final_norm"]), weights["output"])
         return logits.argmax(-1).tolist()
 
-    def seconds(rows):
+    def seconds(rows, context):
         causal = torch.ones(rows, context + rows, dtype=torch.bool, device=DEVICE).tril(context)
-        tokens, mask = torch.arange(rows, device=DEVICE), causal if rows > 1 else None
+        tokens, mask = torch.arange(rows, device=DEVICE), causal if rows > 1 and context else None
         cos, sin = noise(2, rows, dim)
-        return _best_seconds(lambda: forward(tokens, cos, sin, mask))
+        return _best_seconds(lambda: forward(tokens, context, cos, sin, mask))
 
-    return {rows: seconds(rows) for rows in row_counts}
+    return {rows: seconds(rows, context) for rows in row_counts}, seconds(context, 0)
 
 
 def release_memory():

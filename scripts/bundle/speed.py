@@ -4,7 +4,6 @@ import random
 import sys
 import time
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from shapes import SHAPES
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.artifact.files import cache_dir
 from mlcspec.artifact.gen_config import gen_config
-from mlcspec.artifact.layout import QUANTIZATIONS, TILE, stored_shape
+from mlcspec.artifact.seeded import Q4, random_weights
 from mlcspec.engine.drafters.eagle import EagleHead
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.loop import Loop
@@ -27,29 +26,12 @@ from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.engine.vocabulary import Vocabulary
 from mlcspec.runtime.device import open_device
 from mlcspec.runtime.model import Model
+from mlcspec.runtime.rows import Rows
 from support import VECTORS
 
-Q4 = QUANTIZATIONS["q4f16_1"]
 ROW_COUNTS = (1, 4, 8, 16)
 CONTEXT, ANSWER, SLOTS = 512, 128, 1024
 DRAFT_LENGTHS, ACCEPTANCE = (3, 7), 0.8
-
-
-def random_weights(spec):
-    """Tensors of one shape have the same values, but each gets its own buffer on the device."""
-    generator = np.random.default_rng(0)
-
-    @cache
-    def tensor(shape):
-        if len(shape) == 1:
-            return np.ones(shape, np.float32)
-        tiles = generator.integers(0, 2**32, shape, np.uint32).view(np.int32)
-        scales = tiles[..., Q4.bits * TILE :].view(np.float16)
-        size = (shape[1] * TILE) ** -0.5 / np.arange(16).std()  # keeps activations near 1
-        scales[:] = generator.choice(np.float16([-size, size]), scales.shape)
-        return tiles
-
-    return {name: tensor(stored_shape(t, Q4)) for name, t in spec.tensors().items()}
 
 
 @dataclass
@@ -112,6 +94,18 @@ class Bench:
         tokens = request.generated - before
         return request.tokens, tokens / (time.perf_counter() - start), tokens / rounds
 
+    def prefill_seconds(self):
+        """Reading the prompt, up to its first token."""
+        start, size = time.perf_counter(), self.target.max_rows
+        for first in range(0, CONTEXT, size):
+            rows = Rows()
+            place = rows.share(range(min(first + size, CONTEXT)))
+            for position, token in enumerate(self.prompt[first : first + size], first):
+                rows.add(token, place, position + 1)
+            hidden = self.target.forward(rows)
+        self.target.project(hidden, [len(rows) - 1], self.columns).rank([(0.0, 0, 0)], 1)
+        return time.perf_counter() - start
+
     def pass_seconds(self, rows):
         return min(pass_seconds(self.target, self.columns, rows, CONTEXT) for _ in range(20))
 
@@ -123,10 +117,11 @@ def main(kind, shape, libraries=Path(__file__).parent / "libraries"):
     bench = Bench(device, specs, libraries)
     text, _, _ = bench.answer()  # this also fills the cache that the timed passes attend to
     seconds = {rows: bench.pass_seconds(rows) for rows in ROW_COUNTS}
+    prefill = min(bench.prefill_seconds() for _ in range(10))
     print(f"\n{device.name}: {shape} at {Q4.name}, random weights, after {CONTEXT} tokens")
 
     bandwidth = baseline.bandwidth()
-    theirs = baseline.pass_seconds(specs[0], ROW_COUNTS, CONTEXT)
+    theirs, their_prefill = baseline.pass_seconds(specs[0], ROW_COUNTS, CONTEXT)
     baseline.release_memory()
     print(f"Bandwidth by PyTorch on {baseline.DEVICE}: {bandwidth / 1e9:.0f} GB/s")
     print("rows       ms  x one row  of bandwidth  eager PyTorch bf16, ms")
@@ -134,6 +129,10 @@ def main(kind, shape, libraries=Path(__file__).parent / "libraries"):
         share = bench.bytes_read / took / bandwidth
         ours = f"{rows:4}{took * 1e3:9.2f}{took / seconds[1]:11.2f}{share:14.1%}"
         print(f"{ours}{theirs[rows] * 1e3:24.2f}")
+    print(
+        f"Prefill of {CONTEXT} tokens: {prefill * 1e3:.1f} ms, {prefill / their_prefill:.2f} times "
+        f"eager PyTorch's {their_prefill * 1e3:.1f} ms"
+    )
 
     print(f"\nWhole rounds with an EAGLE-shaped head. Acceptance is SCRIPTED, at {ACCEPTANCE:.0%}.")
     print("draft length  tokens/round  tokens/s  x plain")

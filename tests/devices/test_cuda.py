@@ -15,7 +15,7 @@ from mlcspec.compiler.graph import Graph
 from mlcspec.engine.assets import compile_inputs
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import Decoder, ModelSpec
-from mlcspec.runtime.gpu.cuda import Cuda, runs_on
+from mlcspec.runtime.gpu.cuda import Cuda, code_for
 from support import VECTORS
 
 FATBIN_MARK, PTX, MACHINE_CODE = struct.pack("<IHH", 0xBA55ED50, 1, 16), 1, 2
@@ -46,7 +46,10 @@ def test_each_kind_of_model_holds_machine_code(tmp_path, name, quantization):
     compile_model(*inputs, "cuda", library, arch=["sm_90"], debug_dump=tmp_path)
     assert contents(library) == {(MACHINE_CODE, 90), (PTX, 90)}
     assert Manifest.read(library).arch == ("sm_90",)
-    assert ("__dp4a" in (tmp_path / "kernels.cu").read_text()) == ("q0" not in quantization)
+    source = (tmp_path / "kernels.cu").read_text()
+    kernels = source[source.index('extern "C"') :]
+    assert "mma.sync.aligned.m16n8k32" in source and "copy_async(" in kernels
+    assert [call in kernels for call in ("__dp4a(", "mma_s8(")] == ["q0" not in quantization] * 2
 
 
 @pytest.mark.gpu
@@ -66,7 +69,7 @@ def test_either_compiler_builds_several_architectures(tmp_path, monkeypatch, com
 @pytest.mark.gpu
 def test_no_registers_spill_at_llama_3_8bs_shapes():
     compile_source = required(machine_code.find_compiler)
-    spec = ModelSpec("llama", 4096, 128256, 8192, decoder=Decoder(1, 32, 8, 128, 14336, 1e-5))
+    spec = ModelSpec("llama", 4096, 128256, 8192, decoder=Decoder(2, 32, 8, 128, 14336, 1e-5))
     backend = cuda.cuda_backend(QUANTIZATIONS["q4f16_1"], ())
     source = cuda.kernel_source(lower(Graph(spec, backend.ops).module(), backend))
     report = compile_source(source, [80, 90]).report
@@ -85,5 +88,6 @@ def test_a_runtime_that_does_not_load_is_an_error_that_auto_can_pass_over(monkey
 
 def test_which_cards_run_a_library():
     cards = [75, 80, 86, 89, 90, 120]
-    assert [card for card in cards if runs_on(["sm_80", "sm_90"], card)] == cards[1:]
-    assert [card for card in cards if runs_on(["sm_86", "sm_120"], card)] == [86, 89, 120]
+    assert [code_for(["sm_80", "sm_90"], card) for card in cards] == [0, 80, 80, 80, 90, 90]
+    assert [code_for(["sm_86", "sm_120"], card) for card in cards] == [0, 0, 86, 86, 0, 120]
+    assert [code_for(["sm_75"], card) for card in cards] == [75] * 6

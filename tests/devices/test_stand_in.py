@@ -92,7 +92,7 @@ class Driver:
 
 
 STATIC, DYNAMIC = "__shared__ alignas(16) int s[256];", "extern __shared__ __align__(16) int s[];"
-COPY = f"{STATIC} copy_async(s + 4 * t, x + 4 * t); close_copies();"
+COPY = f"{STATIC} copy_async(s + 4 * t, x + 4 * t);"
 PLANTED = [  # sound when n is 0, and not when it is 1
     ("y[t] = x[192 + t + n];", "700: a read .* at byte 1024 of the 1024 of x, in planted.* 63"),
     ("y[t - n] = 0;", "700: a write .* at byte -4 of the 1024 of y"),
@@ -111,7 +111,7 @@ PLANTED = [  # sound when n is 0, and not when it is 1
     (f"{STATIC} s[t] = t; if (!n) __syncwarp(); y[t] = s[t ^ 1];", "719: .* of s races"),
     (f"{STATIC} s[t] = t; __syncwarp(); y[t] = s[t ^ (1 + 31 * n)];", "719: .* of s races"),
     (f"{STATIC} y[t] = s[0]; if (!n) __syncthreads(); if (t == 63) s[0] = 1;", "719: .* races"),
-    (f"{COPY} await_copies<0>(); if (!n) __syncthreads(); y[t] = s[t];", "719: .* of s races"),
+    (f"{COPY} await_copies(); if (!n) __syncthreads(); y[t] = s[t];", "719: .* of s races"),
 ]
 
 
@@ -160,11 +160,10 @@ def test_memory_holds_poison_until_it_is_written_or_a_copy_is_awaited():
     assert cuda.read(WORDS) == [-1] * WORDS
     cuda.write([5, 0, 0, 0, 6, 0, 0, 0])
     body = f"""{STATIC} y[0] = s[0]; s[0] = s[4] = 9;
-      copy_async(s, x); close_copies(); copy_async(s + 4, x + 4); y[1] = s[0];
-      await_copies<1>(); y[2] = s[0]; await_copies<0>(); y[3] = s[0]; y[4] = s[4];
-      close_copies(); await_copies<0>(); y[5] = s[4];"""
+      copy_async(s, x); y[1] = s[0]; await_copies(); y[2] = s[0];
+      copy_async(s + 4, x + 4); y[3] = s[4]; await_copies(); y[4] = s[4];"""
     cuda.launch(cuda.kernel(body), grid=(2, 1, 1), block=(1, 1, 1))
-    assert cuda.read(6) == [-1, -1, -1, 5, -1, 6]
+    assert cuda.read(5) == [-1, -1, 5, -1, 6]
 
 
 @apart()

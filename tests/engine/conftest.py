@@ -3,7 +3,20 @@ from drafting import tiny
 
 from mlcspec.artifact.convert import convert_weight
 from mlcspec.artifact.gen_config import gen_config
+from mlcspec.engine import self_check
 from support import VECTORS
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_falling_back():
+    """An engine drops a fast path that is not exact, which would hide the fault from a test."""
+
+    def heed(verdict, model):
+        assert not verdict.faults()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(self_check, "heed", heed)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from itertools import combinations
 from typing import NamedTuple
 
 import pytest
@@ -112,6 +113,27 @@ def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
         script(engine, prompts, alone, depth=(2, 2))
         together = answers(engine, prompts, GREEDY, 6)
     assert [*map(bits, together)] == [*map(bits, alone)] and together[0].usage.accepted_tokens
+
+
+@pytest.mark.parametrize(("quantization", "draft"), [("q4f16_1", "eagle3"), ("q8f16_1", None)])
+def test_every_choice_of_fast_paths_gives_the_same_bits(device, unquantized, quantization, draft):
+    prompt = list(range(40, 180))  # enough rows for the widest tiles
+    with tiny(unquantized.get(draft), device, quantization, **CHAIN) as engine:
+        loop, results = loop_of(engine), []
+        models = {model: model.fast_paths for model in (loop.target, *heads_of(loop))}
+        offered = loop.target.fast_paths
+        assert offered or device == "cpu"
+        for left_out in (c for n in range(len(offered) + 1) for c in combinations(offered, n)):
+            for model, paths in models.items():
+                model.fast_paths = tuple(path for path in paths if path not in left_out)
+            engine.core.reset()
+            output = answers(engine, prompt, SEEDED, 10)
+            results.append((bits(output), output.usage.accepted_tokens))
+    assert results == [results[0]] * 2 ** len(offered)
+
+
+def heads_of(loop):
+    return [drafter.model for drafter in loop.drafters if hasattr(drafter, "model")]
 
 
 def test_a_thousand_tokens_drafted_by_the_targets_own_4_bit_copy(plain):

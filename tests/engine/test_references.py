@@ -20,6 +20,9 @@ def test_target_logits(device):
         assert logits.dtype == np.float32
         np.testing.assert_allclose(logits, EXPECTED["target.logits"], atol=1e-2, rtol=0)
         assert engine.eval(TOKENS).tobytes() == logits[-1].tobytes()
+        loop_of(engine).target.fast_paths = ()
+        engine.core.reset()
+        assert engine.eval(TOKENS, logits_all=True).tobytes() == logits.tobytes()
 
 
 @pytest.mark.parametrize("name", ["eagle", "eagle3", "medusa"])

@@ -34,16 +34,19 @@ def build(tmp_path_factory):
                 )
                 for index, (dtype, *shape) in enumerate(signature)
             ]
-            with builder.function(name, variables, pure=False):
+            fast = [size("fast")] if backend.ops.fast_paths else []
+            backend.ops.fast = fast[0] if fast else None
+            with builder.function(name, variables + fast, pure=False):
                 builder.emit_func_output(body(backend.ops, *variables))
         library = tmp_path_factory.mktemp("kernels") / "kernels.so"
         export(lower(builder.get(), backend), backend, library)
         device = open_device(kind)
         machine = device.load(library)
 
-        def call(name, *arrays, threads=None):
+        def call(name, *arrays, threads=None, fast=True):
             device.enter_thread(threads)
-            return device.download(machine[name](*map(device.upload, arrays)))
+            last = [int(fast)] if backend.ops.fast_paths else []
+            return device.download(machine[name](*map(device.upload, arrays), *last))
 
         return call
 

@@ -1,16 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
-from hardware import usable
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
 from mlcspec.artifact.library import Part
 from mlcspec.artifact.processor import CPU_FEATURES, host_features
-from mlcspec.compiler.build import BACKENDS
-from mlcspec.compiler.gpu.backend import gpu_backend
-from mlcspec.compiler.gpu.dialect import Cuda, Dialect
 from mlcspec.compiler.ops import Matrix, Norm
 
-K, N, ROWS, EPS = 1056, 128, 70, 1e-5
+N, ROWS, EPS = 192, 140, 1e-5  # wide tiles then run past the last panel and the last row
 
 
 def random_matrix(rng, rows, columns, kind):
@@ -39,38 +37,52 @@ def matrix(tiles, rows, columns):
     return Matrix(rows // 32, columns // 32, ((Part("w", 0, rows // 32), tiles),))
 
 
-def check_products(build, device, quantization, arch=()):
+def check_products(build, device, quantization, arch=(), width=1056):
     kind, rng = QUANTIZATIONS[quantization], np.random.default_rng(0)
-    tiles, w = random_matrix(rng, N, K, kind)
+    tiles, w = random_matrix(rng, N, width, kind)
     down_tiles, down = random_matrix(rng, 32, N // 2, kind)
-    x = rng.standard_normal((ROWS, K), np.float32)
+    x = rng.standard_normal((ROWS, width), np.float32)
     x[1], x[2] = 0, 1
-    gain, bias = 1 + rng.random(K, np.float32), rng.random(N, np.float32)
+    gain, bias = 1 + rng.random(width, np.float32), rng.random(N, np.float32)
     residual = rng.random((ROWS, N), np.float32)
-    xs, ws = ("float32", "rows", K), ("int32", *tiles.shape)
+    xs, ws = ("float32", "rows", width), ("int32", *tiles.shape)
+
+    def chained(ops, x, w, gain, down, hinted):
+        norm = Norm(gain, N // 2, EPS)
+        y = ops.linear(x, matrix(w, N // 2, width), next_norm=norm if hinted else None)
+        return ops.linear(y, matrix(down, 32, N // 2), norm=norm)
+
+    chain = [xs, ("int32", N // 64, *ws[2:]), ("float32", N // 2), ("int32", *down_tiles.shape)]
     functions = {
+        "hinted": (chain, partial(chained, hinted=True)),
+        "unhinted": (chain, partial(chained, hinted=False)),
         "linear": (
             [xs, ws, ("float32", N), ("float32", "rows", N)],
-            lambda ops, x, w, b, r: ops.linear(x, matrix(w, N, K), bias=b, residual=r),
+            lambda ops, x, w, b, r: ops.linear(x, matrix(w, N, width), bias=b, residual=r),
         ),
         "listed": (
             [xs, ws, ("int32", "panels")],
-            lambda ops, x, w, panels: ops.linear(x, matrix(w, N, K), panels=panels),
+            lambda ops, x, w, panels: ops.linear(x, matrix(w, N, width), panels=panels),
         ),
         "mlp": (
-            [xs, ws, ("float32", K), ("int32", *down_tiles.shape)],
+            [xs, ws, ("float32", width), ("int32", *down_tiles.shape)],
             lambda ops, x, w, gain, down: ops.mlp(
-                x, Norm(gain, K, EPS), matrix(w, N, K), "silu", matrix(down, 32, N // 2), None
+                x,
+                Norm(gain, width, EPS),
+                matrix(w, N, width),
+                "silu",
+                matrix(down, 32, N // 2),
+                None,
             ),
         ),
-        "embed": ([("int32", "rows"), ws], lambda ops, ids, w: ops.embed(ids, matrix(w, N, K))),
+        "embed": ([("int32", "rows"), ws], lambda ops, ids, w: ops.embed(ids, matrix(w, N, width))),
     }
     call = build(device, quantization, functions, arch)
 
     product = as_read(x, kind) @ w.T
     linear = call("linear", x, tiles, bias, residual)
     np.testing.assert_allclose(linear, product + bias + residual, rtol=2e-5, atol=2e-5)
-    listed = call("listed", x, tiles, np.int32([0, 2, 3]))
+    listed = call("listed", x, tiles, np.int32([0, 2, 3, 4, 5]))
     np.testing.assert_allclose(listed, np.delete(product, np.s_[32:64], 1), rtol=2e-5, atol=2e-5)
     ids = rng.permutation(N).astype(np.int32)
     np.testing.assert_array_equal(call("embed", ids, tiles), w[ids].astype(np.float32))
@@ -83,12 +95,17 @@ def check_products(build, device, quantization, arch=()):
     errors = np.abs(mlp - expected).max(1) / np.abs(expected).max(1).clip(1e-9)
     assert np.median(errors) < 1e-5 and errors.max() < 2e-2
 
-    for turn, count in enumerate([1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 65]):
-        pick, threads = rng.permutation(ROWS)[:count], 1 + turn % 3
-        again = call("linear", x[pick], tiles, bias, residual[pick], threads=threads)
-        assert again.tobytes() == linear[pick].tobytes()
-        again = call("mlp", x[pick], tiles, gain, down_tiles, threads=threads)
-        assert again.tobytes() == mlp[pick].tobytes()
+    chain = (tiles[: N // 64], gain[: N // 2], down_tiles)
+    unhinted = call("unhinted", x, *chain, fast=False)
+    for turn, count in enumerate([1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 65, 129]):
+        pick = rng.permutation(ROWS)[:count]
+        for fast in (True, False) if device != "cpu" and count in (1, 5, 33) else (True,):
+            way = {"threads": 1 + turn % 3, "fast": fast}
+            again = call("linear", x[pick], tiles, bias, residual[pick], **way)
+            assert again.tobytes() == linear[pick].tobytes()
+            again = call("mlp", x[pick], tiles, gain, down_tiles, **way)
+            assert again.tobytes() == mlp[pick].tobytes()
+            assert call("hinted", x[pick], *chain, **way).tobytes() == unhinted[pick].tobytes()
 
 
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16", "q0bf16", "q0f32"])
@@ -104,11 +121,6 @@ def test_other_cpu_paths(build, path, quantization):
     check_products(build, "cpu", quantization, [path])
 
 
-@pytest.mark.gpu
-def test_cudas_tiles_of_rows_on_opencl(build, monkeypatch):
-    """CUDA's kernels in all but their dot product and float16 instruction, with no card."""
-    dialect = Dialect(**vars(Cuda()))
-    monkeypatch.setitem(
-        BACKENDS, "opencl", lambda kind, arch: gpu_backend(kind, {"kind": "opencl"}, dialect)
-    )
-    check_products(build, usable("opencl"), "q4f16_1")
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])
+def test_steps_taken_several_at_a_time_with_a_short_last_range(build, device, quantization):
+    check_products(build, device, quantization, width=68 * 32)

@@ -125,6 +125,7 @@ class CpuOps(Ops):
         bias: Value | None = None,
         residual: Value | None = None,
         panels: Value | None = None,
+        next_norm: Norm | None = None,
     ) -> Value:
         return self._matmul(self._prepare(x, norm), matrix, bias, residual, panels)
 
@@ -136,6 +137,7 @@ class CpuOps(Ops):
         activation: str,
         down: Matrix,
         residual: Value | None,
+        next_norm: Norm | None = None,
     ) -> Value:
         product, tiles = self._product(gate_up)
         inputs, shape = [self._prepare(x, norm), tiles], self._records_shape(down.groups, x)

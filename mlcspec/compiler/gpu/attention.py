@@ -5,6 +5,7 @@ Each block keeps running softmaxes, and a last kernel merges them. Both cuts fol
 row's own length, so other rows cannot change a sum.
 """
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -16,7 +17,7 @@ from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, S
 from mlcspec.compiler.formulas import SoftCap
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import LOWEST, Dialect, exp, fma, inverse_root_mean, real
-from mlcspec.compiler.gpu.records import Records
+from mlcspec.compiler.gpu.records import Recorder, Records
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, extent, tensor, unrolled
 from mlcspec.compiler.ops import Attention
 from mlcspec.compiler.tir import Expr, let, when
@@ -36,7 +37,7 @@ class Plan:
 
     @property
     def strands(self) -> int:
-        strand_bytes = 4 * self.max_rows * self.shape.heads * (self.shape.cache_dim + 2)
+        strand_bytes = 4 * self.max_rows * self.shape.heads * (self.shape.cache_dim + QUAD)
         return max(1, min(MAX_STRANDS, self.dialect.max_buffer_bytes // strand_bytes))
 
     @property
@@ -53,7 +54,7 @@ class Plan:
         return rows, self.shape.heads, self.shape.cache_dim
 
     def partials_shape(self, rows: Expr) -> tuple[Expr, ...]:
-        return rows, self.shape.heads, self.strands, self.shape.cache_dim + 2
+        return rows, self.shape.heads, self.strands, self.shape.cache_dim + QUAD
 
     def cache_argument(self) -> Array:
         shape = (2 * self.shape.kv_heads, extent("slots"), self.shape.cache_dim // 2)
@@ -211,58 +212,62 @@ def attend(plan: Plan) -> None:
         slots = simt.shared(2, SPAN, team, dtype="int32")
         scratch = simt.shared(abreast * max(block.threads, RUNS * (dim + 1)))
         sums = simt.private(abreast, 2 * depth + 1)  # the last is of the weights alone
-        with unrolled(abreast * (2 * depth + 1)) as i:
-            sums[0, i] = 0.0
-        with block.spread(abreast * dim) as item:
-            query[0, item] = queries[row, first_head, item]
-        with when(block.thread < abreast * RUNS):
-            peaks[0, 0, block.thread] = real(LOWEST)
-        simt.barrier()
-        with simt.loop(turns) as turn:
-            # Turns alternate between two copies of what the previous one may still be reading.
-            start, parity = let(begin + (turn * plan.strands + strand) * SPAN), let(turn & 1)
-            multiply_keys(start)
+        with simt.loop(tirx.min(turns, 1)):  # no strand past the row's last is ever read
+            with unrolled(abreast * (2 * depth + 1)) as i:
+                sums[0, i] = 0.0
+            with block.spread(abreast * dim) as item:
+                query[0, item] = queries[row, first_head, item]
+            with when(block.thread < abreast * RUNS):
+                peaks[0, 0, block.thread] = real(LOWEST)
             simt.barrier()
-            weigh(start)
-            simt.barrier()
-            add_values(start)
-        write_partials()
+            with simt.loop(turns) as turn:
+                # Turns alternate between two copies of what the last may still be reading.
+                start, parity = let(begin + (turn * plan.strands + strand) * SPAN), let(turn & 1)
+                multiply_keys(start)
+                simt.barrier()
+                weigh(start)
+                simt.barrier()
+                add_values(start)
+            write_partials()
 
 
 def merge(plan: Plan, form: Records) -> None:
-    """(partials, rows, out, [records of out]). A block takes 32 outputs of a row."""
+    """(partials, rows, out, [records of out]). A thread takes a quad of outputs."""
     shape, count, dim = plan.shape, extent("count"), plan.shape.cache_dim
     partials = tensor("partials", plan.partials_shape(count))
-    rows, out = (
-        tensor("rows", (count, ROW_FIELDS), "int32"),
-        tensor("mixed", (count, shape.out_width)),
-    )
-    records = form.argument("records", count) if form.quantized else None
-    with simt.launch(count * form.groups, TILE) as block:
-        row, group = divide(block.index, form.groups)
-        column, true_width = let(group * TILE + block.thread), shape.heads * shape.head_dim
-        head, d = divide(tirx.min(column, true_width - 1), shape.head_dim)
-        begin, end = plan.seen_by(rows, row)
-        spans = simt.pieces(end - begin, SPAN)
+    rows = tensor("rows", (count, ROW_FIELDS), "int32")
+    out = tensor("mixed", (count, shape.out_width))
+    records = form.argument("records") if form.quantized else None
+    words, true_width = math.gcd(shape.head_dim, QUAD), shape.heads * shape.head_dim
 
-        def field(strand: Expr, index: Expr) -> Expr:
-            return partials[row, head, tirx.min(strand, spans - 1), index]
+    def means(column: Expr) -> list[Expr]:
+        """Of neighbouring columns of one head."""
+        head, d = divide(tirx.min(column, true_width - words), shape.head_dim)
 
-        peak, total, mixed = (simt.private(1) for _ in range(3))
-        peak[0], total[0], mixed[0] = real(LOWEST), 0.0, 0.0
+        def fields(strand: Expr, first: Expr, words: int) -> list[Expr]:
+            return partials.run(row, head, tirx.min(strand, spans - 1), first, words=words)
+
+        peak, sums = simt.private(1), simt.zeros(words + 1)
+        peak[0] = real(LOWEST)
         with unrolled(plan.strands) as strand:
-            peak[0] = tirx.max(peak[0], field(strand, dim + PEAK))
+            peak[0] = tirx.max(peak[0], fields(strand, dim, 2)[PEAK])
         with unrolled(plan.strands) as strand:
-            share = let(
-                tirx.Select(strand < spans, exp(field(strand, dim + PEAK) - peak[0]), real(0))
-            )
-            total[0] = fma(share, field(strand, dim + TOTAL), total[0])
-            mixed[0] = fma(share, field(strand, d), mixed[0])
-        mean = let(tirx.Select(column < true_width, mixed[0] / total[0], real(0)))
-        out[row, column] = mean
+            ends = fields(strand, dim, 2)
+            share = let(tirx.Select(strand < spans, exp(ends[PEAK] - peak[0]), real(0)))
+            for i, x in enumerate([*fields(strand, d, words), ends[TOTAL]]):
+                sums[i] = fma(share, x, sums[i])
+        inside = column < true_width
+        return [tirx.Select(inside, sums[i] / sums[words], real(0)) for i in range(words)]
+
+    with simt.launch(simt.pieces(count * shape.out_width, 64 * QUAD), 64) as block:
+        row, column = divide((block.index * block.threads + block.thread) * QUAD, shape.out_width)
+        values = simt.zeros(QUAD)
+        with when(row < count):
+            begin, end = plan.seen_by(rows, row)
+            spans = simt.pieces(end - begin, SPAN)
+            quad = [let(x) for first in range(0, QUAD, words) for x in means(column + first)]
+            out.store_run(row, column, values=quad)
+            for i, x in enumerate(quad):
+                values[i] = x
         if records:
-            means = simt.shared(TILE)
-            means[block.thread] = mean
-            simt.barrier()
-            with when(block.thread < 1):
-                form.store(records, row, group, means.run)
+            Recorder(form, block, records).store(row < count, row, column, values)

@@ -11,6 +11,7 @@ import tvm_ffi
 
 from mlcspec.artifact.extension import load_extension
 from mlcspec.artifact.layout import Quantization
+from mlcspec.artifact.library import GRAPHS
 from mlcspec.artifact.nvidia import default_archs
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.gpu.backend import gpu_backend
@@ -33,6 +34,7 @@ def cuda_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
 
     # The source is the same for every architecture.
     backend = gpu_backend(quantization, {"kind": "cuda", "arch": "sm_80"}, Cuda())
+    backend.ops.fast_paths += (GRAPHS,)
     names = tuple(f"sm_{number}" for number in archs)
     return dataclasses.replace(backend, arch=names, finish=embed_machine_code)
 
@@ -40,9 +42,11 @@ def cuda_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
 def kernel_source(executable: Any) -> str:
     """Without TVM's preamble: the kernels need none of its headers, and NVRTC has none."""
     source: str = executable.mod.imports[0].imports[0].inspect_source("cuda")
-    start = re.search(r'^extern "C"', source, re.MULTILINE)
-    assert start
-    return Path(__file__).with_name("ptx.h").read_text("utf-8") + source[start.start() :]
+    # A load that is known to be of constant memory could be moved ahead of the wait.
+    _, *kernels = re.split(r'^(?=extern "C")', source.replace(" __restrict__", ""), flags=re.M)
+    wait = "await_earlier_kernels();"
+    waiting = (k if wait in k else k.replace(" {\n", f" {{\n  {wait}\n", 1) for k in kernels)
+    return Path(__file__).with_name("ptx.h").read_text("utf-8") + "".join(waiting)
 
 
 def _number(name: str) -> int:

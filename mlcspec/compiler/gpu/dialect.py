@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
-from mlcspec.compiler.gpu.simt import integer
+from mlcspec.artifact.layout import Quantization
+from mlcspec.compiler.gpu.simt import Array, integer
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
 
 LOWEST = -1e30
@@ -16,6 +18,11 @@ HALF_MAX = 65504.0
 
 def _call(name: str, *arguments: Expr, dtype: str = "float32") -> Expr:
     return tirx.call_pure_extern(dtype, name, *arguments)
+
+
+def instruction(name: str, *arguments: Expr) -> None:
+    """A function of ptx.h."""
+    T.evaluate(tirx.call_extern("int32", name, *arguments))
 
 
 def real(value: float) -> Expr:
@@ -63,16 +70,38 @@ class Dialect:
 
     max_buffer_bytes: int = 128 << 20
     max_threads: int = 256
+    max_shared_bytes: int = 16 << 10
     # Rows that share a weight load. With one size, a tile branches past the rows that it lacks.
     row_tiles: tuple[int, ...] = (8,)
+    max_rows: int = 256
+    stages: int = 1  # in shared memory. With 2, one is filled while the other is read
+
+    def has_tensor_cores_for(self, weights: Quantization) -> bool:
+        return False
+
+    def copy(self, to: Array, at: Expr, source: Array, *index: Expr) -> None:
+        """A quad of words into shared memory, there once awaited."""
+        to.store_run(at, values=source.run(*index))
+
+    def await_copies(self) -> None:
+        """Until this thread's have arrived."""
+
+    def limit_registers(self, threads: int, most: int) -> None:
+        """For each thread of the kernel being written, so that enough blocks run together."""
+
+    def prefetch(self, source: Array, *index: Expr, words: Expr) -> None:
+        """A hint that they will soon be read."""
+
+    def await_earlier_kernels(self) -> None:
+        """A kernel that calls this may start early, and until then touches only weights."""
 
     def nearest(self, x: Expr) -> Expr:
         """The nearest integer; a tie takes the even one."""
         return cast(_call("rint", x), "int32")
 
-    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
-        """start + the products of the words' signed bytes: an integer, exact in float32."""
-        total = cast(start, "float32")
+    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr]) -> Expr:
+        """The sum of the products of the words' signed bytes: an integer, exact in float32."""
+        total = real(0)
         for words in zip(weights, inputs, strict=True):
             floats = (_call("convert_float4", _call("as_char4", word)) for word in words)
             total = total + _call("dot", *floats)
@@ -108,23 +137,48 @@ class Wgsl(Dialect):
     def nearest(self, x: Expr) -> Expr:
         return cast(_call("round", x), "int32")
 
-    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr]) -> Expr:
+        total = integer(0)
         for words in zip(weights, inputs, strict=True):
             unsigned = (bits_as(word, "uint32") for word in words)
-            start = start + _call("dot4I8Packed", *unsigned, dtype="int32")
-        return cast(start, "float32")
+            total = total + _call("dot4I8Packed", *unsigned, dtype="int32")
+        return cast(total, "float32")
 
 
 @dataclass(frozen=True)
 class Cuda(Dialect):
     max_buffer_bytes: int = 4 << 30
     max_threads: int = 512
-    row_tiles: tuple[int, ...] = (1, 4, 8)
+    max_shared_bytes: int = 64 << 10
+    row_tiles: tuple[int, ...] = (2, 8)
+    max_rows: int = 512
+    stages: int = 2
 
-    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+    def has_tensor_cores_for(self, weights: Quantization) -> bool:
+        return not weights.float_type  # they add floats in an order of their own
+
+    def copy(self, to: Array, at: Expr, source: Array, *index: Expr) -> None:
+        instruction("copy_async", to.address(at), source.address(*index))
+
+    def await_copies(self) -> None:
+        instruction("await_copies")
+
+    def limit_registers(self, threads: int, most: int) -> None:
+        blocks = max(1, min(16, 65536 // most // threads))
+        with T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", integer(blocks)):
+            T.evaluate(0)
+
+    def prefetch(self, source: Array, *index: Expr, words: Expr) -> None:
+        instruction("prefetch", source.address(*index), integer(words * 4))
+
+    def await_earlier_kernels(self) -> None:
+        instruction("await_earlier_kernels")
+
+    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr]) -> Expr:
+        total = integer(0)
         for words in zip(weights, inputs, strict=True):
-            start = _call("__dp4a", *words, start, dtype="int32")
-        return cast(start, "float32")
+            total = _call("__dp4a", *words, total, dtype="int32")
+        return cast(total, "float32")
 
     def _half(self, top: Expr) -> Expr:
         return _call("from_half", top)

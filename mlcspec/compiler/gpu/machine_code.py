@@ -107,7 +107,9 @@ def find_compiler() -> Compiler:
 
 def _nearest(archs: Sequence[int], known: Sequence[int]) -> list[int]:
     """A card that is newer than the compiler gets an earlier one's code, and runs its PTX."""
-    return sorted({max((k for k in known if k <= arch), default=arch) for arch in archs})
+    # The runtime counts on the instructions of sm_80 and of sm_90 wherever those were asked for.
+    alike = ([k for k in known if min(arch // 10, 9) * 10 <= k <= arch] for arch in archs)
+    return sorted({max(ks, default=arch) for arch, ks in zip(archs, alike, strict=True)})
 
 
 def _failure(compiler: str, archs: Sequence[int], log: str) -> MlcspecError:

@@ -4,21 +4,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.artifact.library import TENSOR_CORES, WIDE
 from mlcspec.compiler.gpu import attention, matmul, rank, records, rowwise
 from mlcspec.compiler.gpu.dialect import Dialect
+from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.records import Records
-from mlcspec.compiler.gpu.simt import integer
 from mlcspec.compiler.ops import Attention, Batch, Matrix, Norm, Ops, Value, shape_of
 from mlcspec.compiler.tir import Expr
 
 
 class GpuOps(Ops):
-    max_rows = 256
-
     def __init__(self, quantization: Quantization, dialect: Dialect) -> None:
         super().__init__(quantization)
         self.dialect, self.max_buffer_bytes = dialect, dialect.max_buffer_bytes
-        self._quantized: dict[Value, Value] = {}  # activations whose kernel wrote records too
+        self.max_rows = dialect.max_rows
+        self.fast_paths = (TENSOR_CORES if dialect.has_tensor_cores_for(quantization) else WIDE,)
+        # Records that an activation's own kernel wrote, by the gain that it applied.
+        self._recorded: dict[tuple[Value, Value | None], Value] = {}
 
     def _emit(
         self,
@@ -32,10 +34,10 @@ class GpuOps(Ops):
         self.launch(body, settings, *inputs, out)
         return out
 
-    def _product(self, matrix: Matrix, abreast: int = 1) -> matmul.Product:
-        return matmul.Product(
-            self.dialect, self.quantization, matrix.panels, matrix.groups, abreast
-        )
+    def _product(self, matrix: Matrix, norm: Norm | None = None, gated: bool = False) -> Product:
+        division = (norm.size, norm.eps) if norm and not self.quantization.float_type else None
+        shape = (matrix.panels, matrix.groups)
+        return Product(self.dialect, self.quantization, *shape, gated, division)
 
     def _launch_parts(
         self,
@@ -46,29 +48,43 @@ class GpuOps(Ops):
         *rest: Value,
     ) -> None:
         for part, tiles in matrix.parts:
-            self.launch(body, settings, x, tiles, integer(part.start), *rest)
+            self.launch(body, settings, x, tiles, part.start, *rest)
 
     def _records(self, x: Value, form: Records, norm: Norm | None) -> Value:
-        shape = form.shape(shape_of(x)[0])
-        if norm:
-            settings = (form, norm.size, norm.eps)
-            return self._emit(records.norm, settings, [x, norm.weight], shape, form.dtype)
         if not form.quantized:
-            return x
-        if x in self._quantized:
-            return self._quantized[x]
-        return self._emit(records.quantize, (form,), [x], shape, form.dtype)
+            return self.norm(x, norm) if norm else x
+        gain = norm.weight if norm else None
+        if (x, gain) not in self._recorded:
+            self.launch(records.record, (form, bool(norm)), x, gain, self._new_records(x, gain))
+        return self._recorded[x, gain]
 
-    def _matmul(self, inputs: Value, matrix: Matrix, *extras: Value | None) -> Value:
+    def _new_records(self, x: Value, gain: Value | None = None) -> Value:
+        rows, width = shape_of(x)
+        form = Records(self.dialect, True, width // TILE)
+        self._recorded[x, gain] = self.new(form.shape(rows), form.dtype)
+        return self._recorded[x, gain]
+
+    def _matmul(
+        self,
+        product: Product,
+        inputs: Value,
+        rows: Expr,
+        matrix: Matrix,
+        extras: tuple[Value | None, Value | None, Value | None],  # bias, residual, panels
+        next_norm: Norm | None,
+    ) -> Value:
         panels = matrix.panels if extras[-1] is None else shape_of(extras[-1])[0]
-        y = self.new((shape_of(inputs)[0], panels * TILE))
-        settings = (self._product(matrix), *(extra is not None for extra in extras))
-        self._launch_parts(matmul.matmul, settings, inputs, matrix, *extras, y)
+        y, recorded = self.new((rows, panels * TILE)), []
+        if next_norm and product.inputs.quantized:
+            recorded = [next_norm.weight, self._new_records(y, next_norm.weight)]
+        settings = (product, *(extra is not None for extra in extras), bool(recorded))
+        arguments = (*extras, y, *recorded, rows, self.fast)
+        self._launch_parts(matmul.matmul, settings, inputs, matrix, *arguments)
         return y
 
     def embed(self, tokens: Value, matrix: Matrix) -> Value:
         y = self.new((shape_of(tokens)[0], matrix.groups * TILE))
-        self._launch_parts(matmul.embed, (self._product(matrix),), tokens, matrix, y)
+        self._launch_parts(rowwise.embed, (self._product(matrix),), tokens, matrix, y)
         return y
 
     def take(self, source: Value, picks: Value) -> Value:
@@ -83,7 +99,8 @@ class GpuOps(Ops):
         return self._emit(rowwise.pointwise, (formula, len(inputs)), inputs, shape_of(inputs[0]))
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        return self._records(x, Records(self.dialect, False, shape_of(x)[1] // TILE), norm)
+        settings = (shape_of(x)[1], norm.size, norm.eps)
+        return self._emit(rowwise.norm, settings, [x, norm.weight], shape_of(x))
 
     def linear(
         self,
@@ -94,9 +111,11 @@ class GpuOps(Ops):
         bias: Value | None = None,
         residual: Value | None = None,
         panels: Value | None = None,
+        next_norm: Norm | None = None,
     ) -> Value:
-        inputs = self._records(x, self._product(matrix).inputs, norm)
-        return self._matmul(inputs, matrix, bias, residual, panels)
+        product, extras = self._product(matrix, norm), (bias, residual, panels)
+        inputs = self._records(x, product.inputs, norm)
+        return self._matmul(product, inputs, shape_of(x)[0], matrix, extras, next_norm)
 
     def mlp(
         self,
@@ -106,12 +125,14 @@ class GpuOps(Ops):
         activation: str,
         down: Matrix,
         residual: Value | None,
+        next_norm: Norm | None = None,
     ) -> Value:
-        product, form = self._product(gate_up, abreast=2), self._product(down).inputs
-        inputs = self._records(x, product.inputs, norm)
-        gated = self.new(form.shape(shape_of(x)[0]), form.dtype)
-        self._launch_parts(matmul.gated_matmul, (product, activation), inputs, gate_up, gated)
-        return self._matmul(gated, down, None, residual, None)
+        first, second = self._product(gate_up, norm, gated=True), self._product(down)
+        inputs, rows = self._records(x, first.inputs, norm), shape_of(x)[0]
+        gated = self.new(second.inputs.shape(rows), second.inputs.dtype)
+        settings = (first, activation)
+        self._launch_parts(matmul.gated_matmul, settings, inputs, gate_up, gated, rows, self.fast)
+        return self._matmul(second, gated, rows, down, (None, residual, None), next_norm)
 
     def attention(
         self,
@@ -129,15 +150,12 @@ class GpuOps(Ops):
         partials = self._emit(attention.attend, (plan,), inputs, plan.partials_shape(rows))
         form = Records.read_by(self.dialect, self.quantization, shape.out_width // TILE)
         out = self.new((rows, shape.out_width))
-        if form.quantized:
-            self._quantized[out] = self.new(form.shape(rows), form.dtype)
-        self.launch(
-            attention.merge, (plan, form), partials, batch.rows, out, self._quantized.get(out)
-        )
+        recorded = self._new_records(out) if form.quantized else None
+        self.launch(attention.merge, (plan, form), partials, batch.rows, out, recorded)
         return out
 
     def tap(self, x: Value, layer: int, rows: Value, taps: Value, features: Value) -> None:
-        self.launch(rowwise.tap, (shape_of(x)[1],), x, rows, taps, features, integer(layer))
+        self.launch(rowwise.tap, (shape_of(x)[1],), x, rows, taps, features, layer)
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         rows, columns = shape_of(logits)

@@ -21,7 +21,7 @@ INSTRUCTION void mma_s8(int* d, int a0, int a1, int a2, int a3, int b0, int b1, 
 #endif
 }
 
-// Starts to copy 16 bytes into shared memory. They belong to the batch that is closed next.
+// Starts to copy 16 bytes into shared memory.
 INSTRUCTION void copy_async(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   uint place = __cvta_generic_to_shared(to);
@@ -31,17 +31,10 @@ INSTRUCTION void copy_async(void* to, const void* from) {
 #endif
 }
 
-INSTRUCTION void close_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Until all but the newest `pending` of this thread's batches have arrived.
-template <int pending>
+// Until this thread's copies have arrived.
 INSTRUCTION void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+  asm volatile("cp.async.commit_group;\n\tcp.async.wait_group 0;" ::: "memory");
 #endif
 }
 

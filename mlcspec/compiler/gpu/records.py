@@ -1,33 +1,30 @@
-"""Activations in the form that a matmul reads: a record for each 32 inputs of a row.
+"""Activations in the form that a matmul reads.
 
-For float weights a record is the inputs themselves. For quantized weights it is 32 int8 values,
-the term that cancels the offset of 4-bit codes, and a scale.
+Float weights read the activations themselves. Quantized weights read a record for each 8 rows and
+32 inputs: 8 words of int8 values for each row, then the rows' scales, then their sums of squares.
+An RMS norm is thus cut in two, and needs no kernel of its own: whoever writes the records applies
+the gain, and the matmul adds up the squares and divides.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from tvm import tirx
 
 from mlcspec.artifact.layout import TILE, Quantization
-from mlcspec.compiler.gpu.dialect import Dialect, fma, inverse_root_mean, magnitude, real
-from mlcspec.compiler.gpu.simt import (
-    QUAD,
-    Array,
-    divide,
-    each,
-    extent,
-    launch,
-    private,
-    summing,
-    tensor,
-    unrolled,
-)
-from mlcspec.compiler.tir import Expr, bits_as, let
+from mlcspec.compiler.gpu import simt
+from mlcspec.compiler.gpu.dialect import Dialect, fma, magnitude, real
+from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, tensor
+from mlcspec.compiler.tir import Expr, bits_as, let, when
 
-OFFSET, SCALE = 8, 9
-NIBBLE_ZERO = 8
-Quads = Callable[[Expr], list[Expr]]  # j -> inputs j to j + 3 of a group
+RECORD_ROWS = 8
+QUADS = TILE // QUAD
+SCALES = RECORD_ROWS * QUADS
+SQUARES = SCALES + RECORD_ROWS
+RECORD_WORDS = SQUARES + RECORD_ROWS
+MOST_TEAM_ROWS = 32  # records are padded to whole tiles of rows, with anything
 
 
 @dataclass(frozen=True)
@@ -44,68 +41,68 @@ class Records:
     def dtype(self) -> str:
         return "int32" if self.quantized else "float32"
 
-    @property
-    def words(self) -> int:
-        return 3 * QUAD if self.quantized else TILE
-
-    def shape(self, rows: Expr) -> tuple[Expr, int]:
-        return rows, self.groups * self.words
-
-    def argument(self, name: str, rows: Expr) -> Array:
-        return tensor(name, self.shape(rows), self.dtype)
-
-    def store(self, records: Array, row: Expr, group: Expr, quads: Quads) -> None:
-        """One thread writes one record."""
-        at = let(group * self.words)
+    def shape(self, rows: Expr) -> tuple[Expr, ...]:
         if not self.quantized:
-            with unrolled(TILE // QUAD) as j:
-                for i, value in enumerate(quads(j * QUAD)):
-                    records[row, at + j * QUAD + i] = value
+            return rows, self.groups * TILE
+        tiles = (rows + (MOST_TEAM_ROWS - 1)) // MOST_TEAM_ROWS
+        return tiles * (MOST_TEAM_ROWS // RECORD_ROWS), self.groups, RECORD_WORDS
+
+    def argument(self, name: str) -> Array:
+        return tensor(name, (extent(f"{name}_length"), *self.shape(1)[1:]), self.dtype)
+
+
+class Recorder:
+    """Writes records, and applies `gain` to them. Eight neighbouring threads hold a row's group."""
+
+    def __init__(self, form: Records, block: Block, out: Array, gain: Array | None = None) -> None:
+        self.form, self.thread, self.out, self.gain = form, block.thread, out, gain
+        if form.quantized:
+            self.peaks = simt.shared(block.threads)
+            self.squares = simt.shared(block.threads) if gain else None
+
+    def store(self, wanted: Expr, row: Expr, column: Expr, values: Array) -> None:
+        """A quad of values from each thread. All must call, and meet at a barrier between calls."""
+        quad = [values[i] for i in range(QUAD)]
+        if not self.form.quantized:
+            with when(wanted):
+                self.out.store_run(row, column, values=quad)
             return
-        values, peak, total = private(TILE), private(1), private(1, dtype="int32")
-        peak[0], total[0] = 0.0, 0
-        with unrolled(TILE // QUAD) as j:
-            for i, value in enumerate(quads(j * QUAD)):
-                values[j * QUAD + i] = value
-                peak[0] = tirx.max(peak[0], magnitude(values[j * QUAD + i]))
-        inverse = let(real(127) / tirx.max(peak[0], real(1e-30)))
-        with unrolled(TILE // QUAD) as j:
-            a, b, c, d = (
-                let(self.dialect.nearest(values[j * QUAD + i] * inverse)) for i in range(4)
-            )
-            records[row, at + j] = (
-                (a & 0xFF) | ((b & 0xFF) << 8) | ((c & 0xFF) << 16) | (d * (1 << 24))
-            )
-            total[0] = total[0] + a + b + c + d
-        records[row, at + OFFSET] = total[0] * -NIBBLE_ZERO
-        records[row, at + SCALE] = bits_as(peak[0] * real(1 / 127), "int32")
+        with when(wanted):
+            if self.gain and self.squares:
+                self.squares[self.thread] = reduce(lambda sum, x: fma(x, x, sum), quad, real(0))
+                for i, gain in enumerate(self.gain.run(column)):
+                    values[i] = values[i] * gain
+            self.peaks[self.thread] = reduce(tirx.max, map(magnitude, quad))
+        simt.barrier()
+        with when(wanted):
+            self._quantize(row, column, quad)
+
+    def _quantize(self, row: Expr, column: Expr, quad: Sequence[Expr]) -> None:
+        (record, r), (group, member) = divide(row, RECORD_ROWS), divide(column >> 2, QUADS)
+
+        def of_group(array: Array) -> list[Expr]:
+            return [*array.run(self.thread - member), *array.run(self.thread - member + QUAD)]
+
+        peak = let(reduce(tirx.max, of_group(self.peaks)))
+        inverse = let(real(127) / tirx.max(peak, real(1e-30)))
+        a, b, c, d = (let(self.form.dialect.nearest(x * inverse)) for x in quad)
+        word = (a & 0xFF) | ((b & 0xFF) << 8) | ((c & 0xFF) << 16) | (d * (1 << 24))
+        self.out[record, group, r * QUADS + member] = word
+        with when(member < 1):
+            self.out[record, group, SCALES + r] = bits_as(peak * real(1 / 127), "int32")
+            if self.squares:
+                total = reduce(add, of_group(self.squares))
+                self.out[record, group, SQUARES + r] = bits_as(total, "int32")
 
 
-def quantize(form: Records) -> None:
-    """(x, records)"""
-    rows = extent("rows")
-    x, records = tensor("x", (rows, form.groups * TILE)), form.argument("records", rows)
-    with each(rows * form.groups, 32) as item:
-        row, group = divide(item, form.groups)
-        form.store(records, row, group, lambda j: x.run(row, group * TILE + j))
-
-
-def norm(form: Records, count: int, eps: float) -> None:
-    """(x, weight, records). A block takes a row."""
+def record(form: Records, normed: bool) -> None:
+    """(x, [gain], records)"""
     rows, width = extent("rows"), form.groups * TILE
-    x, weight = tensor("x", (rows, width)), tensor("weight", (width,))
-    records = form.argument("records", rows)
-    with launch(rows, min(-(-form.groups // 8) * 8, 256)) as block:
-        row, squares = block.index, private(1)
-        squares[0] = 0.0
-        with block.spread(form.groups) as group, unrolled(TILE // QUAD) as j:
-            for value in x.run(row, group * TILE + j * QUAD):
-                squares[0] = fma(value, value, squares[0])
-        scale = inverse_root_mean(summing(block)(squares[0])[0], count, eps)
-
-        def normed(j: Expr) -> list[Expr]:
-            pairs = zip(x.run(row, group * TILE + j), weight.run(group * TILE + j), strict=True)
-            return [value * scale * gain for value, gain in pairs]
-
-        with block.spread(form.groups) as group:
-            form.store(records, row, group, normed)
+    x, gain = tensor("x", (rows, width)), tensor("gain", (width,)) if normed else None
+    records = form.argument("records")
+    with simt.launch(simt.pieces(rows * width, 128 * QUAD), 128) as block:
+        row, column = divide((block.index * block.threads + block.thread) * QUAD, width)
+        values = simt.private(QUAD)
+        for i, value in enumerate(x.run(tirx.min(row, rows - 1), column)):
+            values[i] = value
+        Recorder(form, block, records, gain).store(row < rows, row, column, values)

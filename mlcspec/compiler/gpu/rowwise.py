@@ -1,13 +1,54 @@
-"""Light kernels with a thread for each element."""
+"""Light kernels, in which a row needs nothing of the other rows."""
 
 from collections.abc import Callable
 
 from tvm import tirx
 
+from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
-from mlcspec.compiler.gpu.dialect import exp
-from mlcspec.compiler.gpu.simt import divide, each, extent, loop, scalar, tensor
-from mlcspec.compiler.tir import Expr, let, when
+from mlcspec.compiler.gpu.dialect import exp, fma, inverse_root_mean
+from mlcspec.compiler.gpu.product import Product
+from mlcspec.compiler.gpu.simt import (
+    QUAD,
+    divide,
+    each,
+    extent,
+    launch,
+    loop,
+    scalar,
+    summing,
+    tensor,
+    zeros,
+)
+from mlcspec.compiler.tir import Expr, bits_as, cast, let, when
+
+
+def embed(product: Product) -> None:
+    """(tokens, tiles, first panel, y): a token's weights are one output of a panel."""
+    rows, width, kind = extent("rows"), product.groups * TILE, product.weights
+    tokens = tensor("tokens", (rows,), "int32")
+    tiles, first_panel = product.tiles_argument()
+    y = tensor("y", (rows, width))
+
+    def half(start: Expr, dtype: str) -> Expr:
+        low, high = product.dialect.widen(let(tiles[panel, group, start + (output >> 1)]), dtype)
+        return tirx.Select((output & 1) > 0, high, low)
+
+    with each(rows * width) as item:
+        row, column = divide(item, width)
+        token = let(tokens[row] - first_panel * TILE)
+        with when(tirx.all(token >= 0, token < tiles.shape[0] * TILE)):
+            (panel, output), (group, j) = divide(token, TILE), divide(column, TILE)
+            if kind.bits == 32:
+                y[row, column] = bits_as(tiles[panel, group, j * TILE + output], "float32")
+            elif kind.float_type:
+                y[row, column] = half(j * (TILE // 2), kind.float_type)
+            else:
+                line, place = divide(j, 32 // kind.bits)
+                shift = (place & 3) * 8 + (place & 4)
+                code = (tiles[panel, group, line * TILE + output] >> shift) & ((1 << kind.bits) - 1)
+                scale = half(kind.bits * TILE, "float16")
+                y[row, column] = cast(code - kind.zero_code, "float32") * scale
 
 
 def take(width: int) -> None:
@@ -46,3 +87,18 @@ def pointwise(formula: Callable[..., Expr], arity: int) -> None:
     y = tensor("y", (rows, width))
     with each(rows * width) as item:
         y[0, item] = formula(exp, *(let(x[0, item]) for x in inputs))
+
+
+def norm(width: int, count: int, eps: float) -> None:
+    """(x, gain, y). A block takes a row."""
+    rows, quads = extent("rows"), width // QUAD
+    x, gain, y = tensor("x", (rows, width)), tensor("gain", (width,)), tensor("y", (rows, width))
+    with launch(rows, min(quads, 256)) as block:
+        row, squares = block.index, zeros(1)
+        with block.spread(quads) as quad:
+            for value in x.run(row, quad * QUAD):
+                squares[0] = fma(value, value, squares[0])
+        scale = inverse_root_mean(summing(block)(squares[0])[0], count, eps)
+        with block.spread(quads) as quad:
+            pairs = zip(x.run(row, quad * QUAD), gain.run(quad * QUAD), strict=True)
+            y.store_run(row, quad * QUAD, values=[value * scale * by for value, by in pairs])

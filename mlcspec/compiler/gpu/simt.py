@@ -3,6 +3,7 @@
 Indices are int32, and threads meet only at barriers: nothing depends on a subgroup's size.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from mlcspec.compiler.tir import Buffer, Expr, let, when
+from mlcspec.compiler.tir import Buffer, Expr, cast, let, when
 
 QUAD = 4  # words in the widest load
 
@@ -30,11 +31,13 @@ def integer(value: Expr) -> Expr:
 def divide(index: Expr, size: Expr) -> tuple[Expr, Expr]:
     """divmod, for an index that is not negative."""
     index = let(integer(index))
+    if isinstance(size, int) and size.bit_count() == 1:  # the device's compiler would allow a sign
+        return let(index >> (size.bit_length() - 1)), let(index & (size - 1))
     return let(tirx.truncdiv(index, size)), let(tirx.truncmod(index, size))
 
 
 def pieces(total: Expr, size: int) -> Expr:
-    return let(tirx.truncdiv(total + (size - 1), size))
+    return let(tirx.truncdiv(integer(total) + (size - 1), size))
 
 
 @dataclass(frozen=True)
@@ -50,28 +53,48 @@ class Array:
             offset = offset * size + position
         return integer(offset)
 
-    def _flat(self) -> Buffer:
+    @property
+    def flat(self) -> "Array":
+        return Array(self.buffer, (_volume(self.shape),))
+
+    def _words(self) -> Buffer:
         if len(self.buffer.shape) == 1:
             return self.buffer
         return T.decl_buffer((_volume(self.shape),), self.buffer.dtype, data=self.buffer.data)
 
     def __getitem__(self, index: Any) -> Expr:
-        return tirx.BufferLoad(self._flat(), [self._offset(index)])
+        return tirx.BufferLoad(self._words(), [self._offset(index)])
 
     def __setitem__(self, index: Any, value: Expr) -> None:
         if isinstance(value, int | float):
             value = tirx.const(value, self.buffer.dtype)
-        T.buffer_store(self._flat(), value, [self._offset(index)])
+        T.buffer_store(self._words(), value, [self._offset(index)])
 
     def run(self, *index: Expr, words: int = QUAD) -> list[Expr]:
         """Neighbouring words in one load. The index is a multiple of their number."""
-        # TVM loads word by word unless it sees a plain multiple.
-        start = let(self._offset(index) >> (words.bit_length() - 1)) * words
-        loaded = tirx.BufferLoad(self._flat(), [tirx.Ramp(start, 1, words)])
-        # Its WGSL generator fails on a `let` of an integer vector.
+        if words == 1:
+            return [let(self[index])]
+        loaded = tirx.BufferLoad(self._words(), [self._ramp(index, words)])
+        # TVM's WGSL generator fails on a `let` of an integer vector.
         vector = private(1, dtype=f"{self.buffer.dtype}x{words}")
         vector[0] = loaded
         return [tirx.Shuffle([vector[0]], [integer(lane)]) for lane in range(words)]
+
+    def store_run(self, *index: Expr, values: Sequence[Expr]) -> None:
+        """The converse of `run`."""
+        words, lanes = len(values), private(len(values), dtype=str(self.buffer.dtype))
+        for lane, value in enumerate(values):
+            lanes[lane] = value
+        vector = private(1, dtype=f"{self.buffer.dtype}x{words}")
+        vector[0] = tirx.BufferLoad(lanes.buffer, [tirx.Ramp(integer(0), 1, words)])
+        T.buffer_store(self._words(), vector[0], [self._ramp(index, words)])
+
+    def _ramp(self, index: Any, words: int) -> Expr:
+        # TVM moves word by word unless it sees a plain multiple.
+        return tirx.Ramp(let(self._offset(index) >> (words.bit_length() - 1)) * words, 1, words)
+
+    def address(self, *index: Expr) -> Expr:
+        return tirx.address_of(self[index])
 
 
 def _volume(shape: Sequence[Expr]) -> Expr:
@@ -85,7 +108,7 @@ def tensor(name: str, shape: Sequence[Expr], dtype: str = "float32") -> Array:
 
 def scalar(name: str) -> Expr:
     """The kernel's next argument, an integer."""
-    return T.arg(name, extent(name))
+    return let(cast(T.arg(name, tirx.Var(name, "int64")), "int32"))
 
 
 def private(*shape: int, dtype: str = "float32") -> Array:
@@ -93,8 +116,16 @@ def private(*shape: int, dtype: str = "float32") -> Array:
     return Array(T.alloc_buffer((_volume(shape),), dtype, scope="local"), shape)
 
 
+def zeros(*shape: int) -> Array:
+    registers = private(*shape)
+    with unrolled(math.prod(shape)) as index:
+        registers.flat[index] = 0.0
+    return registers
+
+
 def shared(*shape: int, dtype: str = "float32") -> Array:
-    return Array(T.alloc_buffer((_volume(shape),), dtype, scope="shared"), shape)
+    scope = "shared.dyn" if 4 * math.prod(shape) > 48 << 10 else "shared"  # CUDA must be asked
+    return Array(T.alloc_buffer((_volume(shape),), dtype, scope=scope), shape)
 
 
 def loop(count: Expr) -> Any:
@@ -122,7 +153,9 @@ class Block:
     @contextmanager
     def spread(self, count: Expr) -> Iterator[Expr]:
         """The items below `count`, dealt to the threads in turn."""
-        with loop(pieces(integer(count), self.threads)) as turn:
+        few = isinstance(count, int) and count <= 4 * self.threads
+        turns = unrolled(-(-count // self.threads)) if few else loop(pieces(count, self.threads))
+        with turns as turn:
             item = let(turn * self.threads + self.thread)
             with when(item < count):
                 yield item

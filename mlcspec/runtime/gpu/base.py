@@ -83,16 +83,19 @@ class Gpu(Device):
                 )
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        """Into a buffer that an earlier upload has finished with. The queue keeps them in order."""
-        words = max(_SMALLEST_LOAN, 1 << (array.size - 1).bit_length())
+        tensor = self.borrow(array.shape, array.dtype.name)
+        self.fill(tensor, array)
+        return tensor
+
+    def borrow(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """A buffer that its last borrower has dropped. The queue keeps their work in order."""
+        words = max(_SMALLEST_LOAN, 1 << (math.prod(shape) - 1).bit_length())
         with self._lending:
             buffers = self._loans[words]
             buffer = next((buffer for buffer in buffers if not _has_views(buffer)), None)
             if buffer is None:
                 buffers.append(buffer := self.allocate((words,), "int32"))
-            tensor = _view(buffer, array.shape, array.dtype.name)
-        self.fill(tensor, array)
-        return tensor
+            return view(buffer, shape, dtype)
 
     def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
         """Queue a copy, without waiting for the device. The array is free to change at once."""
@@ -124,7 +127,7 @@ class Gpu(Device):
         shape, dtype = tuple(tensor.shape), str(tensor.dtype)
         array = np.empty(shape if row is None else shape[1:], dtype)
         if row is not None:
-            tensor = _view(tensor, array.shape, dtype, range(shape[0])[row] * array.nbytes)
+            tensor = view(tensor, array.shape, dtype, range(shape[0])[row] * array.nbytes)
         copy = native.function("runtime.TVMTensorCopyToBytes")
         copy(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
         return array
@@ -142,9 +145,9 @@ class Gpu(Device):
         return ask(self.handle.dlpack_device_type(), self.handle.index, kind)
 
 
-def _view(tensor: Tensor, shape: tuple[int, ...], dtype: str, offset: int = 0) -> Tensor:
-    view = native.function("runtime.TVMTensorCreateView")
-    return view(tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), offset)
+def view(tensor: Tensor, shape: tuple[int, ...], dtype: str, offset: int = 0) -> Tensor:
+    create = native.function("runtime.TVMTensorCreateView")
+    return create(tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), offset)
 
 
 def _has_views(tensor: Tensor) -> bool:

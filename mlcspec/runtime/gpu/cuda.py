@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact import nvidia
 from mlcspec.artifact.extension import package_folder
-from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.library import TENSOR_CORES, Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware
+from mlcspec.runtime.gpu.graphs import Graphs
 
 tvm_ffi.register_error("CUDAError", MlcspecError)
 
@@ -55,12 +57,19 @@ class Cuda(Gpu):
         super()._check_usable()
 
     def check_library(self, manifest: Manifest) -> None:
-        if not runs_on(manifest.arch, self.arch):
+        if not code_for(manifest.arch, self.arch):
             raise MlcspecError(
                 f"The library is for {', '.join(manifest.arch)}, and {self.name} is not. "
                 f"Compile it with --arch sm_{self.arch}, or leave it out to have one built."
             )
         super().check_library(manifest)
+
+    def fast_paths(self, manifest: Manifest) -> tuple[str, ...]:
+        lacking = () if code_for(manifest.arch, self.arch) >= 80 else (TENSOR_CORES,)
+        return tuple(path for path in manifest.fast_paths if path not in lacking)
+
+    def graphs(self, library: Path, manifest: Manifest) -> Graphs:
+        return Graphs(self, library, overlap=code_for(manifest.arch, self.arch) >= 90)
 
     def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
         # A card that can reach the host's memory reads it only when the copy's turn comes.
@@ -95,7 +104,11 @@ def _adapter(card: nvidia.Card) -> Adapter:
     return Adapter(card.name, card.driver, hardware, card.max_threads, card.max_shared_bytes)
 
 
-def runs_on(built: Sequence[str], card: int) -> bool:
-    """Machine code runs on later cards of its generation, and the last one's PTX on any later."""
+def code_for(built: Sequence[str], card: int) -> int:
+    """The architecture whose code the card runs, or 0.
+
+    Machine code runs on later cards of its generation, and the last one's PTX on any later.
+    """
     archs = [int(name.removeprefix("sm_")) for name in built]
-    return card >= max(archs) or any(arch <= card and arch // 10 == card // 10 for arch in archs)
+    usable = (a for a in archs if a <= card and (a // 10 == card // 10 or a == max(archs)))
+    return max(usable, default=0)

@@ -1,0 +1,74 @@
+"""A matrix product, and the order of its sums.
+
+The inputs are taken in steps, and the steps are cut into `splits` ranges. An output is the sum, in
+order, of each range's own sum, in order. The cuts follow from the matrix's shape alone, so every
+kernel that keeps to them gives the same bits.
+"""
+
+import math
+from dataclasses import dataclass
+
+from mlcspec.artifact.layout import Quantization
+from mlcspec.compiler.gpu.dialect import Dialect
+from mlcspec.compiler.gpu.records import Records
+from mlcspec.compiler.gpu.simt import Array, extent, scalar, tensor
+from mlcspec.compiler.tir import Expr
+
+FEW_PANELS = 256  # about a block for each multiprocessor, so each must keep more loads in flight
+FLOAT_STEP_WORDS = 128
+
+
+@dataclass(frozen=True)
+class Product:
+    dialect: Dialect
+    weights: Quantization
+    panels: int
+    groups: int
+    gated: bool = False  # its panels work in pairs
+    norm: tuple[int, float] | None = None  # (size, eps) of an RMS norm whose division is left to it
+
+    @property
+    def inputs(self) -> Records:
+        return Records.read_by(self.dialect, self.weights, self.groups)
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        return self.dialect.has_tensor_cores_for(self.weights)
+
+    @property
+    def pairing(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def step_words(self) -> int:
+        """Of one panel. A step of quantized weights is a tile."""
+        return FLOAT_STEP_WORDS if self.weights.float_type else self.weights.tile_words
+
+    @property
+    def steps(self) -> int:
+        return self.groups * self.weights.tile_words // self.step_words
+
+    @property
+    def granule(self) -> int:
+        """Every range is a multiple of this many steps."""
+        return math.gcd(self.steps, 4)
+
+    @property
+    def depth(self) -> int:
+        """Steps in each range but the last."""
+        teams = self.dialect.max_threads // (32 if self.suits_tensor_cores else 8)
+        most = teams // self.pairing // (1 if self.panels <= FEW_PANELS else 2)
+        return -(-self.steps // (most * self.granule)) * self.granule
+
+    @property
+    def splits(self) -> int:
+        return -(-self.steps // self.depth)
+
+    def batch(self, most: int) -> int:
+        """Steps to take together, so that they end where a range does."""
+        return math.gcd(self.granule, 1 << (max(most, 1).bit_length() - 1))
+
+    def tiles_argument(self) -> tuple[Array, Expr]:
+        """A part of the matrix, and the first panel in it."""
+        tiles = tensor("tiles", (extent("held"), self.groups, self.weights.tile_words), "int32")
+        return tiles, scalar("first_panel")

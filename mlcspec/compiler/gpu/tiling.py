@@ -1,0 +1,57 @@
+"""Which teams make up a block, for each count of rows. No choice here changes a bit of a result."""
+
+from dataclasses import dataclass
+
+from mlcspec.compiler.gpu.product import Product
+from mlcspec.compiler.gpu.teams import Dots, Floats, Team, TensorCore
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's teams: [splits, down the rows, abreast the panels]"""
+
+    team: type[Team]
+    tile: int  # a team's rows
+    abreast: int
+    splits: int = 1
+    down: int = 1
+
+    @property
+    def is_wide(self) -> bool:
+        return self.down > 1
+
+    @property
+    def registers(self) -> int:
+        """Decoding needs many loads under way, and so many threads, more than it needs these."""
+        return 64 if self.team is TensorCore and self.tile <= 8 else 256
+
+    @property
+    def rows(self) -> int:
+        return self.down * self.tile
+
+    @property
+    def threads(self) -> int:
+        return self.splits * self.down * self.abreast * self.team.threads
+
+
+def plain_tilings(product: Product) -> dict[int, Tiling]:
+    """By the fewest rows for which each is used."""
+    return _narrow(product, Dots if product.inputs.quantized else Floats, product.dialect.row_tiles)
+
+
+def fast_tilings(product: Product, listed: bool) -> dict[int, Tiling]:
+    """Listed panels are not neighbours, so a block takes one."""
+    if product.suits_tensor_cores:
+        narrow = _narrow(product, TensorCore, (8, 16, 32))
+        wide = {129: Tiling(TensorCore, 64, abreast=4, down=2)}
+    else:
+        narrow = plain_tilings(product)
+        wide = {33: Tiling(narrow[1].team, 8, abreast=4, down=8)}
+    return narrow if listed else narrow | wide
+
+
+def _narrow(product: Product, team: type[Team], tiles: tuple[int, ...]) -> dict[int, Tiling]:
+    return {
+        smaller + 1: Tiling(team, tile, product.pairing, product.splits)
+        for smaller, tile in zip((0, *tiles), tiles, strict=False)
+    }

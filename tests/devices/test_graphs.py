@@ -1,0 +1,80 @@
+"""CUDA's graphs, and which fast paths each card takes."""
+
+import gc
+
+import pytest
+from drafting import loop_of, tiny
+
+import cuda_stand_in
+from cuda_stand_in import Card
+from hardware import apart, usable
+from mlcspec.artifact.library import GRAPHS, TENSOR_CORES
+from mlcspec.runtime.gpu import graphs
+from mlcspec.runtime.rows import Rows
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module", params=["cuda"])
+def device(request, cache_home):
+    return usable(request.param)
+
+
+@pytest.fixture
+def model(device):
+    with tiny(device=device, quantization="q4f16_1", mode="disable") as engine:
+        target = loop_of(engine).target
+    assert GRAPHS in target.fast_paths
+    return target
+
+
+def forward(model, tokens):
+    rows = Rows()
+    place = rows.share(range(len(tokens)))
+    for position, token in enumerate(tokens):
+        rows.add(token, place, position + 1)
+    return model.forward(rows)
+
+
+def states(model, tokens):
+    return model.device.download(forward(model, tokens)).tobytes()
+
+
+def test_a_replay_leaves_earlier_results_alone(model):
+    texts = [[token, 7, 9] for token in range(5)]
+    held = [forward(model, text) for text in texts]
+    model.fast_paths = ()
+    assert [model.device.download(x).tobytes() for x in held] == [states(model, t) for t in texts]
+
+
+def test_graphs_that_were_dropped_or_saw_an_earlier_cache_are_captured_again(model, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_SHAPES", 2)
+    texts = [[1], [1], [2, 3], [2, 3], [4, 5, 6], [4, 5, 6], [1], [1]]
+    first = [states(model, text) for text in texts]
+    model.allocate(8)
+    gc.collect()
+    assert [states(model, text) for text in reversed(texts)] == first[::-1]
+    assert first[0] == first[1] == first[-1]
+
+
+@pytest.mark.parametrize("arch", [75, 86, 90])
+def test_a_card_takes_the_paths_that_it_has_and_that_are_chosen(arch):
+    apart(Card(arch))(check_launches)(arch=arch)
+
+
+def check_launches(arch):
+    with tiny(device="cuda", quantization="q4f16_1", mode="disable") as engine:
+        model = loop_of(engine).target
+    assert model.fast_paths == (TENSOR_CORES, GRAPHS)[arch < 80 :]
+    for paths in [model.fast_paths, model.fast_paths[:-1], (GRAPHS,), ()]:
+        model.allocate(16)
+        model.fast_paths, before = paths, cuda_stand_in.counters()
+        for _ in range(3):
+            states(model, [1, 2])
+        after = cuda_stand_in.counters()
+        assert after.graph_launches - before.graph_launches == 2 * (GRAPHS in paths)
+        overlapped = after.programmatic_launches > before.programmatic_launches
+        assert overlapped == (GRAPHS in paths and arch >= 90)
+        assert (after.mma_calls > before.mma_calls) == (TENSOR_CORES in paths)
+        # Seven for each layer; then the embedding, its records and the final norm.
+        assert after.kernel_launches - before.kernel_launches == 3 * (7 * 8 + 3)
