@@ -32,7 +32,7 @@ def bench(
     from mlcspec.bench import measure
     from mlcspec.bench.prompts import BUILT_IN, read_questions
     from mlcspec.bench.report import Report
-    from mlcspec.engine.options import Overrides
+    from mlcspec.engine.setup.options import Overrides
 
     if plot and not find_spec("matplotlib"):
         raise MlcspecError('--plot needs the plot extra. In the clone, run: pip install ".[plot]"')

@@ -17,7 +17,7 @@ from mlcspec.errors import MlcspecError, RequestError
 
 if TYPE_CHECKING:
     from mlcspec.engine.engine import Engine
-    from mlcspec.engine.request import Output, Usage
+    from mlcspec.engine.types import Output, Usage
 
 _log = logging.getLogger("mlcspec")
 
@@ -165,7 +165,7 @@ class _DraftPainter:
     """Text lags behind tokens, so each character's origin waits here until it is shown."""
 
     def __init__(self, engine: "Engine") -> None:
-        from mlcspec.engine.text_stream import TextStream
+        from mlcspec.text.text_stream import TextStream
 
         self._text = TextStream(engine.core.tokenizer, [], (), continues_prompt=False)
         self._drafted: deque[bool] = deque()

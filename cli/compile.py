@@ -30,8 +30,8 @@ def compile(
     overrides: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Compile a model into a library for one kind of device."""
-    from mlcspec.engine.assets import compile_inputs
-    from mlcspec.engine.options import check_compile_overrides
+    from mlcspec.engine.setup.options import check_compile_overrides
+    from mlcspec.stages.prepare import compile_inputs
 
     kind = device.partition(":")[0]
     if kind not in ("auto", *_DEVICES):
@@ -51,7 +51,7 @@ def compile(
     spec, quantization = compile_inputs(model, quantization)
 
     from mlcspec.compiler.build import compile_model
-    from mlcspec.engine.choice import best_device
+    from mlcspec.engine.devices.choice import best_device
 
     kind = best_device().kind if kind == "auto" else kind
     compile_model(
@@ -64,7 +64,7 @@ def compile(
     )
     folder = Path(model).parent if model.endswith(".json") else model
     lead = "Next, on the phone (see docs/android.md)" if kind == "android" else "Next"
-    if spec.kind == "llama":
+    if not spec.is_head:
         suggest("serve", folder, "--model-lib", output, "--device", kind, lead=lead)
     else:
         draft = ("--additional-models", f"{folder},{output}")

@@ -19,8 +19,8 @@ def convert_weight(
     source: Annotated[str, typer.Option(hidden=True)] = "auto",
 ) -> None:
     """Check a checkpoint and quantize its weights."""
-    from mlcspec.artifact import convert
     from mlcspec.loaders.source import Source
+    from mlcspec.stages import convert
 
     if source != "auto" and _folder(source) != _folder(model):
         raise MlcspecError(

@@ -41,7 +41,7 @@ def doctor(
 
 
 def _check(model: str | None, request: str | None, model_lib: Path | None) -> None:
-    from mlcspec.engine.checkup import check_devices
+    from mlcspec.engine.devices.checkup import check_devices
 
     failed = []
     for name, passed, text in check_devices(model, model_lib, request):
@@ -54,16 +54,16 @@ def _check(model: str | None, request: str | None, model_lib: Path | None) -> No
 
 
 def _list_machine() -> None:
-    from mlcspec.artifact.files import cache_dir
-    from mlcspec.artifact.processor import host_cpu_path
-    from mlcspec.engine.choice import best_device
-    from mlcspec.runtime.discovery import GPUS, named_device
+    from mlcspec.engine.devices.choice import best_device
+    from mlcspec.host.cpu import host_cpu_path
+    from mlcspec.host.files import cache_dir
+    from mlcspec.runtime.discovery import GPUS, open_device
 
     print(f"mlcspec {version('mlcspec')}, Apache TVM {version('apache-tvm')}")
     print(f"Python {platform.python_version()} on {platform.machine()}; cache in {cache_dir()}")
 
     print("\nDevices")
-    _report("cpu", lambda: f"{named_device('cpu').name}, {host_cpu_path()} kernels")
+    _report("cpu", lambda: f"{open_device('cpu').name}, {host_cpu_path()} kernels")
     for kind, gpu in GPUS.items():
         try:
             names = [f"{kind}:{index}" for index in range(len(gpu.adapters()))]
@@ -101,7 +101,7 @@ def _describe(kind: str, index: int) -> str:
 
 
 def _cxx() -> str:
-    from mlcspec.artifact.extension import cxx_command
+    from mlcspec.host.extension import cxx_command
 
     return _version_lines(cxx_command(), "Run `apt install g++`, or name another in CXX.")[0]
 
@@ -112,7 +112,7 @@ def _nvcc() -> str:
 
 
 def _nvrtc() -> str:
-    from mlcspec.artifact.nvidia import open_nvrtc
+    from mlcspec.host.nvidia import open_nvrtc
 
     open_nvrtc()
     return "CUDA 13"

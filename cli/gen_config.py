@@ -30,8 +30,8 @@ def gen_config(
     ] = None,
 ) -> None:
     """Write mlc-chat-config.json and the tokenizer."""
-    from mlcspec.artifact.gen_config import gen_config as write_config
     from mlcspec.loaders.source import Source
+    from mlcspec.stages.gen_config import gen_config as write_config
 
     write_config(
         Source.find(model),

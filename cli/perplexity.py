@@ -36,7 +36,7 @@ def perplexity(
     ] = None,
 ) -> None:
     """Measure perplexity on a text, alone or against a reference."""
-    from mlcspec.engine.perplexity import measure
+    from mlcspec.bench.perplexity import measure
     from mlcspec.loaders.source import Source
 
     if reference_quantization and not reference:

@@ -1,7 +1,7 @@
 """From a source to a checkpoint: read the config, identify the tensors, run the right loader."""
 
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders import eagle, llama, medusa, mlc
+from mlcspec.loaders import eagle, language_model, medusa, mlc
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
 from mlcspec.loaders.decoder import FAMILIES
 from mlcspec.loaders.detect import MODEL_TYPES, choose_kind, kinds_in
@@ -11,7 +11,7 @@ from mlcspec.loaders.weight_files import MEDUSA_FILES, WeightFiles, find_weights
 
 _HEAD_TYPES = ("eagle", "eagle3", "medusa")
 _LOADERS = {
-    "llama": llama.load,
+    "llama": language_model.load,
     "eagle": eagle.load,
     "eagle3": eagle.load_eagle3,
     "medusa": medusa.load,
@@ -22,7 +22,7 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
     """Validates everything but the values, which stay mapped and unread."""
     config = _read_config(source, model_type)
     if _is_whole_model(source, config, model_type):
-        llama.read_spec(config)  # a bad config should not cost a download
+        language_model.read_spec(config)  # a bad config should not cost a download
     files = WeightFiles(source, prefer_medusa=model_type == "medusa")
     names = files.names()
     if any(name.endswith(".qweight") for name in names):
@@ -45,7 +45,7 @@ def describe(source: Source, model_type: str = "auto") -> Description:
     """Fetches no weights of a whole model. A head is known only by its tensors."""
     config = _read_config(source, model_type)
     if _is_whole_model(source, config, model_type):
-        return Description(llama.read_spec(config))
+        return Description(language_model.read_spec(config))
     return load(source, model_type)
 
 

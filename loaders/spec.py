@@ -103,6 +103,10 @@ class ModelSpec:
         assert (self.decoder is None) == (self.medusa is not None) == (self.kind == "medusa")
         assert (self.eagle is not None) == (self.kind in ("eagle", "eagle3"))
 
+    @property
+    def is_head(self) -> bool:
+        return self.kind != "llama"
+
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by its canonical name, in the order in which a forward pass reads them."""
         hidden, vocab = self.hidden_size, self.vocab_size or 0

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mlcspec.api.engine_config import EngineConfig
     from mlcspec.api.mlc_engine import AsyncMLCEngine, MLCEngine
     from mlcspec.engine.engine import Engine
-    from mlcspec.engine.request import Output
+    from mlcspec.engine.types import Output
 
 __all__ = [
     "AsyncMLCEngine",
@@ -27,7 +27,7 @@ _MODULES = {
     "Engine": "mlcspec.engine.engine",
     "EngineConfig": "mlcspec.api.engine_config",
     "MLCEngine": "mlcspec.api.mlc_engine",
-    "Output": "mlcspec.engine.request",
+    "Output": "mlcspec.engine.types",
 }
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from mlcspec.artifact import nvidia
 from mlcspec.errors import MlcspecError
+from mlcspec.host import nvidia
 
 try:
     import cuda_stand_in
@@ -31,7 +31,7 @@ def required(get, *arguments):
 
 
 def usable(kind):
-    from mlcspec.runtime.device import open_device
+    from mlcspec.runtime.discovery import open_device
 
     if kind == "cuda" and uses_stand_in():
         required(cuda_stand_in.plug_in)

@@ -15,7 +15,7 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlcspec.engine.assets import prepare
+from mlcspec.stages.prepare import prepare
 from support import VECTORS
 
 DOCS = Path(__file__).parents[1] / "docs"

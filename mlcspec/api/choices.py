@@ -13,9 +13,9 @@ from mlcspec.api.replies import (
     TopLogprob,
 )
 from mlcspec.api.requests import ChatBody, TextBody
-from mlcspec.engine.request import Output, TokenLogprob
-from mlcspec.engine.text_stream import TextStream
-from mlcspec.engine.tokenizer import Tokenizer
+from mlcspec.engine.types import Output, TokenLogprob
+from mlcspec.text.text_stream import TextStream
+from mlcspec.text.tokenizer import Tokenizer
 
 
 class ChatWriter:

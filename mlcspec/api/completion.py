@@ -14,8 +14,8 @@ from mlcspec.api.replies import Choice, CompletionUsage, Reply
 from mlcspec.api.requests import ChatBody, TextBody
 from mlcspec.api.usage import completion_usage
 from mlcspec.engine.engine import Engine
-from mlcspec.engine.request import Output, Usage
-from mlcspec.engine.sequence import Request
+from mlcspec.engine.request import Request
+from mlcspec.engine.types import Output, Usage
 
 _Event = Output | Exception | None  # None: aborted
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from mlcspec.engine.request import FinishReason
+from mlcspec.engine.types import FinishReason
 
 
 class PromptTokensDetails(BaseModel):

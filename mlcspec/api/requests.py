@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
 
-from mlcspec.engine.request import MAX_LOGPROBS
+from mlcspec.engine.types import MAX_LOGPROBS
 from mlcspec.errors import RequestError
 
 # These cannot change an answer. Any other unknown field might, so it is refused.

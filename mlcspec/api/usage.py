@@ -5,8 +5,8 @@ from itertools import accumulate
 from typing import Any
 
 from mlcspec.api.replies import CompletionUsage, PromptTokensDetails
-from mlcspec.engine.request import Usage
 from mlcspec.engine.stats import Stats
+from mlcspec.engine.types import Usage
 
 
 def completion_usage(answers: Sequence[Usage], n: int = 1) -> CompletionUsage:

@@ -1,1 +1,1 @@
-"""What the stages hand each other: weights, config and library."""
+"""The stored formats: weights, config and library."""

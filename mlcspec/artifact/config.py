@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from mlcspec.artifact.quantize import find_quantization
+from mlcspec.artifact.layout import find_quantization
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
@@ -54,7 +54,7 @@ class _Fields(BaseModel):
         return {key: value for key, value in fields.items() if value is not None}
 
 
-class Conversation(_Fields):
+class TemplateConfig(_Fields):
     """Names a template or, if it has `roles`, spells one out as MLC-LLM does."""
 
     name: str | None = None
@@ -100,8 +100,8 @@ class ChatConfig(_Fields):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     eos_token_id: _TokenIds = ()
     conv_template: Annotated[
-        Conversation, BeforeValidator(lambda c: {"name": c} if isinstance(c, str) else c)
-    ] = Conversation()
+        TemplateConfig, BeforeValidator(lambda c: {"name": c} if isinstance(c, str) else c)
+    ] = TemplateConfig()
     tokenizer_files: tuple[str, ...] = ()
     source_name: str = ""
     base_model: str | None = None  # the model that a head was made for
@@ -188,7 +188,7 @@ class ChatConfig(_Fields):
                 "position_embedding_base": block.rope.theta,
             }
         facts = {
-            "model_type": spec.family if spec.kind == "llama" else spec.kind.removesuffix("3"),
+            "model_type": spec.kind.removesuffix("3") if spec.is_head else spec.family,
             "vocab_size": spec.vocab_size,
             "sliding_window_size": max(block.windows if block else (), default=0) or -1,
             "attention_sink_size": -1,

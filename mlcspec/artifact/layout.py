@@ -19,6 +19,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import TensorSpec
 
 TILE = 32
@@ -56,6 +57,16 @@ QUANTIZATIONS = {
 }
 
 
+def find_quantization(name: str) -> Quantization:
+    if name in QUANTIZATIONS:
+        return QUANTIZATIONS[name]
+    nearest = {"q3": "q4f16_1", "q4": "q4f16_1", "q8": "q8f16_1", "e4": "q8f16_1", "e5": "q8f16_1"}
+    hint = f"; the nearest is {nearest[name[:2]]}" if name[:2] in nearest else ""
+    raise MlcspecError(
+        f"The quantization {name} is not supported{hint}. Choose from {', '.join(QUANTIZATIONS)}."
+    )
+
+
 def padded(size: int) -> int:
     return -(-size // TILE) * TILE
 
@@ -87,3 +98,20 @@ def pack_codes(
     words = words.reshape(panels, TILE, groups, -1).transpose(0, 2, 3, 1)
     tile_scales = np.ascontiguousarray(scales.reshape(panels, TILE, groups).transpose(0, 2, 1))
     return np.concatenate([words.reshape(panels, groups, -1), tile_scales.view(np.int32)], axis=-1)
+
+
+def unpack(tiles: NDArray[np.int32], quantization: Quantization) -> NDArray[np.float32]:
+    """Tiles -> the padded matrix [N, K]."""
+    panels, groups, _ = tiles.shape
+    values: NDArray[Any]  # [panels, groups, outputs, inputs]
+    if quantization.float_type:
+        values = tiles.view(quantization.float_dtype).reshape(panels, groups, TILE, TILE).mT
+    else:
+        words, scales = np.split(tiles, [TILE * quantization.bits], axis=-1)
+        codes = words.view(np.uint8).reshape(panels, groups, -1, TILE, 4)
+        if quantization.bits == 4:
+            codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
+        values = codes.swapaxes(2, 3).reshape(panels, groups, TILE, TILE).astype(np.float32)
+        values -= quantization.zero_code
+        values *= scales.view(np.float16)[..., None]
+    return values.swapaxes(1, 2).reshape(panels * TILE, -1).astype(np.float32)

@@ -25,20 +25,17 @@ the bits of their log-softmax scores. Ties take the lower column. Negative ids a
 PADDING_ID is also left out of the softmax, and NO_TOKEN fills a list that runs short.
 """
 
-import hashlib
 import os
 import platform
 import struct
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from mlcspec.artifact.layout import padded
-from mlcspec.artifact.nvidia import default_archs
-from mlcspec.artifact.processor import host_cpu_path, host_features
 from mlcspec.errors import MlcspecError
+from mlcspec.host.cpu import host_features
 from mlcspec.loaders.spec import ModelSpec
 
 FORMAT_VERSION = 2
@@ -141,16 +138,3 @@ def _estimate(manifest: Manifest) -> dict[str, int]:
     spec, row_bytes = manifest.spec, 4 * manifest.max_rows
     outputs = padded(spec.draft_vocab_size or spec.vocab_size or 0)
     return {"forward": 32 * spec.hidden_size * row_bytes, "project": outputs * row_bytes}
-
-
-@cache
-def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
-    """Changes whenever compiling the same model on this machine could give another library."""
-    package = Path(__file__).parents[1]
-    files = (package / "compiler").rglob("*")
-    sources = (path for path in files if path.suffix in (".py", ".cc", ".h"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
-    if device_kind == "cuda":
-        arch = arch or tuple(f"sm_{number}" for number in default_archs())
-    processors = "+".join(arch) or host_cpu_path()
-    return f"{device_kind}-{platform.machine()}-{processors}-{FORMAT_VERSION}-{digest[:12]}"

@@ -9,8 +9,8 @@ from typing import Any
 from mlcspec.bench.prompts import Question
 from mlcspec.engine.engine import Engine
 from mlcspec.engine.loop import Loop
+from mlcspec.engine.speculation.timing import pass_seconds
 from mlcspec.engine.stats import Stats
-from mlcspec.engine.timing import pass_seconds
 
 ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 ROW_CONTEXT = 256

@@ -1,5 +1,5 @@
 """Relax graphs and TIR kernels, built into one library."""
 
-from mlcspec.ffi import import_without_torch
+from mlcspec.host.ffi import import_without_torch
 
 import_without_torch("tvm")

@@ -10,7 +10,6 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from mlcspec.artifact.files import replacing
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Manifest
 from mlcspec.compiler.backend import Backend, link
@@ -19,6 +18,7 @@ from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
 from mlcspec.compiler.gpu.cuda import cuda_backend, kernel_source
 from mlcspec.compiler.graph import Graph
 from mlcspec.compiler.needs import kernel_needs, workspace
+from mlcspec.host.files import replacing
 from mlcspec.loaders.spec import ModelSpec
 
 BACKENDS = {

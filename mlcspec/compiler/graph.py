@@ -9,7 +9,7 @@ from tvm import relax
 from mlcspec.artifact.layout import TILE, padded, stored_shape
 from mlcspec.artifact.library import MAX_RANKED, ROW_FIELDS, Part
 from mlcspec.compiler import formulas
-from mlcspec.compiler.ops import Attention, Batch, Matrix, Norm, Ops, Value
+from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Value
 from mlcspec.compiler.tir import Expr, i64, size
 from mlcspec.loaders.spec import ModelSpec
 
@@ -24,7 +24,7 @@ class Graph:
         self.parts = tuple(part for name in self.shapes for part in self._split(name))
 
         outputs = [name for name in self.shapes if name.endswith("output")]
-        self.outputs = ["embedding"] if spec.kind == "llama" and not outputs else outputs
+        self.outputs = ["embedding"] if not spec.is_head and not outputs else outputs
         self.max_panels = self.shapes[self.outputs[0]][0] if self.outputs else 1
         self.max_rows = ops.max_rows
         if ops.max_buffer_bytes:  # a batch's logits are one buffer
@@ -33,7 +33,7 @@ class Graph:
     def module(self) -> Any:
         if "embedding" in self.shapes:
             self._embed()
-        if self.spec.kind == "llama":
+        if not self.spec.is_head:
             self._target_forward()
         elif self.spec.kind == "medusa":
             self._medusa_forward()
@@ -134,7 +134,9 @@ class Graph:
         with self._function("rank", logits, ids, noise, shape, weighted=False):
             self._return(self.ops.rank(logits, ids, noise, count))
 
-    def _block(self, layer: int, batch: Batch, x: Value, attended: Value | None = None) -> Value:
+    def _block(
+        self, layer: int, batch: RowInputs, x: Value, attended: Value | None = None
+    ) -> Value:
         """The decoder block. Attention reads `attended` in place of the normed x, if given."""
         assert self.spec.decoder
         ops, block, at = self.ops, self.spec.decoder, f"layers.{layer}."
@@ -178,10 +180,12 @@ class Graph:
         y = ops.mlp(x, norm, gate_up, block.activation, down, residual, next_norm)
         return added(y, "down_norm")
 
-    def _batch(self, rows: Expr) -> Batch:
+    def _batch(self, rows: Expr) -> RowInputs:
         assert self.spec.decoder
         rotations = _floats("rotations", rows, self.spec.decoder.head_dim)
-        return Batch(_indices("rows", rows, ROW_FIELDS), _indices("table", size("seen")), rotations)
+        return RowInputs(
+            _indices("rows", rows, ROW_FIELDS), _indices("table", size("seen")), rotations
+        )
 
     @contextmanager
     def _function(

@@ -58,7 +58,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowInputs:
     """See artifact/library.py. A row of `rotations` is cosines, then sines."""
 
     rows: Value
@@ -146,7 +146,7 @@ class Ops(ABC):
         shape: Attention,
         q_norm: Value | None,
         k_norm: Value | None,
-        batch: Batch,
+        batch: RowInputs,
         cache: Value,
     ) -> Value:
         """Norm and rotate q and k, cache every row's k and v, then attend to the cache alone."""

@@ -1,7 +1,7 @@
 """Requests and tree nodes as the rows of one batch."""
 
-from mlcspec.engine.sequence import Request
-from mlcspec.engine.tree import Node
+from mlcspec.engine.request import Request
+from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.rows import Rows
 
 

@@ -11,20 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.library import Manifest
-from mlcspec.engine.assembly import assemble, tapped_layers
-from mlcspec.engine.assets import convert, library_path, with_library
-from mlcspec.engine.choice import first_working
-from mlcspec.engine.limits import MODES, Footprint, Limits, plan_limits
+from mlcspec.engine.devices.choice import first_working
 from mlcspec.engine.loop import Loop
-from mlcspec.engine.options import Overrides, parse_additional_model, parse_speculative_mode
-from mlcspec.engine.pairing import resolve_mode
-from mlcspec.engine.request import Deliver, Sampling
-from mlcspec.engine.sequence import Evaluate, Request
-from mlcspec.engine.tokenizer import Tokenizer
-from mlcspec.engine.vocabulary import Vocabulary
+from mlcspec.engine.request import Evaluate, Request
+from mlcspec.engine.setup.assembly import assemble, tapped_layers
+from mlcspec.engine.setup.limits import MODES, Footprint, Limits, plan_limits
+from mlcspec.engine.setup.options import Overrides, parse_additional_model, parse_speculative_mode
+from mlcspec.engine.setup.pairing import resolve_mode
+from mlcspec.engine.types import Deliver, Sampling
 from mlcspec.engine.worker import Worker
 from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
-from mlcspec.runtime.device import Device, open_device
+from mlcspec.runtime.device import Device
+from mlcspec.runtime.discovery import open_device
+from mlcspec.stages.prepare import convert, library_path, with_library
+from mlcspec.text.tokenizer import Tokenizer
+from mlcspec.text.vocabulary import Vocabulary
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 Location = str | os.PathLike[str]

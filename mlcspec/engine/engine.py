@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mlcspec.engine.core import AdditionalModel, Core, Location, Prompt, is_list
-from mlcspec.engine.request import Logits, Output, Sampling
-from mlcspec.engine.sequence import Evaluate, Request
+from mlcspec.engine.request import Evaluate, Request
+from mlcspec.engine.types import Logits, Output, Sampling
 
 
 class Engine:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlcspec.artifact.library import NO_TOKEN
-from mlcspec.engine.acceptance import DraftWatch
 from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.base import Drafter
-from mlcspec.engine.policy import Policy
+from mlcspec.engine.request import Request
 from mlcspec.engine.scheduler import Scheduler
-from mlcspec.engine.sequence import Request
+from mlcspec.engine.speculation.acceptance import DraftWatch
+from mlcspec.engine.speculation.policy import Policy
+from mlcspec.engine.speculation.tree import Node, root_of
 from mlcspec.engine.stats import Stats
-from mlcspec.engine.tree import Node, root_of
 from mlcspec.errors import MlcspecError
-from mlcspec.runtime.model import Columns, Logits, Model
+from mlcspec.runtime.model import Columns, DeviceLogits, Model
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Verdicts:
     """The target's logits after each scored prompt position and node, and the device's picks."""
 
     row_of: dict[Node | tuple[Request, int], int]
-    logits: Logits
+    logits: DeviceLogits
     picks: list[list[int]]
 
 

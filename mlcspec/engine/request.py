@@ -1,159 +1,143 @@
-"""What a caller asks of the engine, and what comes back."""
+"""A request while the engine works on it."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any, Literal
+import logging
+import secrets
+import time
+from array import array
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
+from mlcspec.engine.sampler import Sampler, token_logprob
+from mlcspec.engine.types import Deliver, FinishReason, Logits, Output, Sampling, Usage
+from mlcspec.text.grammar import Grammar
+from mlcspec.text.text_stream import TextStream
+from mlcspec.text.tokenizer import Tokenizer
+from mlcspec.text.vocabulary import Vocabulary
 
-from mlcspec.errors import RequestError
+logger = logging.getLogger("mlcspec")
 
-Logits = NDArray[np.float32]
-LogitsProcessor = Callable[[list[int], Logits], Any]  # (prompt and output so far, logits)
-FinishReason = Literal["stop", "length"]
-
-MAX_LOGPROBS = 20
-_RANGES = {
-    "max_tokens": (0, math.inf),
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "top_k": (-1, math.inf),
-    "min_p": (0, 1),
-    "seed": (-(2**63), 2**64 - 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "logprobs": (0, MAX_LOGPROBS),
-}
-_WHOLE_NUMBERS = ("max_tokens", "top_k", "seed", "logprobs")
-_FLAG = (bool, "True or False")
-_TYPES: dict[str, tuple[Any, str]] = {
-    "stop": (Collection, "text or a list of texts"),
-    "stop_token_ids": (Collection, "a list of token ids"),
-    "logit_bias": (Mapping, "a dict from token ids to numbers"),
-    "json_schema": (Mapping | None, "a dict"),
-    "logits_processor": (Collection, "a callable or a list of them"),
-    "ignore_eos": _FLAG,
-    "prompt_logprobs": _FLAG,
-    "return_logits": _FLAG,
-    "speculative": _FLAG,
-}
+Evaluate = Literal["last", "all"]  # the prompt's logits to return
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """One request's settings. With the prompt, they alone determine its tokens."""
+class Request:
+    """`slots[i]` is the KV slot of `tokens[i]`, and the first `computed` of them are filled."""
 
-    max_tokens: int | None = None  # None: until a stop or the end of the context
-    temperature: float = 1.0
-    top_p: float = 1.0  # 0 keeps the top token
-    top_k: int = 0  # 0 or -1 keeps all
-    min_p: float = 0.0
-    seed: int | None = None  # None: a random one, reported in the usage
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    json_schema: Mapping[str, Any] | None = None
-    logits_processor: Sequence[LogitsProcessor] = ()
-    logprobs: int | None = None  # report each token's logprob and this many alternatives
-    prompt_logprobs: bool = False
-    return_logits: bool = False
-    speculative: bool = True
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        max_tokens: int,
+        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
+        deliver: Deliver,
+        *,
+        is_chat: bool,
+        index: int = 0,
+        choice: int = 0,
+        evaluate: Evaluate | None = None,
+    ) -> None:
+        assert prompt and max_tokens >= 0
+        self.tokens, self.sampling, self.max_tokens = list(prompt), sampling, max_tokens
+        self.slots, self.computed = array("i"), 0
+        self.done = False
+        seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
+        self.usage = Usage(seed, len(prompt))
+        schema = sampling.json_schema
+        grammar = None if schema is None else Grammar(tokenizer, vocabulary.size, schema)
+        self.sampler = Sampler(sampling, seed, choice, vocabulary.has_token, grammar)
+        self.submitted_at = self._first_token_at = time.perf_counter()
 
-    def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None:
-                continue
-            whole = name in _WHOLE_NUMBERS
-            if not (_is_number(value, whole) and low <= value <= high):
-                kind = "an integer" if whole else "a number"
-                span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise RequestError(f"{name} must be {kind} {span}, not {value!r}.", name)
-        for name, (allowed, kind) in _TYPES.items():
-            if not isinstance(value := getattr(self, name), allowed):
-                raise RequestError(f"{name} must be {kind}, not {value!r:.60}.", name)
-        if not all(map(callable, self.logits_processor)):
-            raise RequestError("Every logits processor must be callable.", "logits_processor")
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise RequestError("Every stop string must be text, and not empty.", "stop")
-        if not all(_is_number(bias) and -100 <= bias <= 100 for bias in self.logit_bias.values()):
-            raise RequestError("logit_bias values must be from -100 to 100.", "logit_bias")
+        self._vocabulary, self._deliver, self._evaluate = vocabulary, deliver, evaluate
+        self._output = Output(index)
+        self._stop_ids = set(sampling.stop_token_ids)
+        stop_strings = list(sampling.stop)
+        if not sampling.ignore_eos:
+            self._stop_ids.update(tokenizer.stop_token_ids)
+            stop_strings += tokenizer.stop_strings if is_chat and not grammar else ()
+        self._text = TextStream(tokenizer, prompt, stop_strings, continues_prompt=not is_chat)
+        # The first position whose logits the caller still waits for.
+        every_row = sampling.prompt_logprobs or evaluate == "all"
+        self._unreported = 0 if every_row else len(prompt) - 1
 
     @property
-    def greedy(self) -> bool:
-        return self.temperature == 0 or self.top_p == 0 or self.top_k == 1
-
-
-def _is_number(value: object, whole: bool = False) -> bool:
-    return isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-
-
-@dataclass(frozen=True)
-class TokenLogprob:
-    """From the model's own distribution, before temperature, penalties and masks."""
-
-    token_id: int
-    logprob: float
-    top: list[tuple[int, float]]
-
-
-@dataclass
-class Usage:
-    seed: int
-    prompt_tokens: int
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    verify_rounds: int = 0  # target passes after the one that gave the first token
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    ttft_s: float = 0.0  # from submission, so waiting is included
-    prefill_s: float = 0.0
-    decode_s: float = 0.0  # from the first token to the last, draft catch-up included
+    def generated(self) -> int:
+        return len(self.tokens) - self.usage.prompt_tokens
 
     @property
-    def prefill_tokens_per_s(self) -> float:
-        return (self.prompt_tokens - self.cached_tokens) / self.prefill_s if self.prefill_s else 0.0
+    def remaining(self) -> int:
+        return self.max_tokens - self.generated
 
     @property
-    def decode_tokens_per_s(self) -> float:
-        return (self.completion_tokens - 1) / self.decode_s if self.decode_s else 0.0
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
 
+    @property
+    def first_scored(self) -> int:
+        """The first position whose logits are needed. The prefix cache may supply those before."""
+        return len(self.tokens) - 1 if self.generated else self._unreported
 
-@dataclass
-class Output:
-    """A whole answer, or one piece of a stream. The last piece has `finish_reason` and `usage`.
+    @property
+    def needs_logits(self) -> bool:
+        s = self.sampling
+        return self.sampler.on_host or s.return_logits or s.logprobs is not None
 
-    A stop token is counted and listed, but adds no text. `text` may lag behind `token_ids`: part
-    of a character, or what may become a stop string, is held back.
-    """
+    def score_prompt(self, position: int, logits: Logits) -> None:
+        assert position == self._unreported
+        self._unreported += 1
+        if self._evaluate:
+            self._output.logits.append(logits)
+        elif self.sampling.prompt_logprobs and position + 1 < self.usage.prompt_tokens:
+            token, count = self.tokens[position + 1], self.sampling.logprobs or 0
+            entry = token_logprob(logits, token, count, self._vocabulary.ids)
+            self._output.prompt_logprobs.append(entry)
 
-    index: int = 0  # which prompt of a batch
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    drafted: list[bool] = field(default_factory=list)  # whether a draft supplied each token
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on
-    logits: list[Logits] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    usage: Usage | None = None
+    def commit(self, token: int, logits: Logits | None, drafted: bool) -> None:
+        """Every output token passes through here, one at a time. It alone ends an answer."""
+        assert not self.done and self.remaining > 0
+        output, sampling = self._output, self.sampling
+        self.tokens.append(token)
+        self.usage.completion_tokens += 1
+        self.usage.accepted_tokens += drafted
+        if self.generated == 1:
+            self._first_token_at = time.perf_counter()
+            self.usage.ttft_s = self._first_token_at - self.submitted_at
+        output.token_ids.append(token)
+        output.drafted.append(drafted)
+        if logits is not None and sampling.return_logits:
+            output.logits.append(logits)
+        if logits is not None and sampling.logprobs is not None:
+            entry = token_logprob(logits, token, sampling.logprobs, self._vocabulary.ids)
+            output.logprobs.append(entry)
 
-    def extend(self, piece: "Output") -> None:
-        self.text += piece.text
-        self.token_ids += piece.token_ids
-        self.drafted += piece.drafted
-        self.logprobs += piece.logprobs
-        self.prompt_logprobs += piece.prompt_logprobs
-        self.logits += piece.logits
-        self.finish_reason, self.usage = piece.finish_reason, piece.usage
+        if token in self._stop_ids:
+            return self.finish("stop")
+        output.text += self._text.push(token)
+        if self._text.stopped or (self.sampler.grammar and self.sampler.grammar.finished):
+            self.finish("stop")
+        elif not self.remaining:
+            self.finish("length")
 
+    def finish(self, reason: FinishReason) -> None:
+        self.done = True
+        if self.generated > 1:
+            self.usage.decode_s = time.perf_counter() - self._first_token_at
+        self._output.text += self._text.finish()
+        self._output.finish_reason = "stop" if self._text.stopped else reason
+        self._output.usage = self.usage
 
-# Called on the engine's thread, so it must not block. An exception ends the request.
-Deliver = Callable[[Output | Exception], None]
+    def flush(self) -> None:
+        """Hand over what the last round produced. An evaluation reports every chunk."""
+        if self._output.token_ids or self._output.finish_reason or self._evaluate:
+            output, self._output = self._output, Output(self._output.index)
+            self._send(output)
+
+    def fail(self, error: Exception) -> None:
+        self.done, self._evaluate = True, None
+        self._output = Output(self._output.index)
+        self._send(error)
+
+    def _send(self, message: Output | Exception) -> None:
+        try:
+            self._deliver(message)
+        except Exception:
+            logger.debug("A request's receiver has gone.", exc_info=True)
+            self.done = True

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcspec.engine.grammar import Grammar
 from mlcspec.engine.noise import NOISE_RANGE, gumbel, noise_key
-from mlcspec.engine.request import Logits, Sampling, TokenLogprob
+from mlcspec.engine.types import Logits, Sampling, TokenLogprob
 from mlcspec.errors import RequestError
+from mlcspec.text.grammar import Grammar
 
 
 class Sampler:

@@ -5,7 +5,7 @@ The oldest request is never preempted and fits in the pool by itself, so the eng
 
 from collections import deque
 
-from mlcspec.engine.sequence import Request
+from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from mlcspec.engine.request import Usage
+from mlcspec.engine.types import Usage
 
 
 @dataclass

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from mlcspec.engine.loop import Loop
-from mlcspec.engine.sequence import Request
+from mlcspec.engine.request import Request
 from mlcspec.errors import EngineStoppedError, MlcspecError
 
 logger = logging.getLogger("mlcspec")

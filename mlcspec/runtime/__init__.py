@@ -1,5 +1,5 @@
 """Devices, and compiled models running on them."""
 
-from mlcspec.ffi import import_without_torch
+from mlcspec.host.ffi import import_without_torch
 
 import_without_torch("tvm_ffi")

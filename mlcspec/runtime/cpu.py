@@ -3,7 +3,6 @@
 import ctypes
 import math
 import mmap
-import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,17 +12,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import psutil
 import tvm_ffi
 from numpy.typing import NDArray
 
 from mlcspec.errors import MlcspecError
+from mlcspec.host.cpu import default_threads, free_memory, keep_to_fast_cpus
 from mlcspec.runtime import native
 from mlcspec.runtime.device import Device, Tensor
 
 ALIGNMENT = 64
-CGROUP = Path("/sys/fs/cgroup")  # a container's limits, which the machine's figures hide
-CPUS = Path("/sys/devices/system/cpu")
 
 
 class Cpu(Device):
@@ -66,13 +63,12 @@ class Cpu(Device):
         return np.array(view if row is None else view[row])
 
     def free_bytes(self) -> int:
-        limits = _limits("memory.max", "memory/memory.limit_in_bytes")
-        return min([int(psutil.virtual_memory().available), *limits])
+        return free_memory()
 
     def enter_thread(self, threads: int | None) -> None:
         assert Cpu._pool_owner, "load a library first"
         Cpu._pool_owner.mlcspec_set_threads(threads or default_threads())
-        _keep_to_fast_cpus(threads)
+        keep_to_fast_cpus(threads)
 
     def _attach(self, library: Path) -> None:
         loaded = ctypes.CDLL(str(library))
@@ -102,38 +98,3 @@ def _pages(size: int, advice: int) -> mmap.mmap:
 def _layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """Making these takes longer than the rest of a small upload."""
     return tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype.name)
-
-
-def default_threads() -> int:
-    """Every fast core that this process may use. A core's second hardware thread adds nothing."""
-    cores = len({_about(cpu, "topology/thread_siblings_list") or cpu for cpu in _fast_cpus()})
-    match _limits("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:  # threads beyond a quota would spend it waiting for each other
-            return min(cores, max(1, quota // period))
-    return cores
-
-
-def _keep_to_fast_cpus(threads: int | None) -> None:
-    """For this thread and those that it starts, unless more are asked for than would fit."""
-    fast = _fast_cpus()
-    if fast < os.sched_getaffinity(0) and (threads or 1) <= len(fast):
-        os.sched_setaffinity(0, fast)
-
-
-def _fast_cpus() -> set[int]:
-    """Every kernel ends with its slowest task, so leave out cores of under half the best speed."""
-    speeds = {cpu: int(_about(cpu, "cpu_capacity") or 1024) for cpu in os.sched_getaffinity(0)}
-    best = max(speeds.values())
-    return {cpu for cpu, speed in speeds.items() if 2 * speed >= best}
-
-
-def _about(cpu: int, name: str) -> str:
-    """Empty where Linux does not say, or Android does not let an app read it."""
-    path = CPUS / f"cpu{cpu}" / name
-    return path.read_text() if os.access(path, os.R_OK) else ""
-
-
-def _limits(*names: str) -> list[int]:
-    """The numbers in these files of cgroup v2 or v1, which write "max" and -1 for no limit."""
-    texts = ((CGROUP / name).read_text() for name in names if os.access(CGROUP / name, os.R_OK))
-    return [int(word) for text in texts for word in text.split() if word.isdigit()]

@@ -120,10 +120,3 @@ class Device(ABC):
 
     def _attach(self, library: Path) -> None:  # noqa: B027  (most devices have nothing to do)
         """Prepare a library that has just been loaded."""
-
-
-def open_device(request: str) -> Device:
-    """A kind of device with an optional index, such as `cuda:1`. engine/choice.py has `auto`."""
-    from mlcspec.runtime import discovery  # the devices import this module
-
-    return discovery.named_device(request)

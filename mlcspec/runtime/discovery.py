@@ -17,7 +17,8 @@ NOT_THERE_YET = ("iphone", "macabi", "mali", "metal", "rocm", "webgpu")  # MLC-L
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/dxg", "/dev/mali*", "/dev/kgsl*")
 
 
-def named_device(request: str) -> Device:
+def open_device(request: str) -> Device:
+    """A kind with an optional index, such as `cuda:1`. engine/devices/choice.py has `auto`."""
     if request in ("cpu", "cpu:0"):
         return Cpu()
     if request == "android":

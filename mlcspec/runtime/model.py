@@ -29,7 +29,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Logits:
+class DeviceLogits:
     """Rows of logits that stay on the device until one is asked for."""
 
     model: "Model"
@@ -62,7 +62,7 @@ class Model:
         self._weights = tvm_ffi.Array(device.place_all(parts))
         self.weight_bytes = sum(part.nbytes for part in parts)
         self.has_embedding = "embedding" in tensors
-        self.has_output = self.spec.kind == "llama" or any(n.endswith("output") for n in tensors)
+        self.has_output = not self.spec.is_head or any(n.endswith("output") for n in tensors)
         self.output_size = self.spec.draft_vocab_size or self.spec.vocab_size or 0
         self._token_map = np.array(
             tensors.get("token_map", range(self.output_size))[: self.output_size]
@@ -132,11 +132,11 @@ class Model:
 
     def project(
         self, hidden: Tensor, picks: Sequence[int], columns: Columns, head: int | None = None
-    ) -> Logits:
+    ) -> DeviceLogits:
         own_matrix = self.spec.medusa and self.spec.medusa.output == "per_head"
         project = self.function(f"project_{head}" if own_matrix else "project")
         logits = project(hidden, self.indices(picks), columns.panels, *self._last_arguments)
-        return Logits(self, logits, columns)
+        return DeviceLogits(self, logits, columns)
 
     @property
     def _last_arguments(self) -> tuple[Any, ...]:

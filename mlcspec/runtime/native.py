@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm_ffi
 
-from mlcspec.artifact.extension import package_folder
+from mlcspec.host.extension import package_folder
 
 
 @cache

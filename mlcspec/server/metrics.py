@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from mlcspec.api.usage import engine_metrics
 from mlcspec.engine.core import Core
-from mlcspec.engine.request import Usage
+from mlcspec.engine.types import Usage
 from mlcspec.server.guards import Queue
 
 _TTFT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60)

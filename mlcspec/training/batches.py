@@ -32,7 +32,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Minibatch:
     """Row t holds x[t] and the states at t. From it, step s guesses x[t + 2 + s]."""
 
     records: Sequence[Record]
@@ -43,12 +43,12 @@ class Batch:
     final: Tensor
 
     @staticmethod
-    def of(records: Sequence[Record], precision: Precision) -> "Batch":
+    def of(records: Sequence[Record], precision: Precision) -> "Minibatch":
         def joined(parts: list[NDArray[Any]]) -> Tensor:
             padded = np.concatenate([*parts, np.zeros(ROW_MULTIPLE + DEPTH + 2, np.int64)])
             return torch.from_numpy(padded).to(precision.device)
 
-        return Batch(
+        return Minibatch(
             records,
             precision,
             joined([record.tokens for record in records]),

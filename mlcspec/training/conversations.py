@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.text.tokenizer import Tokenizer
 from mlcspec.training.prompts import Prompt
 from mlcspec.training.topics import FILLERS, FOLLOW_UPS, OPENINGS
 

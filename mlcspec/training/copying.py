@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from mlcspec.training.batches import Batch
+from mlcspec.training.batches import Minibatch
 from mlcspec.training.head import attention
 from mlcspec.training.teacher import Teacher
 
@@ -52,7 +52,7 @@ class Copying:
         return CARRYING_WEIGHT * gaps.square().mean(1).sum()
 
     def looking_loss(
-        self, batch: Batch, rows: Tensor, depth: int, queries: Tensor, keys: Tensor
+        self, batch: Minibatch, rows: Tensor, depth: int, queries: Tensor, keys: Tensor
     ) -> Tensor:
         """A row should look where its token was followed by the one to guess; or else at the
         conversation's first row, so that attention says how sure a copy is."""

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from mlcspec.artifact.files import cache_dir, replacing
 from mlcspec.errors import MlcspecError
+from mlcspec.host.files import cache_dir, replacing
 from mlcspec.loaders.safetensors_file import map_tensors, read_metadata
 
 _VERSION = 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
-from mlcspec.training.batches import Batch
+from mlcspec.training.batches import Minibatch
 from mlcspec.training.copying import Copying
 from mlcspec.training.head import (
     Head,
@@ -35,7 +35,7 @@ class _Layer(Head):
         return math.gcd(self.hidden, 64)
 
     @abstractmethod
-    def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
+    def read(self, weights: Weights, batch: Minibatch, noise: float) -> Tensor:
         """The state that each row starts from."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class _Layer(Head):
     def finish(self, weights: Weights, states: Tensor) -> Tensor:
         return states
 
-    def add_layer(self, sample: Batch, qkv: list[Tensor], size: float) -> None:
+    def add_layer(self, sample: Minibatch, qkv: list[Tensor], size: float) -> None:
         """`size` is that of the residual."""
         hidden, width, at = self.hidden, MLP_WIDTH * self.hidden, self.prefix
         for name, initial in zip("qkv", qkv, strict=True):
@@ -58,7 +58,7 @@ class _Layer(Head):
         self._begin_copying(sample, size)
 
     @torch.no_grad()
-    def _begin_copying(self, sample: Batch, size: float) -> None:
+    def _begin_copying(self, sample: Minibatch, size: float) -> None:
         """The tokens are drawn apart from the states, so that a value depends on its token only."""
         self.copying = copying = Copying(self.teacher, self.head_dim)
         weights = self.weights(sample.final.dtype)
@@ -70,7 +70,7 @@ class _Layer(Head):
         o[:, : copying.width] = copying.decoder
 
     def start(
-        self, weights: Weights, batch: Batch, roots: Tensor, practice: Practice | None
+        self, weights: Weights, batch: Minibatch, roots: Tensor, practice: Practice | None
     ) -> Step:
         """The first step makes keys for every row, and later steps only for their own drafts."""
         at, rows = self.prefix, torch.arange(len(batch.final), device=roots.device)
@@ -134,7 +134,7 @@ class Eagle(_Layer):
     prefix = "layers.0."
     feature_loss = 1.0
 
-    def build(self, sample: Batch) -> None:
+    def build(self, sample: Minibatch) -> None:
         hidden, size = self.hidden, self.final_size
         embedding_size = size_of(self.teacher.embedding[sample.tokens])
         scales = torch.tensor([size / embedding_size, 1.0]).repeat_interleave(hidden)
@@ -144,7 +144,7 @@ class Eagle(_Layer):
         self.add("fc.bias", self.final_mean / size, size)
         self.add_layer(sample, [random_matrix(hidden, hidden, 0.7) for _ in "qkv"], size=size)
 
-    def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
+    def read(self, weights: Weights, batch: Minibatch, noise: float) -> Tensor:
         return jitter(batch.final, noise * self.final_size)
 
     def join(self, weights: Weights, embedded: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +165,7 @@ class Eagle3(_Layer):
 
     prefix = "midlayer."
 
-    def build(self, sample: Batch) -> None:
+    def build(self, sample: Minibatch) -> None:
         hidden = self.hidden
         self.vocabulary = self.teacher.most_frequent(DRAFT_VOCABULARY)
         layers = sample.inner()[sample.roots].chunk(3, 1)
@@ -180,7 +180,7 @@ class Eagle3(_Layer):
         matched = random_matrix(hidden, 2 * hidden)
         self.add_layer(sample, [matched, matched, random_matrix(hidden, 2 * hidden)], size=1.0)
 
-    def read(self, weights: Weights, batch: Batch, noise: float) -> Tensor:
+    def read(self, weights: Weights, batch: Minibatch, noise: float) -> Tensor:
         states = linear(batch.inner(), weights["fc.weight"])
         return jitter(states, noise and noise * size_of(states[batch.roots].detach()))
 
@@ -222,7 +222,7 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], batch: Batch) -> Tensor:
+def _attend(rows: Tensor, queries: Tensor, seen: list[_Keys], batch: Minibatch) -> Tensor:
     """A row sees its conversation's first-step keys up to itself, and its own from later steps."""
     mixed = []
     steps = zip(*(batch.by_conversation(*keys) for keys in seen), strict=True)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mlcspec.training.batches import Batch
+from mlcspec.training.batches import Minibatch
 from mlcspec.training.target import Target
 from mlcspec.training.teacher import Teacher
 
@@ -35,7 +35,7 @@ class Head(ABC):
     feature_loss: ClassVar[float] = 0.0  # the weight of matching the target's next state
     learns_every_row: ClassVar[bool] = False  # and not only those whose earlier guesses were right
 
-    def __init__(self, target: Target, teacher: Teacher, sample: Batch) -> None:
+    def __init__(self, target: Target, teacher: Teacher, sample: Minibatch) -> None:
         self.target, self.teacher = target, teacher
         self.hidden = sample.final.shape[1]
         self.vocabulary = teacher.token_ids  # that it can guess
@@ -46,12 +46,12 @@ class Head(ABC):
         self.build(sample)
 
     @abstractmethod
-    def build(self, sample: Batch) -> None:
+    def build(self, sample: Minibatch) -> None:
         """Add the parameters."""
 
     @abstractmethod
     def start(
-        self, weights: Weights, batch: Batch, roots: Tensor, practice: Practice | None
+        self, weights: Weights, batch: Minibatch, roots: Tensor, practice: Practice | None
     ) -> Step:
         """Begin drafts at the roots."""
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from mlcspec.training.batches import DEPTH, Batch
+from mlcspec.training.batches import DEPTH, Minibatch
 from mlcspec.training.head import Head, Practice, Step, Weights, jitter, random_matrix
 
 LAYERS = 2
@@ -19,7 +19,7 @@ class Medusa(Head):
     weights_file = "medusa_lm_head.safetensors"
     learns_every_row = True  # a tree also goes on from second and third choices
 
-    def build(self, sample: Batch) -> None:
+    def build(self, sample: Minibatch) -> None:
         hidden = self.hidden
         for head in range(DEPTH):
             for layer in range(LAYERS):
@@ -29,7 +29,7 @@ class Medusa(Head):
             self.add(f"{head}.{LAYERS}.weight", torch.zeros(hidden, hidden), 0.5)
 
     def start(
-        self, weights: Weights, batch: Batch, roots: Tensor, practice: Practice | None
+        self, weights: Weights, batch: Minibatch, roots: Tensor, practice: Practice | None
     ) -> Step:
         states = jitter(batch.final[roots], practice.noise * self.final_size if practice else 0)
 

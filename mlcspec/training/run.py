@@ -10,8 +10,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors.torch import save_file
 
-from mlcspec.artifact.files import replacing
 from mlcspec.errors import MlcspecError
+from mlcspec.host.files import replacing
 from mlcspec.training.acceptance import Acceptance
 from mlcspec.training.head import Head
 

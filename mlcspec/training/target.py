@@ -2,20 +2,19 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec import loaders
 from mlcspec.artifact.config import holds_our_config
-from mlcspec.artifact.layout import TILE, Quantization
-from mlcspec.engine.assets import Artifact, prepare
-from mlcspec.engine.choice import best_device
-from mlcspec.engine.pairing import resolve_mode
-from mlcspec.engine.tokenizer import Tokenizer
+from mlcspec.artifact.layout import unpack
+from mlcspec.engine.devices.choice import best_device
+from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.loaders.source import Source
 from mlcspec.runtime.device import Device
+from mlcspec.stages.prepare import Artifact, prepare
+from mlcspec.text.tokenizer import Tokenizer
 
 LONGEST_CONVERSATION = 2048
 
@@ -84,20 +83,3 @@ class Target:
         if holds_our_config(self.source) or loaders.mlc_quantization(self.source):
             return None
         return loaders.load(self.source).tensors["embedding"].floats()
-
-
-def unpack(tiles: NDArray[np.int32], quantization: Quantization) -> NDArray[np.float32]:
-    """The padded matrix that artifact/layout.py packed."""
-    panels, groups, _ = tiles.shape
-    values: NDArray[Any]  # [panels, groups, outputs, inputs]
-    if quantization.float_type:
-        values = tiles.view(quantization.float_dtype).reshape(panels, groups, TILE, TILE).mT
-    else:
-        words, scales = np.split(tiles, [TILE * quantization.bits], axis=-1)
-        codes = words.view(np.uint8).reshape(panels, groups, -1, TILE, 4)
-        if quantization.bits == 4:
-            codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
-        values = codes.swapaxes(2, 3).reshape(panels, groups, TILE, TILE).astype(np.float32)
-        values -= quantization.zero_code
-        values *= scales.view(np.float16)[..., None]
-    return values.swapaxes(1, 2).reshape(panels * TILE, -1).astype(np.float32)

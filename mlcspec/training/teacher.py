@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlcspec.training.batches import Batch, Precision
+from mlcspec.training.batches import Minibatch, Precision
 from mlcspec.training.corpus import Corpus
 from mlcspec.training.target import Target
 
@@ -34,7 +34,7 @@ class Teacher:
         order = self.counts[self.token_ids].argsort(descending=True, stable=True)
         return self.token_ids[order[:count]].sort().values
 
-    def lesson(self, batch: Batch, vocabulary: Tensor) -> "Lesson":
+    def lesson(self, batch: Minibatch, vocabulary: Tensor) -> "Lesson":
         """Scores the batch's own tokens, and others drawn by frequency.
 
         Rare tokens take turns, so none is left free to come out on top when the head is served.

@@ -10,9 +10,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from mlcspec.artifact.files import locked
 from mlcspec.engine.engine import Engine
 from mlcspec.errors import MlcspecError
+from mlcspec.host.files import locked
 from mlcspec.training.acceptance import Acceptance, serve
 from mlcspec.training.batches import DEPTH
 from mlcspec.training.conversations import Inventor, supplied

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from mlcspec.training.acceptance import Acceptance
-from mlcspec.training.batches import DEPTH, ROW_MULTIPLE, Batch, Precision, epochs, grouped
+from mlcspec.training.batches import DEPTH, ROW_MULTIPLE, Minibatch, Precision, epochs, grouped
 from mlcspec.training.corpus import Corpus, Record
 from mlcspec.training.eagle import Eagle, Eagle3
 from mlcspec.training.head import Head, Practice, Weights
@@ -34,7 +34,7 @@ class Trainer:
         torch.manual_seed(0)
         self.precision = precision = Precision.best()
         self._records, self._teacher = corpus.training, Teacher(target, corpus, precision)
-        sample = Batch.of(corpus.training[:32], precision)
+        sample = Minibatch.of(corpus.training[:32], precision)
         self.head = HEADS[kind](target, self._teacher, sample)
         self._optimizer = Optimizer(self.head.parameters, self.head.hidden, precision.dtype)
         self.steps = self.tokens = 0
@@ -42,7 +42,7 @@ class Trainer:
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the training time that has gone."""
-        head, batch = self.head, Batch.of(next(self._groups), self.precision)
+        head, batch = self.head, Minibatch.of(next(self._groups), self.precision)
         lesson, roots = self._teacher.lesson(batch, head.vocabulary), batch.roots
         practice = Practice(NOISE)
 
@@ -73,7 +73,7 @@ class Trainer:
             return ids[torch.cat([best_columns(part @ output.T) for part in parts])]
 
         for group in grouped(records, 1024):
-            batch = Batch.of(group, self.precision)
+            batch = Minibatch.of(group, self.precision)
             runs = self._draft(weights, batch, judge, None).tolist()
             for record, end in zip(group, batch.ends, strict=True):
                 before = end - len(record.tokens) - 1
@@ -99,7 +99,7 @@ class Trainer:
         self._groups = epochs(self._records, BATCH_TOKENS[self.precision.device.type], self.steps)
 
     def _draft(
-        self, weights: Weights, batch: Batch, judge: Judge, practice: Practice | None
+        self, weights: Weights, batch: Minibatch, judge: Judge, practice: Practice | None
     ) -> Tensor:
         """For each row, how many guesses in a row were right.
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from mlcspec.engine.assembly import assemble
-from mlcspec.engine.limits import Footprint, plan_limits
-from mlcspec.engine.options import Overrides
-from mlcspec.engine.request import Output, Sampling
-from mlcspec.engine.sequence import Request
-from mlcspec.engine.vocabulary import Vocabulary
+from mlcspec.engine.request import Request
+from mlcspec.engine.setup.assembly import assemble
+from mlcspec.engine.setup.limits import Footprint, plan_limits
+from mlcspec.engine.setup.options import Overrides
+from mlcspec.engine.types import Output, Sampling
 from mlcspec.errors import MlcspecError
+from mlcspec.text.vocabulary import Vocabulary
 from mlcspec.training.conversations import Ask, Conversation
 from mlcspec.training.corpus import Corpus, Record
 from mlcspec.training.target import Target

@@ -10,23 +10,23 @@ import numpy as np
 from shapes import SHAPES
 
 from mlcspec.artifact.config import ChatConfig
-from mlcspec.artifact.files import cache_dir
-from mlcspec.artifact.gen_config import gen_config
-from mlcspec.artifact.seeded import Q4, random_weights
 from mlcspec.engine.drafters.eagle import EagleHead
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.loop import Loop
-from mlcspec.engine.policy import FixedShape
-from mlcspec.engine.request import Sampling
+from mlcspec.engine.request import Request
 from mlcspec.engine.scheduler import Scheduler
-from mlcspec.engine.sequence import Request
 from mlcspec.engine.slots import Slots
-from mlcspec.engine.timing import pass_seconds
-from mlcspec.engine.tokenizer import Tokenizer
-from mlcspec.engine.vocabulary import Vocabulary
-from mlcspec.runtime.device import open_device
+from mlcspec.engine.speculation.policy import FixedShape
+from mlcspec.engine.speculation.timing import pass_seconds
+from mlcspec.engine.types import Sampling
+from mlcspec.host.files import cache_dir
+from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
+from mlcspec.stages.gen_config import gen_config
+from mlcspec.stages.seeded import Q4, random_weights
+from mlcspec.text.tokenizer import Tokenizer
+from mlcspec.text.vocabulary import Vocabulary
 from support import VECTORS
 
 ROW_COUNTS = (1, 4, 8, 16)

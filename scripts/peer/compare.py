@@ -13,9 +13,9 @@ from statistics import median
 import numpy as np
 
 from mlcspec import Engine
-from mlcspec.artifact.files import cache_dir, replacing
 from mlcspec.bench.prompts import BUILT_IN, read_questions
-from mlcspec.runtime.cpu import default_threads
+from mlcspec.host.cpu import default_threads
+from mlcspec.host.files import cache_dir, replacing
 
 HERE = Path(__file__).parent
 SETTLE_SECONDS = 0.25  # lets the other engine's threads go idle

@@ -6,7 +6,7 @@ import pytest
 
 import mlcspec
 from mlcspec import AsyncMLCEngine, EngineConfig, MLCEngine, MlcspecError, RequestError
-from mlcspec.engine import tokenizer
+from mlcspec.text import tokenizer
 from serving import built, examples, wait_until
 
 MESSAGES = [{"role": "user", "content": "abcabcabc"}]

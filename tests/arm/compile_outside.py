@@ -9,8 +9,8 @@ import subprocess
 import sys
 
 import mlcspec.compiler  # noqa: F401  (imports TVM without torch)
-from mlcspec.artifact.processor import host_cpu_path
 from mlcspec.compiler import build
+from mlcspec.host.cpu import host_cpu_path
 
 
 def outside(function, *arguments, **options):

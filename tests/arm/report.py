@@ -5,7 +5,7 @@ import json
 import sys
 
 from mlcspec import Engine, MlcspecError
-from mlcspec.artifact.processor import host_cpu_path
+from mlcspec.host.cpu import host_cpu_path
 
 ROW_COUNTS = (1, 2, 3, 4, 5, 8, 64, 65, 69)  # either side of pairing, and of a sweep's end
 

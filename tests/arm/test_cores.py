@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from mlcspec.runtime import cpu
-from mlcspec.runtime.device import open_device
+from mlcspec.host import cpu
+from mlcspec.runtime.discovery import open_device
 from serving import built
 
 PHONE = [280] * 3 + [855] * 4 + [1024]

@@ -11,8 +11,8 @@ import pytest
 
 from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.weights import Weights
-from mlcspec.engine.assets import prepare
 from mlcspec.errors import MlcspecError
+from mlcspec.stages.prepare import prepare
 from serving import PATIENCE_S, built
 from support import VECTORS
 
@@ -88,7 +88,7 @@ def test_a_new_config_is_never_served_with_the_old_tokenizer(mlcspec):
 def test_two_builds_of_one_cache_entry_follow_a_killed_one(tmp_path):
     program = (
         "import logging; logging.basicConfig(level='INFO')\n"
-        "from mlcspec.engine.assets import prepare; prepare(sys.argv[1], None, 'cpu', 'q0f16')"
+        "from mlcspec.stages.prepare import prepare; prepare(sys.argv[1], None, 'cpu', 'q0f16')"
     )
     options = {"program": program, "env": os.environ | {"MLCSPEC_HOME": str(tmp_path)}}
     killed = KILL_AT_RENAME.format(names=["weights.safetensors"])

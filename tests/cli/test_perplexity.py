@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlcspec import Engine
-from mlcspec.engine.perplexity import measure
+from mlcspec.bench.perplexity import measure
 from serving import built
 
 TEXT = "The quick brown fox\njumps over the lazy dog, café."

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
-from mlcspec.artifact.files import locked
 from mlcspec.errors import MlcspecError
+from mlcspec.host.files import locked
 
 HERE = Path(__file__).parent
 DRIVER = ("access.cc", "cards.cc", "grid.cc", "modules.cc", "streams.cc")

@@ -1,9 +1,9 @@
 import pytest
 from drafting import tiny
 
-from mlcspec.artifact.convert import convert_weight
-from mlcspec.artifact.gen_config import gen_config
-from mlcspec.engine import self_check
+from mlcspec.engine.devices import self_check
+from mlcspec.stages.convert import convert_weight
+from mlcspec.stages.gen_config import gen_config
 from support import VECTORS
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 from drafting import GREEDY, loop_of, tiny
 
-from mlcspec.engine.budget import Budget
-from mlcspec.engine.costs import KNOTS, CostCurve
+from mlcspec.engine.speculation.budget import Budget
+from mlcspec.engine.speculation.costs import KNOTS, CostCurve
 
 
 def pass_time(rows):

@@ -6,9 +6,9 @@ import numpy as np
 from drafting import loop_of, tiny
 from safetensors.numpy import save_file
 
-from mlcspec.artifact.convert import convert_weight
-from mlcspec.artifact.gen_config import gen_config
 from mlcspec.runtime.rows import Rows
+from mlcspec.stages.convert import convert_weight
+from mlcspec.stages.gen_config import gen_config
 
 H, TARGET, LAYERS = 40, 64, [5, 1, 3]
 

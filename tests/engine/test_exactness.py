@@ -22,7 +22,7 @@ from drafting import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlcspec.engine.policy import FixedShape
+from mlcspec.engine.speculation.policy import FixedShape
 
 SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
 BIG_TREE = {"spec_draft_length": 8, "spec_tree_nodes": 64}

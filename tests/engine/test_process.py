@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlcspec.runtime import cpu
+from mlcspec.host import cpu
+from mlcspec.runtime.cpu import Cpu
 from serving import PATIENCE_S, built
 
 
@@ -75,4 +76,4 @@ def test_a_containers_limits_set_the_defaults(monkeypatch, tmp_path, files, thre
     monkeypatch.setattr(cpu, "CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(100_000, 100_008))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=9000))
-    assert (cpu.default_threads(), cpu.Cpu().free_bytes()) == (threads, free)
+    assert (cpu.default_threads(), Cpu().free_bytes()) == (threads, free)

@@ -4,8 +4,8 @@ from drafting import GREEDY, SEEDED, TREE, loop_of, tiny
 
 from mlcspec import RequestError
 from mlcspec.engine.noise import gumbel
-from mlcspec.engine.request import Sampling
 from mlcspec.engine.sampler import Sampler
+from mlcspec.engine.types import Sampling
 
 CHANCES = np.array([0.1, 0.2, 0.3, 0.4])
 

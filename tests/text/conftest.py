@@ -5,8 +5,8 @@ import shutil
 import pytest
 import sentencepiece
 
-from mlcspec.artifact.gen_config import gen_config
-from mlcspec.engine.tokenizer import Tokenizer
+from mlcspec.stages.gen_config import gen_config
+from mlcspec.text.tokenizer import Tokenizer
 from support import VECTORS
 
 CORPUS = [

@@ -1,6 +1,6 @@
 import pytest
 
-from mlcspec.engine.text_stream import TextStream
+from mlcspec.text.text_stream import TextStream
 
 pytestmark = pytest.mark.real_model
 

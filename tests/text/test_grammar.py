@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from mlcspec.engine.grammar import Grammar
 from mlcspec.errors import RequestError
+from mlcspec.text.grammar import Grammar
 
 ROWS = 416
 PERSON = {

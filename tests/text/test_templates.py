@@ -5,10 +5,10 @@ import pytest
 
 from mlcspec import templates
 from mlcspec.artifact.config import ChatConfig
-from mlcspec.artifact.gen_config import gen_config
-from mlcspec.engine.tokenizer import Tokenizer
 from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.stages.gen_config import gen_config
 from mlcspec.templates.render import render
+from mlcspec.text.tokenizer import Tokenizer
 
 CHAT = [
     {"role": "system", "content": "S"},

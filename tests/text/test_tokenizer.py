@@ -7,8 +7,8 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlcspec.artifact.gen_config import gen_config
 from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.stages.gen_config import gen_config
 from support import VECTORS
 
 BOS, EOS, END = 256, 257, 258
@@ -39,7 +39,8 @@ def test_serving_a_sentencepiece_model_needs_only_tokenizers(checkpoint, tmp_pat
     script = """
 import sys
 from mlcspec.artifact.config import ChatConfig
-from mlcspec.engine import grammar, tokenizer
+from mlcspec.text import grammar
+from mlcspec.text import tokenizer
 print(tokenizer.Tokenizer.open(sys.argv[1], ChatConfig.open(sys.argv[1])).encode(""))
 print({"sentencepiece", "llguidance", "torch", "transformers", "tvm"} & sys.modules.keys())
 """

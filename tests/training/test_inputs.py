@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
-from mlcspec.artifact.quantize import quantize
+from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats, unpack
 from mlcspec.errors import MlcspecError
+from mlcspec.stages.quantize import quantize
 from mlcspec.training import conversations
 from mlcspec.training.prompts import read_prompts
-from mlcspec.training.target import unpack
 
 QUESTIONS = ["What is a café?", "2 + 2, \u2028please"]
 FORMS = {

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from mlcspec import Engine
-from mlcspec.artifact.convert import convert_weight
-from mlcspec.artifact.gen_config import gen_config
+from mlcspec.stages.convert import convert_weight
+from mlcspec.stages.gen_config import gen_config
 from support import VECTORS
 
 pytestmark = pytest.mark.train

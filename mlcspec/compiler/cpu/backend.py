@@ -9,13 +9,13 @@ import tvm
 from tvm.tirx import compilation_pipeline
 
 from mlcspec.artifact.layout import TILE, Quantization
-from mlcspec.artifact.processor import CPU_FEATURES, host_cpu_path
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.cpu import attention, matmul, rank, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa
-from mlcspec.compiler.ops import Attention, Batch, Matrix, Norm, Ops, Value, shape_of
+from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Value, shape_of
 from mlcspec.compiler.tir import Expr
 from mlcspec.errors import MlcspecError
+from mlcspec.host.cpu import CPU_FEATURES, host_cpu_path
 
 _X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 _ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
@@ -150,7 +150,7 @@ class CpuOps(Ops):
         shape: Attention,
         q_norm: Value | None,
         k_norm: Value | None,
-        batch: Batch,
+        batch: RowInputs,
         cache: Value,
     ) -> Value:
         rows = shape_of(qkv)[0]

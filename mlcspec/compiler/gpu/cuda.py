@@ -9,15 +9,15 @@ from typing import Any
 
 import tvm_ffi
 
-from mlcspec.artifact.extension import load_extension
 from mlcspec.artifact.layout import Quantization
 from mlcspec.artifact.library import GRAPHS
-from mlcspec.artifact.nvidia import default_archs
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.gpu.backend import gpu_backend
 from mlcspec.compiler.gpu.dialect import Cuda
 from mlcspec.compiler.gpu.machine_code import find_compiler
 from mlcspec.errors import MlcspecError
+from mlcspec.host.extension import load_extension
+from mlcspec.host.nvidia import default_archs
 
 
 def cuda_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlcspec.artifact.nvidia import INSTALL_EXTRA, open_nvrtc
 from mlcspec.errors import MlcspecError
+from mlcspec.host.nvidia import INSTALL_EXTRA, open_nvrtc
 
 # Only the kernels' own fma calls are fused, so that every tile of rows rounds alike. The silenced
 # warnings are of unused variables, and of constants that TVM prints in double precision.

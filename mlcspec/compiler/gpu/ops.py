@@ -9,7 +9,7 @@ from mlcspec.compiler.gpu import attention, matmul, rank, records, rowwise
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.records import Records
-from mlcspec.compiler.ops import Attention, Batch, Matrix, Norm, Ops, Value, shape_of
+from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Value, shape_of
 from mlcspec.compiler.tir import Expr
 
 
@@ -140,7 +140,7 @@ class GpuOps(Ops):
         shape: Attention,
         q_norm: Value | None,
         k_norm: Value | None,
-        batch: Batch,
+        batch: RowInputs,
         cache: Value,
     ) -> Value:
         rows, plan = shape_of(qkv)[0], attention.Plan(self.dialect, shape, self.max_rows)

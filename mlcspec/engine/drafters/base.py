@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from mlcspec.artifact.library import MAX_RANKED, NO_TOKEN
 from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.shortlist import Shortlist
-from mlcspec.engine.policy import Policy
-from mlcspec.engine.sequence import Request
+from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
-from mlcspec.engine.tree import Node, likeliest
+from mlcspec.engine.speculation.policy import Policy
+from mlcspec.engine.speculation.tree import Node, likeliest
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns, Model
 from mlcspec.runtime.rows import Rows

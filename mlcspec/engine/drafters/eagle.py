@@ -6,7 +6,7 @@ head's own for guesses. So an accepted guess stays unread, and is run again from
 
 from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.base import Guesses, ModelDrafter
-from mlcspec.engine.tree import Node
+from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns
 from mlcspec.runtime.rows import Rows

@@ -2,9 +2,9 @@
 
 from weakref import WeakKeyDictionary
 
-from mlcspec.engine.policy import Policy
-from mlcspec.engine.sequence import Request
-from mlcspec.engine.tree import Node
+from mlcspec.engine.request import Request
+from mlcspec.engine.speculation.policy import Policy
+from mlcspec.engine.speculation.tree import Node
 
 _GRAMS = (8, 4, 2, 1)
 _LONGEST_MATCH = 16  # longer ones are no surer

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.engine.drafters.base import Guesses, ModelDrafter
-from mlcspec.engine.sequence import Request
-from mlcspec.engine.tree import Node
+from mlcspec.engine.request import Request
+from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns
 from mlcspec.runtime.rows import Rows

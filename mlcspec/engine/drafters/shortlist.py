@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import TILE
-from mlcspec.engine.sequence import Request
+from mlcspec.engine.request import Request
 from mlcspec.runtime.model import Columns, Model
 
 COMMON_TOKENS = 16384  # tokenizers number their tokens roughly by frequency

@@ -10,10 +10,10 @@ import psutil
 import tvm_ffi
 from numpy.typing import NDArray
 
-from mlcspec.artifact import nvidia
-from mlcspec.artifact.extension import package_folder
 from mlcspec.artifact.library import TENSOR_CORES, Manifest
 from mlcspec.errors import MlcspecError
+from mlcspec.host import nvidia
+from mlcspec.host.extension import package_folder
 from mlcspec.runtime import native
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware

@@ -5,8 +5,8 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from mlcspec.artifact.extension import load_extension, package_folder
 from mlcspec.errors import MlcspecError
+from mlcspec.host.extension import load_extension, package_folder
 from mlcspec.runtime import native
 from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware
 

@@ -1,0 +1,1 @@
+"""Which device to run on, and whether it is exact."""

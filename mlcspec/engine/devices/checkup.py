@@ -1,0 +1,61 @@
+"""`doctor --check`: the self-check on demand. Later starts go by what it finds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mlcspec.artifact.library import Manifest
+from mlcspec.engine.devices import self_check
+from mlcspec.engine.devices.choice import best_device
+from mlcspec.engine.setup.pairing import resolve_mode
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.runtime import discovery
+from mlcspec.runtime.device import Device
+from mlcspec.runtime.discovery import open_device
+from mlcspec.runtime.gpu.base import Hardware
+from mlcspec.runtime.model import Model
+from mlcspec.stages.prepare import Converted, cached_library, convert, library_path, with_library
+from mlcspec.stages.seeded import Q4, random_weights
+
+SEEDED = ModelSpec("llama", 256, 2048, 256, decoder=Decoder(2, 4, 1, 128, 512, 1e-5))
+
+
+def check_devices(
+    model: str | None, model_lib: Path | None, request: str | None
+) -> Iterator[tuple[str, bool, str]]:
+    """Each device's name, whether it passed, and what was found."""
+    library = library_path(model_lib)
+    kind = Manifest.read(library).device if library else None
+    devices = [best_device(request, kind)] if request else _each_that_opens(kind)
+    if converted := convert(model, library) if model else None:
+        resolve_mode(converted, None, "disable")  # refuses a head
+    for device in devices:
+        try:
+            yield device.label, *_check(device, converted, library)
+        except (MlcspecError, RuntimeError) as error:
+            yield device.label, False, str(error)
+
+
+def _each_that_opens(kind: str | None) -> list[Device]:
+    devices = []
+    for name in ("cpu", *(name for hardware in Hardware for name in discovery.gpus(hardware))):
+        if kind in (None, name.partition(":")[0]):
+            with suppress(MlcspecError):  # plain `doctor` says why
+                devices.append(open_device(name))
+    return devices or [best_device("auto", kind)]  # which raises the reason
+
+
+def _check(device: Device, converted: Converted | None, library: Path | None) -> tuple[bool, str]:
+    built_for = device.kind, device.compile_for
+    if converted:
+        library = with_library(converted, library, *built_for).library
+    else:
+        library = cached_library("a model to check", SEEDED, Q4.name, *built_for)
+    tensors = converted.weights.tensors if converted else random_weights(SEEDED)
+    model = Model(device, library, tensors)
+    device.enter_thread(None)
+    if faults := self_check.check(model, library, again=True).faults():
+        return False, f"{device.name}: {faults}"
+    ways = ["alone", "in batches", *(f"with {path}" for path in model.fast_paths)]
+    return True, f"{device.name}: a row has the same bits {', '.join(ways[:-1])} and {ways[-1]}"

@@ -1,0 +1,96 @@
+"""What `auto` means: discrete GPUs, then integrated ones that beat the CPU, then the CPU."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from mlcspec.engine.devices.findings import Finding
+from mlcspec.engine.speculation.timing import pass_seconds
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.runtime import discovery
+from mlcspec.runtime.device import Device
+from mlcspec.runtime.discovery import open_device
+from mlcspec.runtime.gpu.base import Hardware
+from mlcspec.runtime.model import Model
+from mlcspec.stages.prepare import cached_library
+from mlcspec.stages.seeded import Q4, random_weights
+
+logger = logging.getLogger("mlcspec")
+
+Started = TypeVar("Started")
+# Half of a 1B model's layers. At 300 MB it streams from memory, as any real model does.
+TIMED = ModelSpec("llama", 2048, 8192, 256, decoder=Decoder(8, 32, 8, 64, 8192, 1e-5))
+_TIMED_PASSES = 8
+
+
+@dataclass(frozen=True)
+class Pace:
+    seconds: float  # of one row
+
+
+def first_working(
+    request: str, start: Callable[[Device, bool], Started], kind: str | None = None
+) -> Started:
+    """`start(device, is_last)` on each device that the request allows, until it does not fail.
+
+    `kind` confines `auto` to the devices that a given library was compiled for.
+    """
+    preferred: Iterable[str]
+    if request != "auto":
+        preferred, last = [], request
+    elif kind:
+        *preferred, last = discovery.of_kind(kind)
+    else:
+        preferred, last = _gpus(), "cpu"
+    for name in preferred:
+        try:
+            return start(open_device(name), False)
+        except (MlcspecError, RuntimeError) as error:
+            logger.warning(f"Passing over {name}. {error}")
+    return start(open_device(last), True)
+
+
+def best_device(request: str = "auto", kind: str | None = None) -> Device:
+    """The first that opens."""
+    return first_working(request, lambda device, is_last: device, kind)
+
+
+def _gpus() -> Iterator[str]:
+    if not discovery.has_gpu():
+        return
+    yield from discovery.gpus(Hardware.DISCRETE)
+    if seconds := _time_each(discovery.gpus(Hardware.INTEGRATED)):
+        cpu = _time_each(["cpu"]).get("cpu", np.inf)
+        for name in sorted(seconds, key=seconds.__getitem__):
+            if seconds[name] < cpu:
+                yield name
+            else:
+                logger.info(f"{name} took {seconds[name] / cpu:.1f} times as long as the CPU.")
+    logger.info("Using the CPU. `mlcspec doctor` lists the other devices.")
+
+
+def _time_each(names: Iterable[str]) -> dict[str, float]:
+    seconds = {}
+    for name in names:
+        try:
+            seconds[name] = _pace(open_device(name)).seconds
+        except (MlcspecError, RuntimeError) as error:
+            logger.warning(f"Cannot time {name}. {error}")
+    return seconds
+
+
+def _pace(device: Device) -> Pace:
+    library = cached_library("a model to time", TIMED, Q4.name, device.kind, device.compile_for)
+    finding = Finding(Pace, device, library)
+    if pace := finding.recall():
+        return pace
+    model = Model(device, library, random_weights(TIMED))
+    device.enter_thread(None)
+    model.allocate(1)
+    columns = model.columns(model.column_ids(np.ones(model.output_size, np.bool_)))
+    finding.keep(pace := Pace(min(pass_seconds(model, columns, 1) for _ in range(_TIMED_PASSES))))
+    return pace

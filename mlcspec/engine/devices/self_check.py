@@ -1,0 +1,140 @@
+"""Check, on the user's own device and driver, that a row's bits are the same however it is run.
+
+The reference is the plain kernels on one row at a time. Batches are made of copies of a few such
+rows, so every row of a large batch is compared at the cost of a few small passes.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.engine.devices.findings import Finding
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime.model import Model
+from mlcspec.runtime.rows import Rows
+
+logger = logging.getLogger("mlcspec")
+
+Paths = tuple[str, ...]
+
+# One for each range of counts that has kernels of its own. None fills its last tile.
+GPU_ROW_COUNTS = (1, 3, 7, 13, 29, 45, 70, 131)
+CPU_ROW_COUNTS = (1, 3, 13)  # it has one kernel for all counts, and each row takes its time
+_REPEATS = 3  # a graph's pass is run, then captured, then replayed
+_CHAIN = 3  # rows that see each other. Odd, so that rows a tile apart differ
+_CONTEXT = 127  # so each chain crosses from one of attention's spans into the next
+_PANELS, _RANKED = 70, 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    faulty_paths: Paths = ()
+    batches_differ: bool = False  # even on the plain kernels
+
+    def faults(self) -> str:
+        """Empty if there are none."""
+        found = [f"it is not exact with {path}" for path in self.faulty_paths]
+        return "; ".join(["a row's bits depend on its batch"] * self.batches_differ + found)
+
+
+def check(model: Model, library: Path, *, again: bool = False) -> Verdict:
+    """Remembered, unless asked for again. The model's KV must be allocated afterwards."""
+    finding = Finding(Verdict, model.device, library, *model.fast_paths)
+    if not again and (verdict := finding.recall()):
+        return verdict
+    offered, probe = model.fast_paths, _Probe(model)
+    wanted = CPU_ROW_COUNTS if model.device.kind == "cpu" else GPU_ROW_COUNTS
+    counts = sorted({min(count, model.max_rows) for count in wanted})
+    batches_differ = not probe.agrees((), counts)
+    try:
+        faulty = _faulty_paths(probe, offered, [1] if batches_differ else counts)
+    except (MlcspecError, RuntimeError) as error:
+        finding.keep(Verdict(offered, batches_differ))
+        raise MlcspecError(
+            f"{model.device.name} was lost while checking its fast paths: {error} "
+            "Start again, and it will run without them."
+        ) from error
+    model.fast_paths, verdict = offered, Verdict(faulty, batches_differ)
+    if probe.finite:  # broken weights say nothing of the library, which others may use
+        finding.keep(verdict)
+    return verdict
+
+
+def heed(verdict: Verdict, model: Model) -> None:
+    model.fast_paths = tuple(p for p in model.fast_paths if p not in verdict.faulty_paths)
+    if verdict.batches_differ:
+        model.max_rows = 1
+
+
+def _faulty_paths(probe: "_Probe", offered: Paths, counts: Sequence[int]) -> Paths:
+    def works(paths: Paths) -> bool:
+        try:
+            return probe.agrees(paths, counts)
+        except (MlcspecError, RuntimeError) as error:
+            logger.warning(f"With {' and '.join(paths)}, {probe.model.device.name} fails: {error}")
+            probe.agrees((), [1])  # raises if the device is lost
+            return False
+
+    if not offered or works(offered):
+        return ()
+    sound: Paths = ()
+    for path in offered:  # each beside those before it, since two may fail only together
+        if (*sound, path) != offered and works((*sound, path)):
+            sound += (path,)
+    return tuple(path for path in offered if path not in sound)
+
+
+class _Probe:
+    """Runs two chains of tokens after one context, which lists the first slots over and over."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        model.fast_paths = ()
+        model.allocate(2 * _CHAIN + max(GPU_ROW_COUNTS))
+        ids = model.column_ids(np.ones(model.output_size, np.bool_))
+        panels = np.unique(np.linspace(0, len(ids) - 1, _PANELS, dtype=np.int32))
+        self._columns = model.columns(ids, panels)
+        context, *self._chains = (
+            np.random.default_rng(0).choice(model.output_size, (3, _CHAIN)).tolist()
+        )
+        for slot, token in enumerate(context):
+            rows = Rows()
+            rows.add(token, rows.share(range(slot + 1)), slot + 1)
+            model.forward(rows)
+        self._expected = {
+            (chain, depth): self._run([(chain, depth)])[0]
+            for chain in range(2)
+            for depth in range(_CHAIN)
+        }
+        self.finite = not np.isnan([*self._expected.values()]).any()
+        # Passes start with each chain in turn, so that what the last one left behind is wrong.
+        self._first_chains = cycle(range(2))
+
+    def agrees(self, paths: Paths, counts: Sequence[int]) -> bool:
+        self.model.fast_paths = paths
+        repeats = range(_REPEATS if paths else 1)
+        return all(self._batch_agrees(count) for count in counts for _ in repeats)
+
+    def _batch_agrees(self, count: int) -> bool:
+        first = next(self._first_chains)
+        places = [((first + row // _CHAIN) % 2, row % _CHAIN) for row in range(count)]
+        expected = np.stack([self._expected[place] for place in places])
+        return self._run(places).tobytes() == expected.tobytes()
+
+    def _run(self, places: list[tuple[int, int]]) -> NDArray[np.float64]:
+        """Each (chain, depth)'s state, logits and best tokens. Its ancestors ran just before it."""
+        model, rows = self.model, Rows()
+        context = rows.share([position % _CHAIN for position in range(_CONTEXT)])
+        for row, (chain, depth) in enumerate(places):
+            root = _CHAIN + row - row % _CHAIN
+            rows.add(self._chains[chain][depth], context, _CONTEXT, range(root, root + depth + 1))
+        hidden = model.forward(rows)
+        logits = model.project(hidden, range(len(rows)), self._columns)
+        best = logits.rank([(1.0, *place) for place in places], _RANKED)
+        values = np.hstack([*map(model.device.download, (hidden, logits.tensor)), *best])
+        return np.where(np.isnan(values), np.nan, values)  # a NaN's own bits are arbitrary

@@ -1,0 +1,124 @@
+"""Load a target and its draft on a device, and put the loop together."""
+
+import logging
+import shlex
+import time
+
+from mlcspec.engine.devices import self_check
+from mlcspec.engine.drafters.base import Drafter, ModelDrafter
+from mlcspec.engine.drafters.eagle import EagleHead
+from mlcspec.engine.drafters.lookup import Lookup
+from mlcspec.engine.drafters.medusa import MedusaHeads
+from mlcspec.engine.drafters.shortlist import Shortlist
+from mlcspec.engine.drafters.small import SmallDraft
+from mlcspec.engine.loop import Loop
+from mlcspec.engine.scheduler import Scheduler
+from mlcspec.engine.setup.limits import Limits
+from mlcspec.engine.setup.options import Overrides
+from mlcspec.engine.slots import Slots
+from mlcspec.engine.speculation.budget import Budget
+from mlcspec.engine.speculation.costs import CostCurve
+from mlcspec.engine.speculation.policy import FixedShape, Policy
+from mlcspec.engine.speculation.timing import measure_costs, pass_seconds
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import ModelSpec
+from mlcspec.runtime.device import Device
+from mlcspec.runtime.model import Model
+from mlcspec.stages.prepare import Artifact
+from mlcspec.text.vocabulary import Vocabulary
+
+logger = logging.getLogger("mlcspec")
+
+DRAFTERS: dict[str, type[ModelDrafter]] = {
+    "llama": SmallDraft,
+    "eagle": EagleHead,
+    "eagle3": EagleHead,
+    "medusa": MedusaHeads,
+}
+
+
+def tapped_layers(target: ModelSpec, draft: ModelSpec | None) -> tuple[int, ...]:
+    """The layers whose inputs a head reads. One past the last is the final norm's output."""
+    assert target.decoder
+    layers = target.decoder.layers
+    if draft is None or not draft.is_head:
+        return ()
+    if draft.eagle and draft.kind == "eagle3":
+        return draft.eagle.feature_layers or (2, layers // 2, layers - 3)
+    return (layers,)
+
+
+def assemble(
+    device: Device,
+    target: Artifact,
+    draft: Artifact | None,
+    *,
+    lookup: bool,
+    vocabulary: Vocabulary,
+    limits: Limits,
+    overrides: Overrides,
+    cache_prefixes: bool,
+    needs_batches: bool = False,
+) -> Loop:
+    """Call on the thread that will run the loop. Each model runs once, so as to fail here."""
+    model = Model(device, target.library, target.weights.tensors)
+    device.enter_thread(overrides.threads)
+    verdict = self_check.check(model, target.library)
+    _report(verdict, device, target, needs_batches)
+    self_check.heed(verdict, model)
+    if verdict.batches_differ:  # a guess would take a second row
+        draft, lookup = None, False
+    model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec if draft else None))
+    columns = model.columns(model.column_ids(vocabulary.has_token))
+    pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
+    slots, max_rows = Slots(limits.slots, cache_prefixes), model.max_rows
+    length, width, nodes = (
+        overrides.spec_draft_length,
+        overrides.spec_tree_width,
+        overrides.spec_tree_nodes,
+    )
+
+    drafters: list[Drafter] = [Lookup()] if lookup else []
+    if draft:
+        guesser = Model(device, draft.library, draft.weights.tensors)
+        self_check.heed(verdict, guesser)
+        guesser.allocate(limits.slots)
+        output = guesser if guesser.has_output else model
+        shortlist = Shortlist(output, vocabulary.has_token, cut=not length)
+        drafter = DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist)
+        drafter.rehearse()
+        drafters.append(drafter)
+        max_rows = min(max_rows, guesser.max_rows)
+
+    policy: Policy
+    if length or not drafters:
+        length, width = length or 0, width or 1
+        nodes = nodes or 1 + length * width
+        # A node is verified together with its ancestors, so a deeper one never could be.
+        policy = FixedShape(min(length, nodes - 1, max_rows - 1), width, nodes)
+    else:
+        curve = CostCurve(
+            measure_costs(model, columns, min(limits.slots, max_rows)), scale_rate=0.25
+        )
+        depths = 3 if draft and draft.config.spec.is_head else 1
+        policy = Budget(curve, time.perf_counter, depths=depths, width=width, nodes=nodes)
+    scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
+    return Loop(model, columns, scheduler, drafters, policy)
+
+
+def _report(
+    verdict: self_check.Verdict, device: Device, target: Artifact, needs_batches: bool
+) -> None:
+    if not verdict.faults():
+        return
+    found = f"{device.name} failed the self-check: {verdict.faults()}."
+    if verdict.batches_differ and needs_batches:
+        raise MlcspecError(found)
+    paths = " and ".join(verdict.faulty_paths)
+    remedy = "one row at a time, with no draft" if verdict.batches_differ else f"without {paths}"
+    files = [str(target.folder), "--model-lib", str(target.library)]
+    command = shlex.join(["mlcspec", "doctor", "--check", *files, "--device", device.label])
+    logger.warning(
+        f"{found} It will run {remedy}, which is slower and keeps answers exact. "
+        f"Try a newer driver. To check again: {command}"
+    )

@@ -1,0 +1,109 @@
+"""How many requests and KV slots an engine has, from its mode, its overrides and free memory."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlcspec.artifact.config import ChatConfig
+from mlcspec.artifact.layout import padded
+from mlcspec.engine.setup.options import Overrides
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime.device import Device
+from mlcspec.stages.prepare import Artifact
+
+logger = logging.getLogger("mlcspec")
+
+MODES = ("local", "interactive", "server")
+LOCAL_REQUESTS, LOCAL_TOKENS = 8, 8192
+SERVER_REQUESTS = 128
+DEFAULT_UTILIZATION = 0.85
+RESERVE_BYTES = 128 << 20  # for kernels' code, a round's inputs and the host's own needs
+LEAST_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class Limits:
+    requests: int
+    slots: int
+    context: int
+    prefill_chunk: int
+
+    def __post_init__(self) -> None:
+        assert self.context <= self.slots, "the oldest request must be able to finish alone"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the target and its draft need of a device, in bytes."""
+
+    weights: int
+    workspace: int
+    per_slot: tuple[int, ...]  # for each buffer that grows with the slots
+
+    @staticmethod
+    def of(device: Device, models: Sequence[Artifact], taps: int) -> "Footprint":
+        """The target is first."""
+        weights = sum(t.nbytes for model in models for t in model.weights.tensors.values())
+        workspace = RESERVE_BYTES + sum(device.workspace_bytes(model.manifest) for model in models)
+        specs = [model.config.spec for model in models]
+        blocks = [spec.decoder for spec in specs if spec.decoder]
+        caches = [4 * b.kv_heads * padded(b.head_dim) for b in blocks for _ in range(b.layers)]
+        return Footprint(weights, workspace, (*caches, 4 * taps * padded(specs[0].hidden_size)))
+
+
+def plan_limits(
+    config: ChatConfig,
+    mode: str,
+    overrides: Overrides,
+    footprint: Footprint,
+    free_bytes: int,
+    max_buffer_bytes: int | None,
+) -> Limits:
+    context = overrides.context_window_size or config.context_window_size
+    assert context, "only a head has no context of its own"
+    if context > (trained := config.spec.context_size or context):
+        logger.warning(f"The model is made for {trained} tokens; expect poor text beyond that.")
+    batch = config.max_batch_size or SERVER_REQUESTS
+    by_mode = {"local": min(LOCAL_REQUESTS, batch), "interactive": 1, "server": batch}
+    requests = overrides.max_num_sequence or by_mode[mode]
+    wanted = requests * context
+    if mode == "local":  # an explicit context is meant to be used
+        wanted = min(wanted, max(LOCAL_TOKENS, overrides.context_window_size or 0))
+
+    share, slot_bytes = (
+        overrides.gpu_memory_utilization or DEFAULT_UTILIZATION,
+        sum(footprint.per_slot),
+    )
+    left = max(0, int(share * free_bytes) - footprint.weights - footprint.workspace)
+    fitting = left // slot_bytes
+    budget = (
+        f"{share:.0%} of {_size(free_bytes)} free, less {_size(footprint.weights)} of weights and "
+        f"{_size(footprint.workspace)} of workspace, leaves {_size(left)}: {fitting:,} tokens of KV"
+    )
+    if max_buffer_bytes and (most := max_buffer_bytes // max(footprint.per_slot)) < fitting:
+        fitting, budget = most, f"{budget}, of which the device's buffers hold {most:,}"
+
+    asked = overrides.max_total_seq_length
+    if asked and asked > fitting:
+        raise MlcspecError(
+            f"max_total_seq_length={asked} needs {_size(asked * slot_bytes)}, but {budget}. "
+            "Lower it, or leave it out to have the pool fitted."
+        )
+    if not asked and fitting < min(wanted, LEAST_SLOTS):
+        raise MlcspecError(
+            f"There is too little memory: {budget}. Free some, raise gpu_memory_utilization, or "
+            "use a smaller model or quantization."
+        )
+    slots = asked or min(wanted, fitting)
+    chunk = overrides.prefill_chunk_size or config.prefill_chunk_size or context
+    limits = Limits(requests, slots, min(context, slots), chunk)
+    logger.info(
+        f"Memory: {budget}. The KV pool has {slots:,} ({_size(slots * slot_bytes)}), for up to "
+        f"{requests} requests at once of up to {limits.context:,} tokens."
+    )
+    return limits
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"

@@ -1,0 +1,118 @@
+"""Decide how a draft serves a target. A wrong pairing is refused, a doubtful one gets a warning."""
+
+import logging
+import re
+import shlex
+
+import numpy as np
+
+from mlcspec.engine.setup.options import SpeculativeMode, parse_speculative_mode
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.source import Source
+from mlcspec.loaders.spec import Kind
+from mlcspec.stages.head_origin import size_mismatch
+from mlcspec.stages.prepare import Converted
+from mlcspec.text.tokenizer_files import TOKENIZER_NAME, TokenizerFiles
+
+logger = logging.getLogger("mlcspec")
+
+_MODES: dict[Kind, tuple[SpeculativeMode, str]] = {
+    "llama": ("small_draft", "a whole language model"),
+    "eagle": ("eagle", "an EAGLE head"),
+    "eagle3": ("eagle", "an EAGLE-3 head"),
+    "medusa": ("medusa", "a set of Medusa heads"),
+}
+_SPARE_TOKEN = re.compile(r"reserved|unused|control_\d", re.IGNORECASE)
+
+
+def resolve_mode(
+    target: Converted, draft: Converted | None, speculative_mode: str
+) -> SpeculativeMode:
+    """The mode to run in, which is never "auto". Under "disable" and "lookup" a draft is unused."""
+    mode = parse_speculative_mode(speculative_mode)
+    _refuse_head_as_target(target, draft)
+    if mode in ("disable", "lookup"):
+        if draft:
+            logger.warning(
+                f"{draft.name} will not be used, because --speculative-mode is {mode}. "
+                "Leave that flag out to draft with it."
+            )
+        return mode
+    if draft is None:
+        if mode == "auto":
+            return "lookup"
+        raise MlcspecError(
+            f"--speculative-mode {mode} needs a draft: name one with --additional-models, "
+            "or use --speculative-mode lookup, which needs none."
+        )
+    fitting, description = _MODES[draft.config.spec.kind]
+    if mode not in ("auto", fitting):
+        raise MlcspecError(
+            f"{draft.name} is {description}, which --speculative-mode {mode} cannot use. "
+            f"Pass --speculative-mode {fitting}, or give a draft that converts with "
+            f"--model-type {'llama' if mode == 'small_draft' else mode}."
+        )
+    is_head = fitting != "small_draft"
+    fault = size_mismatch(draft.config.spec, target.config.spec) if is_head else None
+    if fault := fault or _token_mismatch(target, draft):
+        fix = "a head trained for that model" if is_head else "a draft with the same tokenizer"
+        raise MlcspecError(f"{draft.name} cannot draft for {target.name}: {fault}. Use {fix}.")
+    if is_head and (doubt := _other_origin(target, draft)):
+        logger.warning(
+            f"{draft.name} fits {target.name} but seems made for another model: {doubt}. "
+            "Answers will not change, but few drafts may be accepted."
+        )
+    return fitting
+
+
+def _refuse_head_as_target(target: Converted, draft: Converted | None) -> None:
+    if (kind := target.config.spec.kind) == "llama":
+        return
+    swapped = draft.name if draft and not draft.config.spec.is_head else None
+    model = swapped or target.config.base_model or "MODEL"
+    command = shlex.join(["mlcspec", "serve", model, "--additional-models", target.name])
+    raise MlcspecError(
+        f"{target.name} is {_MODES[kind][1]}, which drafts for a model and cannot run alone. "
+        f"Name the model first: {command}"
+    )
+
+
+def _token_mismatch(target: Converted, draft: Converted) -> str | None:
+    """The first id that means different things. Either side may have added tokens of its own."""
+    ours, theirs = (TokenizerFiles.read(Source.find(model.folder)) for model in (target, draft))
+    if not ours or not theirs or ours.contents[TOKENIZER_NAME] == theirs.contents[TOKENIZER_NAME]:
+        return None
+    tokenizers = ours.load(), theirs.load()
+    tables = [{index: text for text, index in each.get_vocab().items()} for each in tokenizers]
+    added = [each.get_added_tokens_decoder() for each in tokenizers]
+    for index in sorted({index for index, _ in tables[0].items() ^ tables[1].items()}):
+        texts = [table.get(index) for table in tables]
+        ordinary = any(text and index not in ids for text, ids in zip(texts, added, strict=True))
+        # Later releases of a model give names to tokens that earlier ones kept spare.
+        spare = any(text is None or _SPARE_TOKEN.search(text) for text in texts)
+        if ordinary or not spare:
+            in_target, in_draft = ("absent" if text is None else repr(text) for text in texts)
+            return (
+                f"their vocabularies differ (token {index} is {in_target} in the target "
+                f"and {in_draft} in the draft)"
+            )
+    return None
+
+
+def _other_origin(target: Converted, head: Converted) -> str | None:
+    base = head.config.base_model or head.weights.base_model
+    names = (target.name, target.config.source_name, target.weights.source_name)
+    if base and _model_name(base) not in map(_model_name, names):
+        return f"its base model is {base}"
+    ours, theirs = target.weights.embedding_sample, head.weights.embedding_sample
+    # The tolerance allows for a copy saved in another float type.
+    if ours and theirs and not np.allclose(theirs, ours, rtol=1e-2, atol=1e-5):
+        return "its copy of the embedding differs from the target's"
+    return None
+
+
+def _model_name(location: str) -> str:
+    """What a hub id, a mirror, a folder and a converted copy of one model have in common."""
+    path = re.sub(r"/snapshots/\w+|/[^/]*config\.json$", "", location.lower()).rstrip("/")
+    name = re.split("/|--", path)[-1]
+    return re.sub(r"^meta-|-hf\b|-q\d+b?f\d+(_\d)?|-mlc$|[\W_]", "", name)

@@ -1,0 +1,1 @@
+"""What to guess, and how much of it to verify."""

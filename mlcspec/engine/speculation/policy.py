@@ -1,0 +1,69 @@
+"""What to draft and what to verify. A policy changes the speed, never the output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+
+from mlcspec.engine.speculation.acceptance import match_chance
+from mlcspec.engine.speculation.tree import Node, likeliest
+
+
+class Policy(ABC):
+    width: int  # children that a draft model guesses for a node
+    height: int
+
+    def begin_round(self, decoding: int, rows: int) -> None:  # noqa: B027
+        """`rows` are in the pass already, `decoding` of them roots."""
+
+    @abstractmethod
+    def judge(self, nodes: Iterable[Node]) -> None:
+        """Set the chances of nodes whose evidence is new."""
+
+    @abstractmethod
+    def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
+        """The roots for a draft model to expand, given the tokens that it must read for each."""
+
+    @abstractmethod
+    def frontier(self, newest: list[Node], free: bool) -> list[Node]:
+        """Which of the newest nodes to expand. `free`: many cost no more than one."""
+
+    @abstractmethod
+    def select(self, roots: list[Node]) -> list[Node]:
+        """The nodes to verify, parents before their children."""
+
+    @contextmanager
+    def drafting(self, rows: int) -> Iterator[None]:
+        """Around one step of a draft model."""
+        yield
+
+    @contextmanager
+    def verifying(self, rows: int, decode_only: bool) -> Iterator[None]:
+        """Around the target's pass."""
+        yield
+
+    def observe(self, parent: Node, token: int) -> None:  # noqa: B027
+        """The target chose `token` after `parent`."""
+
+
+class FixedShape(Policy):
+    """EAGLE-2's tree: each level grows from its best `width` nodes, and the best of all stay."""
+
+    def __init__(self, height: int, width: int, nodes: int) -> None:
+        self.height, self.width, self._guesses = height, width, nodes - 1
+
+    def judge(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            node.chance = match_chance(node.match) if node.match else node.confidence
+
+    def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
+        return list(backlogs)
+
+    def frontier(self, newest: list[Node], free: bool) -> list[Node]:
+        count = self._guesses if free else self.width
+        trees = groupby(newest, lambda node: node.request)
+        return [node for _, level in trees for node in likeliest(level)[:count]]
+
+    def select(self, roots: list[Node]) -> list[Node]:
+        kept = (likeliest(root.descendants())[: self._guesses] for root in roots)
+        return likeliest([node for nodes in kept for node in nodes])

@@ -1,0 +1,30 @@
+"""Time the target's passes. They write to the first KV slots, so no request may hold those."""
+
+import time
+
+from mlcspec.engine.speculation.costs import KNOTS
+from mlcspec.runtime.model import Columns, Model
+from mlcspec.runtime.rows import Rows
+
+START_UP_SECONDS = 0.7
+
+
+def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -> float:
+    """Verifying a chain of `count` tokens after `context` others."""
+    start, rows = time.perf_counter(), Rows()
+    place = rows.share(range(context + count))
+    for position in range(context, context + count):
+        rows.add(0, place, position + 1)
+    model.project(model.forward(rows), range(count), columns).rank([(0.0, 0, 0)] * count, 1)
+    return time.perf_counter() - start
+
+
+def measure_costs(model: Model, columns: Columns, most_rows: int) -> dict[int, float]:
+    """Seconds by row count: the best of a few sweeps, since noise only adds."""
+    deadline = time.perf_counter() + START_UP_SECONDS
+    best: dict[int, float] = {}
+    for count in [knot for knot in KNOTS if knot <= min(most_rows, 16)] * 3:
+        if len(best) >= 3 and time.perf_counter() > deadline:
+            break
+        best[count] = min(pass_seconds(model, columns, count), best.get(count, float("inf")))
+    return best

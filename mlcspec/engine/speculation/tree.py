@@ -1,0 +1,64 @@
+"""A tree of guesses at a request's next tokens. Its root is the last committed token."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mlcspec.engine.request import Request
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    request: Request
+    token: int
+    parent: "Node | None" = None
+    depth: int = 0
+    children: dict[int, "Node"] = field(default_factory=dict)
+    # The evidence for it, given its parent.
+    confidence: float = 0.0  # a draft model's probability
+    match: int = 0  # the length of the earlier text that it continues
+    expanded: bool = False  # a draft model has guessed its children
+
+    chance: float = 1.0  # that the target takes it, having taken its parent
+    slot: int | None = None  # the root's is the request's own
+
+    @property
+    def reach(self) -> float:
+        """The chance that it is accepted. Never above its parent's."""
+        return self.chance * self.parent.reach if self.parent else 1.0
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(self.request, token, self, self.depth + 1)
+        return self.children[token]
+
+    def branch(self) -> list[int]:
+        """The slots from below the root down to this node."""
+        if self.parent is None:
+            return []
+        assert self.slot is not None
+        return [*self.parent.branch(), self.slot]
+
+    def descendants(self) -> Iterator["Node"]:
+        """Level by level, so parents come first."""
+        queue = list(self.children.values())
+        for node in queue:
+            queue.extend(node.children.values())
+            yield node
+
+    def noise(self) -> tuple[float, int, int]:
+        """That of the token after it."""
+        return self.request.sampler.noise(self.request.generated + self.depth)
+
+    @property
+    def can_grow(self) -> bool:
+        """The target adds a token of its own to every path, and that must be within the limit."""
+        return self.depth + 1 < self.request.remaining
+
+
+def root_of(request: Request) -> Node:
+    return Node(request, request.tokens[-1])
+
+
+def likeliest(nodes: Iterator[Node] | list[Node]) -> list[Node]:
+    """Best first. The sort is stable, so any prefix of a tree's descendants is a tree."""
+    return sorted(nodes, key=lambda node: -node.reach)

@@ -1,0 +1,1 @@
+"""Making the stored formats from a checkpoint, on request or into the cache."""

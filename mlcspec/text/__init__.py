@@ -1,0 +1,1 @@
+"""Text to tokens and back: tokenizers, stop strings and grammars."""

@@ -1,0 +1,207 @@
+"""Text and conversations to token ids, and ids back to text."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tokenizers import decoders, normalizers
+
+from mlcspec.artifact.config import ChatConfig, TemplateConfig
+from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
+from mlcspec.loaders.source import Source
+from mlcspec.templates import CHOICES
+from mlcspec.templates.render import render
+from mlcspec.text.conversation import find_template, with_stops
+from mlcspec.text.tokenizer_files import TokenizerFiles
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+logger = logging.getLogger("mlcspec")
+
+# Put inside special-token text, these noncharacters hide it from the search for special tokens.
+# The normalizer, which runs next, removes them, so the text is tokenized like any other.
+_VEIL = "\ufdd0\ufdef"
+
+# Byte-level vocabularies write a visible byte as itself, and the others in order from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+_SLICE_CHARACTERS = 2**16
+_TOKENS_A_CUT_MAY_ADD = 256  # generous: a cut only splits the word that it falls in
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, files: TokenizerFiles, config: ChatConfig, conv_template: str | None = None
+    ) -> None:
+        self._backend = backend = files.load()
+        self._named_tokens = files.named_tokens
+        self._rows = config.spec.vocab_size or backend.get_vocab_size()
+        self._added = backend.get_added_tokens_decoder()
+        self._special = {index for index, token in self._added.items() if token.special}
+        self._bytes: dict[int, bytes] = {}
+        self.token_ids = np.unique([i for i in backend.get_vocab().values() if i < self._rows])
+
+        conversation = TemplateConfig(name=conv_template) if conv_template else config.conv_template
+        self._template = find_template(conversation, files.chat_template)
+        if self._template:
+            conversation = with_stops(conversation, self._template, files, backend)
+        else:
+            logger.info(f"{config.source_name} has no chat template. To chat, pass {CHOICES}.")
+        stops = {*config.stop_token_ids, *conversation.stop_token_ids}
+        self.stop_token_ids = tuple(sorted(token for token in stops if token < self._rows))
+        self.stop_strings = conversation.stop_str
+
+        self._bos, self._text_prefix = self._find_bos(files.settings.get("add_bos_token"))
+        wants_bos = self._template.bos if self._template else False
+        self._chat_prefix = list(conversation.system_prefix_token_ids) or (
+            self._text_prefix if wants_bos is None else self._bos * wants_bos
+        )
+
+        decoder = backend.decoder or decoders.Fuse()
+        self._byte_level = decoder.decode(["a", "Ġ"]) == "a "
+        self.strips_first_space: bool = decoder.decode(["▁a"]) == "a"
+
+        texts = [self._added[index].content for index in self._special]
+        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)
+        self._special_start = re.compile("|".join(starts) or "(?!)")
+        steps = [normalizers.Replace(_VEIL, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+    @classmethod
+    def open(
+        cls, folder: Path, config: ChatConfig, conv_template: str | None = None
+    ) -> "Tokenizer":
+        if files := TokenizerFiles.read(Source.find(folder)):
+            return cls(files, config, conv_template)
+        raise MlcspecError(f"{folder} has no tokenizer.json. Run `mlcspec gen_config` again.")
+
+    def encode(self, text: str, context_size: int | None = None) -> list[int]:
+        """Plain text, in which special tokens count as such. One BOS, if the model uses it.
+
+        A text far beyond `context_size` tokens is refused without being tokenized whole.
+        """
+        return self._encode(self._text_prefix, text, "prompt", context_size)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], context_size: int | None = None
+    ) -> list[int]:
+        """A conversation, ready for the next answer. Only the template can write special tokens."""
+        if self._template is None:
+            raise RequestError(
+                f"This model has no chat template. Start it again, passing {CHOICES}.", "messages"
+            )
+        if not messages:
+            raise RequestError("A conversation needs at least one message.", "messages")
+        veiled = [self._veil(_with_plain_content(message)) for message in messages]
+        text = render(self._template, veiled, self._named_tokens)
+        return self._encode(self._chat_prefix, text, "messages", context_size)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = b"".join(map(self.text_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_first_space else text
+
+    def text_bytes(self, token: int) -> bytes:
+        """What a token adds to the text: nothing, if it is special."""
+        return b"" if token in self._special else self.token_bytes(token)
+
+    def token_bytes(self, token: int) -> bytes:
+        """How a token is spelled; empty for an id that has no token."""
+        if not 0 <= token < self._rows:
+            return b""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    @cached_property
+    def guidance(self) -> "LLTokenizer":
+        """llguidance's index of the vocabulary, built for the first request with a schema."""
+        from llguidance import LLTokenizer
+
+        size = max(self._rows, max(self._backend.get_vocab().values()) + 1)
+        try:
+            return LLTokenizer(self._backend.to_str(), size, list(self.stop_token_ids) or None)
+        except ValueError as error:
+            raise RequestError(
+                f"JSON output cannot be enforced with this model's tokenizer ({error}).",
+                "response_format",
+            ) from None
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._backend.id_to_token(token) or ""
+        if token in self._special or (self._byte_level and token in self._added):
+            return piece.encode()
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def _find_bos(self, add_bos_token: object) -> tuple[list[int], list[int]]:
+        """The BOS, if there is one, and what goes before plain text."""
+        framed = self._backend.encode("a")
+        automatic = framed.ids[:1] if framed.special_tokens_mask[:1] == [1] else []
+        named = self._backend.token_to_id(self._named_tokens.get("bos_token", ""))
+        bos = automatic or ([] if named is None else [named])
+        return bos, bos * add_bos_token if isinstance(add_bos_token, bool) else automatic
+
+    def _encode(
+        self, prefix: list[int], text: str, param: str, context_size: int | None
+    ) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text holds U+{ord(text[error.start]):04X}, half of a surrogate pair, which "
+                "is not a character. Send valid Unicode.",
+                param,
+            ) from None
+        if context_size and self._plainly_exceeds(text, context_size):
+            raise ContextLengthError(
+                f"The prompt's {len(text)} characters make more tokens than the context of "
+                f"{context_size} holds. Shorten the prompt.",
+                param,
+            )
+        ids = self._ids(text)
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def _plainly_exceeds(self, text: str, limit: int) -> bool:
+        """Counts a slice at a time: megabytes of text at once take seconds and a gigabyte."""
+        ends = range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS)
+        counts = (len(self._ids(text[end - _SLICE_CHARACTERS : end])) for end in ends)
+        return any(total > limit for total in accumulate(n - _TOKENS_A_CUT_MAY_ADD for n in counts))
+
+    def _ids(self, text: str) -> list[int]:
+        # Unlike encode, the batch form lets the engine's thread run meanwhile.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _veil(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special_start.sub(rf"\g<0>{_VEIL}", value)
+        if isinstance(value, Mapping):
+            return {self._veil(key): self._veil(item) for key, item in value.items()}
+        return [self._veil(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _with_plain_content(message: Any) -> dict[str, Any]:
+    """Checks a message, and joins content that is given as text parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError('A message looks like {"role": "user", "content": "Hi"}.', "messages")
+    content = "" if message.get("content") is None else message["content"]
+    parts = content if isinstance(content, list | tuple) else [{"text": content}]
+    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("A message's content must be text, or a list of text parts.", "messages")
+    return {**message, "content": "".join(map(str, texts))}

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+
+from mlcspec.artifact.library import ROW_FIELDS
+from mlcspec.compiler.ops import Attention, RowInputs
+from mlcspec.loaders.spec import Rope
+from mlcspec.runtime.rope import Rotations
+from mlcspec.runtime.rows import Rows
+
+PREFIX, NODES, SLOTS = 190, 24, 300
+SHAPES = {
+    "grouped": Attention(6, 2, 64, 64**-0.5, cap=None, window=0, norm_eps=None),
+    "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
+}
+
+
+def reference(shape, qkv, gains, rotations, paths):
+    dim, heads, kv_heads = shape.head_dim, shape.heads, shape.kv_heads
+    split = qkv[:, : (heads + 2 * kv_heads) * dim].astype(float).reshape(len(qkv), -1, dim)
+    q, k, v = np.split(split, [heads, heads + kv_heads], axis=1)
+    cos, sin = np.split(rotations[:, None], 2, axis=-1)
+
+    def rotated(x, gain):
+        if shape.norm_eps:
+            x = x / np.sqrt((x**2).mean(-1, keepdims=True) + shape.norm_eps) * gain[:dim]
+        low, high = np.split(x, 2, axis=-1)
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+    q, k = rotated(q, gains[0]), rotated(k, gains[1])
+    k, v = (x.astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1) for x in (k, v))
+    out = []
+    for row, path in enumerate(paths):
+        seen = path[-shape.window :]
+        scores = np.einsum("hd,thd->ht", q[row], k[seen]) * shape.scale
+        weights = np.exp(shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores)
+        out.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]))
+    return np.reshape(out, (len(paths), -1))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
+    shape, rng = SHAPES[name], np.random.default_rng(0)
+    cache = np.full((2 * shape.kv_heads, SLOTS, shape.cache_dim), np.nan, np.float16).view(np.int32)
+    signature = [
+        ("float32", "rows", shape.qkv_width),
+        *[("float32", shape.cache_dim)] * 2,
+        ("int32", "rows", ROW_FIELDS),
+        ("int32", "seen"),
+        ("float32", "rows", shape.head_dim),
+        ("int32", *cache.shape),
+    ]
+
+    def body(ops, qkv, q_norm, k_norm, rows, table, rotations, cache):
+        norms = (q_norm, k_norm) if shape.norm_eps else (None, None)
+        return ops.attention(qkv, shape, *norms, RowInputs(rows, table, rotations), cache)
+
+    call = build(device, "q0f32", {"attention": (signature, body)})
+    paths = [list(range(row + 1)) for row in range(PREFIX)]  # a prompt, then a tree on its end
+    for row in range(PREFIX, PREFIX + NODES):
+        paths.append([*paths[rng.integers(max(PREFIX - 1, row - 3), row)], row])
+    qkv = rng.standard_normal((len(paths), shape.qkv_width), np.float32)
+    gains = 1 + rng.random((2, shape.cache_dim), np.float32)
+    rotations = Rotations(Rope(), shape.head_dim).at(np.int32([len(path) - 1 for path in paths]))
+
+    def run(wanted, longest_branch, threads=None):
+        """These rows in random order and slots, each split anywhere into table and branch."""
+        order, slot_of, rows = rng.permutation(wanted), rng.permutation(SLOTS), Rows()
+        for row in order:
+            slots = slot_of[paths[row]].tolist()
+            shared = len(slots) - rng.integers(min(longest_branch, len(slots) - 1) + 1)
+            rows.add(0, rows.share(slots[:shared]), shared, slots[shared:])
+        fields, table, _ = rows.arrays()
+        arrays = (qkv[order], *gains, fields, table, rotations[order], cache)
+        return dict(zip(order, call("attention", *arrays, threads=threads), strict=True))
+
+    whole = run(range(len(paths)), 0)
+    out, width = np.stack([whole[row] for row in range(len(paths))]), shape.heads * shape.head_dim
+    # A key on the edge of a float16 step may round either way.
+    np.testing.assert_allclose(
+        out[:, :width], reference(shape, qkv, gains, rotations, paths), atol=1e-3
+    )
+    assert not out[:, width:].any()
+    for turn, last in enumerate([0, 15, 16, 63, 64, 128, *range(PREFIX + 3, len(paths), 4)]):
+        for row, result in run(paths[last], 40, threads=1 + turn % 3).items():
+            assert result.tobytes() == whole[row].tobytes()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Attention(8, 2, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
+        Attention(2, 1, 150, 0.1, cap=None, window=1100, norm_eps=None),
+    ],
+    ids=["llama-3", "wide-and-windowed"],
+)
+def test_long_contexts_of_several_sequences(build, device, shape):
+    """Past 1,024 positions a GPU's blocks take several turns."""
+    rng, lengths, dim = np.random.default_rng(0), [2300, 1025, 1024, 3], shape.head_dim
+    ends = np.cumsum(lengths)
+    paths = [list(range(end - length, end)) for end, length in zip(ends, lengths, strict=True)]
+    qkv = 2 * rng.standard_normal((ends[-1], shape.qkv_width), np.float32)
+    unturned = np.tile(np.repeat(np.float32([1, 0]), dim // 2), (len(qkv), 1))
+    cache = np.zeros((2 * shape.kv_heads, len(qkv), shape.cache_dim), np.float16)
+    by_head = qkv[:, : (shape.heads + 2 * shape.kv_heads) * dim].reshape(len(qkv), -1, dim)
+    cache[..., :dim] = by_head[:, shape.heads :].transpose(1, 0, 2)
+    cache = cache.view(np.int32)
+    signature = [
+        ("float32", "rows", shape.qkv_width),
+        ("int32", "rows", ROW_FIELDS),
+        ("int32", "seen"),
+        ("float32", "rows", dim),
+        ("int32", *cache.shape),
+    ]
+
+    def body(ops, qkv, rows, table, rotations, cache):
+        return ops.attention(qkv, shape, None, None, RowInputs(rows, table, rotations), cache)
+
+    call = build(device, "q0f32", {"attention": (signature, body)})
+
+    def run(paths):
+        rows, last = Rows(), [path[-1] for path in paths]
+        for path in paths:
+            rows.add(0, rows.share(path), len(path))
+        return call("attention", qkv[last], *rows.arrays()[:2], unturned[last], cache)
+
+    together, asking = run(paths), qkv.copy()
+    asking[: len(paths), : shape.heads * dim] = qkv[ends - 1, : shape.heads * dim]
+    expected = reference(shape, asking, [None, None], unturned, paths)
+    np.testing.assert_allclose(together[:, : shape.heads * dim], expected, atol=1e-4)
+    assert [run([path]).tobytes() for path in paths] == [row.tobytes() for row in together]

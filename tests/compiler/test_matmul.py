@@ -1,0 +1,126 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
+from mlcspec.artifact.library import Part
+from mlcspec.compiler.ops import Matrix, Norm
+from mlcspec.host.cpu import CPU_FEATURES, host_features
+
+N, ROWS, EPS = 192, 140, 1e-5  # wide tiles then run past the last panel and the last row
+
+
+def random_matrix(rng, rows, columns, kind):
+    """(tiles, the weights that they stand for)"""
+    if kind.float_type:
+        weights = (rng.standard_normal((rows, columns)) / 8).astype(kind.float_dtype)
+        weights[1, :8] = 3e-7  # subnormal in float16
+        return pack_floats(weights, kind), weights.astype(float)
+    codes = rng.integers(0, 2**kind.bits, (rows, columns), np.uint8)
+    codes[0] = 2**kind.bits - 1  # the largest integer sums
+    scales = (rng.standard_normal((rows, columns // 32)) / 2 ** (kind.bits + 1)).astype(np.float16)
+    weights = (codes.astype(float) - kind.zero_code) * scales.astype(float).repeat(32, axis=1)
+    return pack_codes(codes, scales, kind), weights
+
+
+def as_read(x, kind):
+    """Quantized weights meet int8 activations, with a scale for each 32."""
+    if kind.float_type:
+        return x.astype(float)
+    x = x.astype(np.float32)
+    peak = np.abs(x).reshape(len(x), -1, 32).max(-1).repeat(32, axis=1)
+    return np.rint(x * (np.float32(127) / np.maximum(peak, np.float32(1e-30)))) * (peak / 127.0)
+
+
+def matrix(tiles, rows, columns):
+    return Matrix(rows // 32, columns // 32, ((Part("w", 0, rows // 32), tiles),))
+
+
+def check_products(build, device, quantization, arch=(), width=1056):
+    kind, rng = QUANTIZATIONS[quantization], np.random.default_rng(0)
+    tiles, w = random_matrix(rng, N, width, kind)
+    down_tiles, down = random_matrix(rng, 32, N // 2, kind)
+    x = rng.standard_normal((ROWS, width), np.float32)
+    x[1], x[2] = 0, 1
+    gain, bias = 1 + rng.random(width, np.float32), rng.random(N, np.float32)
+    residual = rng.random((ROWS, N), np.float32)
+    xs, ws = ("float32", "rows", width), ("int32", *tiles.shape)
+
+    def chained(ops, x, w, gain, down, hinted):
+        norm = Norm(gain, N // 2, EPS)
+        y = ops.linear(x, matrix(w, N // 2, width), next_norm=norm if hinted else None)
+        return ops.linear(y, matrix(down, 32, N // 2), norm=norm)
+
+    chain = [xs, ("int32", N // 64, *ws[2:]), ("float32", N // 2), ("int32", *down_tiles.shape)]
+    functions = {
+        "hinted": (chain, partial(chained, hinted=True)),
+        "unhinted": (chain, partial(chained, hinted=False)),
+        "linear": (
+            [xs, ws, ("float32", N), ("float32", "rows", N)],
+            lambda ops, x, w, b, r: ops.linear(x, matrix(w, N, width), bias=b, residual=r),
+        ),
+        "listed": (
+            [xs, ws, ("int32", "panels")],
+            lambda ops, x, w, panels: ops.linear(x, matrix(w, N, width), panels=panels),
+        ),
+        "mlp": (
+            [xs, ws, ("float32", width), ("int32", *down_tiles.shape)],
+            lambda ops, x, w, gain, down: ops.mlp(
+                x,
+                Norm(gain, width, EPS),
+                matrix(w, N, width),
+                "silu",
+                matrix(down, 32, N // 2),
+                None,
+            ),
+        ),
+        "embed": ([("int32", "rows"), ws], lambda ops, ids, w: ops.embed(ids, matrix(w, N, width))),
+    }
+    call = build(device, quantization, functions, arch)
+
+    product = as_read(x, kind) @ w.T
+    linear = call("linear", x, tiles, bias, residual)
+    np.testing.assert_allclose(linear, product + bias + residual, rtol=2e-5, atol=2e-5)
+    listed = call("listed", x, tiles, np.int32([0, 2, 3, 4, 5]))
+    np.testing.assert_allclose(listed, np.delete(product, np.s_[32:64], 1), rtol=2e-5, atol=2e-5)
+    ids = rng.permutation(N).astype(np.int32)
+    np.testing.assert_array_equal(call("embed", ids, tiles), w[ids].astype(np.float32))
+
+    normed = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + EPS) * gain
+    gate, up = (as_read(normed, kind) @ w.T).reshape(ROWS, -1, 2, 32).transpose(2, 0, 1, 3)
+    expected = as_read((gate / (1 + np.exp(-gate)) * up).reshape(ROWS, -1), kind) @ down.T
+    mlp = call("mlp", x, tiles, gain, down_tiles)
+    # A value on the edge of an int8 step may round either way, which touches a few rows.
+    errors = np.abs(mlp - expected).max(1) / np.abs(expected).max(1).clip(1e-9)
+    assert np.median(errors) < 1e-5 and errors.max() < 2e-2
+
+    chain = (tiles[: N // 64], gain[: N // 2], down_tiles)
+    unhinted = call("unhinted", x, *chain, fast=False)
+    for turn, count in enumerate([1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 65, 129]):
+        pick = rng.permutation(ROWS)[:count]
+        for fast in (True, False) if device != "cpu" and count in (1, 5, 33) else (True,):
+            way = {"threads": 1 + turn % 3, "fast": fast}
+            again = call("linear", x[pick], tiles, bias, residual[pick], **way)
+            assert again.tobytes() == linear[pick].tobytes()
+            again = call("mlp", x[pick], tiles, gain, down_tiles, **way)
+            assert again.tobytes() == mlp[pick].tobytes()
+            assert call("hinted", x[pick], *chain, **way).tobytes() == unhinted[pick].tobytes()
+
+
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16", "q0bf16", "q0f32"])
+def test_products_equal_numpy_and_ignore_the_other_rows(build, device, quantization):
+    check_products(build, device, quantization)
+
+
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16"])
+@pytest.mark.parametrize("path", ["avx512", "avx2", "portable"])
+def test_other_cpu_paths(build, path, quantization):
+    if not host_features() >= set(CPU_FEATURES[path]):
+        pytest.skip(f"this CPU cannot run the {path} path")
+    check_products(build, "cpu", quantization, [path])
+
+
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])
+def test_steps_taken_several_at_a_time_with_a_short_last_range(build, device, quantization):
+    check_products(build, device, quantization, width=68 * 32)

@@ -1,0 +1,181 @@
+import json
+import logging
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from mlcspec.engine.setup.pairing import resolve_mode
+from mlcspec.errors import MlcspecError
+from mlcspec.stages.prepare import prepare
+from support import VECTORS
+
+MODES = {"target": "small_draft", "eagle": "eagle", "eagle3": "eagle", "medusa": "medusa"}
+
+
+@pytest.fixture
+def model(builds, caplog):
+    """A tiny model's artifact, with changes to what its spec says."""
+    caplog.set_level(logging.WARNING, "mlcspec")
+
+    def load(name, **changes):
+        artifact = prepare(VECTORS / name, None, "cpu", "q0f16")
+        return configured(artifact, spec=replace(artifact.config.spec, **changes))
+
+    return load
+
+
+def configured(artifact, **changes):
+    return replace(artifact, config=artifact.config.model_copy(update=changes))
+
+
+@pytest.fixture
+def retokenized(model, tmp_path):
+    """The target, with a change to its tokenizer.json."""
+
+    def make(change):
+        target = model("target")
+        fields = json.loads((target.folder / "tokenizer.json").read_bytes())
+        change(fields)
+        folder = tmp_path / change.__name__
+        folder.mkdir()
+        (folder / "tokenizer.json").write_text(json.dumps(fields))
+        return replace(target, folder=folder)
+
+    return make
+
+
+@pytest.mark.parametrize(("draft", "mode"), MODES.items())
+def test_a_draft_is_recognised_and_other_kinds_refused(model, draft, mode, caplog):
+    pair = model("target"), model(draft)
+    assert resolve_mode(*pair, "auto") == resolve_mode(*pair, mode.upper()) == mode
+    assert not caplog.messages
+    for other in set(MODES.values()) - {mode}:
+        with pytest.raises(
+            MlcspecError, match=f"{other} cannot use. Pass --speculative-mode {mode}"
+        ):
+            resolve_mode(*pair, other)
+
+
+def test_without_a_draft(model, caplog):
+    target = model("target")
+    modes = [resolve_mode(target, None, mode) for mode in ("auto", "lookup", "disable")]
+    assert modes == ["lookup", "lookup", "disable"] and not caplog.messages
+    for mode in MODES.values():
+        with pytest.raises(MlcspecError, match="--additional-models"):
+            resolve_mode(target, None, mode)
+
+
+@pytest.mark.parametrize("mode", ["disable", "lookup"])
+def test_an_unused_draft_gets_a_warning(model, mode, caplog):
+    assert resolve_mode(model("target"), model("eagle"), mode) == mode
+    assert "eagle will not be used" in caplog.text
+
+
+@pytest.mark.parametrize("head", ["eagle", "eagle3", "medusa"])
+def test_a_head_as_the_main_model_gets_the_right_command(model, head):
+    with pytest.raises(MlcspecError, match=rf"mlcspec serve \S+ --additional-models .*{head}$"):
+        resolve_mode(model(head), None, "disable")
+    with pytest.raises(MlcspecError, match=rf"serve .*target --additional-models .*{head}$"):
+        resolve_mode(model(head), model("target"), "auto")
+
+
+@pytest.mark.parametrize("head", ["eagle", "eagle3", "medusa"])
+def test_a_head_for_another_width_or_vocabulary(model, head):
+    with pytest.raises(MlcspecError, match="64 wide, and the model's are 96"):
+        resolve_mode(model("target", hidden_size=96), model(head), "auto")
+    with pytest.raises(MlcspecError, match="288 tokens, and the model has 320"):
+        resolve_mode(model("target", vocab_size=320), model(head), "auto")
+
+
+def test_an_eagle3_head_may_be_narrower_than_its_target(model):
+    assert resolve_mode(model("target"), model("eagle3", hidden_size=32), "auto") == "eagle"
+
+
+def test_eagle3_feature_layers_outside_the_target(model):
+    target, eagle = model("target"), model("eagle3").config.spec.eagle
+    head = model("eagle3", eagle=replace(eagle, feature_layers=(2, 16, 29)))
+    with pytest.raises(MlcspecError, match="layers 2, 16, 29, and the model has 8"):
+        resolve_mode(target, head, "auto")
+    shallow = model("target", decoder=replace(target.config.spec.decoder, layers=2))
+    with pytest.raises(MlcspecError, match="the model has 2 layers"):
+        resolve_mode(shallow, model("eagle3"), "auto")
+
+
+def test_embeddings_may_be_padded_differently(model):
+    pair = model("target"), model("target", vocab_size=320)
+    assert resolve_mode(*pair, "auto") == resolve_mode(*pair[::-1], "auto") == "small_draft"
+
+
+def swap_letters(fields):
+    vocab = fields["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+
+
+def swap_special_tokens(fields):
+    first, second = fields["added_tokens"][1:]
+    first["content"], second["content"] = second["content"], first["content"]
+
+
+def drop_last_special_token(fields):
+    fields["added_tokens"].pop()
+
+
+def keep_last_special_token_spare(fields):
+    fields["added_tokens"][-1]["content"] = "<|reserved_special_token_4|>"
+
+
+def replace_special_tokens_with_a_word(fields):
+    fields["added_tokens"] = []
+    fields["model"]["vocab"]["ab"] = 256
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (swap_letters, "token 64 is 'a' in the target and 'b' in the draft"),
+        (swap_special_tokens, "token 257 is '</s>' in the target"),
+        (replace_special_tokens_with_a_word, "token 256 is '<s>' in the target and 'ab'"),
+    ],
+)
+def test_another_vocabulary_is_refused_by_its_first_token(model, retokenized, change, cause):
+    with pytest.raises(MlcspecError, match=cause):
+        resolve_mode(model("target"), retokenized(change), "auto")
+
+
+@pytest.mark.parametrize("change", [drop_last_special_token, keep_last_special_token_spare])
+def test_trailing_special_tokens_may_differ(model, retokenized, change):
+    pair = model("target"), retokenized(change)
+    assert resolve_mode(*pair, "auto") == resolve_mode(*pair[::-1], "auto") == "small_draft"
+
+
+def test_a_heads_copy_of_the_tokenizer_is_compared_too(model, retokenized):
+    head = model("eagle")
+    shutil.copy(retokenized(swap_letters).folder / "tokenizer.json", head.folder)
+    with pytest.raises(MlcspecError, match="token 64"):
+        resolve_mode(model("target"), head, "auto")
+
+
+@pytest.mark.parametrize(
+    ("name", "warned"),
+    [
+        ("meta-llama/Llama-2-7b-chat-hf", False),
+        ("dist/llama_2_7B_chat/", False),
+        ("mlc-ai/Llama-2-7b-chat-hf-q4f16_1-MLC", False),
+        ("hub/models--meta-llama--Llama-2-7b-chat-hf/snapshots/f5db02", False),
+        ("meta-llama/Llama-2-7b-hf", True),
+        ("lmsys/vicuna-7b-v1.3", True),
+    ],
+)
+def test_a_head_made_for_a_model_of_another_name(model, name, warned, caplog):
+    head = configured(model("medusa"), base_model="meta-llama/Llama-2-7b-chat-hf")
+    assert resolve_mode(replace(model("target"), name=name), head, "auto") == "medusa"
+    assert ("its base model is meta-llama/Llama-2-7b-chat-hf" in caplog.text) == warned
+
+
+def test_a_head_with_another_embedding(model, caplog):
+    head = model("eagle")
+    sample = [value * 1.1 for value in head.weights.embedding_sample]
+    head = replace(head, weights=replace(head.weights, embedding_sample=sample))
+    assert resolve_mode(model("target"), head, "auto") == "eagle"
+    assert "copy of the embedding differs" in caplog.text

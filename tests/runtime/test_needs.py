@@ -1,0 +1,64 @@
+"""What a library records of its needs, and what is done with that."""
+
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from hardware import usable
+from mlcspec.artifact.library import Manifest
+from mlcspec.compiler.build import compile_model
+from mlcspec.engine.setup.limits import Footprint
+from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.runtime.discovery import open_device
+from mlcspec.runtime.model import Model
+from mlcspec.stages.prepare import compile_inputs, prepare
+from support import VECTORS
+
+
+def test_the_recorded_needs_are_those_of_the_printed_kernels(tmp_path):
+    inputs = compile_inputs(VECTORS / "eagle3")
+    compile_model(*inputs, "vulkan", tmp_path / "head.so", debug_dump=tmp_path)
+    printed = []
+    for source in (tmp_path / "kernels.wgsl").read_text().split("@group(0) @binding(0)")[1:]:
+        words = re.findall(r"var<workgroup> \w+ : array<[fiu]32, (\d+)>", source)
+        threads = re.search(r"@workgroup_size\((\d+), 1, 1\)", source)[1]
+        printed.append((int(threads), 4 * sum(map(int, words))))
+    recorded = [(k.threads, k.shared_bytes) for k in Manifest.read(tmp_path / "head.so").kernels]
+    assert sorted(recorded) == sorted(printed) and any(shared for _, shared in printed)
+
+
+@pytest.mark.parametrize("need", ["threads", "shared_bytes"])
+def test_a_device_that_gives_a_block_too_little_refuses_the_library(gpu, need):
+    device, target = open_device(gpu), prepare(VECTORS / "target", None, gpu)
+    largest = max(target.manifest.kernels, key=lambda kernel: getattr(kernel, need))
+    device.adapter = replace(device.adapter, **{f"max_{need}": getattr(largest, need)})
+    device.check_library(target.manifest)
+    device.adapter = replace(device.adapter, **{f"max_{need}": getattr(largest, need) - 1})
+    with pytest.raises(MlcspecError, match=f"kernel {largest.name} needs .* another --device"):
+        Model(device, target.library, target.weights.tensors)
+
+
+def test_the_pool_leaves_room_for_a_large_vocabularys_logits(tmp_path):
+    spec = ModelSpec("llama", 64, 512_000, 256, decoder=Decoder(1, 2, 1, 32, 64, 1e-5))
+    compile_model(spec, "q0f16", "cpu", tmp_path / "model.so")
+    manifest = Manifest.read(tmp_path / "model.so")
+    target = replace(prepare(VECTORS / "target", None, "cpu"), manifest=manifest)
+    logits = 4 * spec.vocab_size * manifest.max_rows
+    assert logits < Footprint.of(open_device("cpu"), [target], 0).workspace < 1.5 * logits
+
+
+@pytest.mark.gpu
+def test_opencls_limits_are_read_from_its_driver(mlcspec, tmp_path):
+    if "PoCL" not in open_device(usable("opencl")).driver:
+        pytest.skip("only PoCL's limit can be set")
+    target = prepare(VECTORS / "target", None, "opencl")
+    unrecorded = Path(shutil.copy(target.library, tmp_path))  # left to the kernel's own limit
+    replace(target.manifest, kernels=()).append_to(unrecorded)
+    for library, finding in [(target.library, "a block up"), (unrecorded, r"a block of \w+ up")]:
+        chat = ("chat", target.folder, "--model-lib", library, "--prompt", "Hi")
+        said = mlcspec(*chat, status=1, POCL_MAX_WORK_GROUP_SIZE="32")
+        assert re.search(f"gives {finding} to 32 threads.*another --device", said)

@@ -1,0 +1,97 @@
+"""The OpenCL kernels under Oclgrind, a simulator that reports races and invalid accesses."""
+
+import dataclasses
+import functools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hardware import required
+from mlcspec.artifact.weights import Weights
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime.discovery import open_device
+from mlcspec.runtime.model import Model
+from mlcspec.runtime.rows import Rows
+from mlcspec.stages.prepare import prepare
+from support import VECTORS
+
+pytestmark = pytest.mark.gpu
+
+
+def passes(kind, folder, library, counts, lacking_slots=0):
+    """The last row's logits, after a pass of each count of rows on one growing text."""
+    model = Model(open_device(kind), Path(library), Weights.open(Path(folder)).tensors)
+    model.allocate(sum(counts) - lacking_slots, taps=[1])
+    ids, seen, logits = model.column_ids(np.ones(model.output_size, bool)), 0, []
+    for count in counts:
+        rows = Rows()
+        shared = rows.share(range(seen + count))
+        for slot in range(seen, seen := seen + count):
+            rows.add(3 * slot, shared, slot, branch=[slot])
+        hidden, picks = model.forward(rows), range(count)[-3:]
+        whole = model.project(hidden, picks, model.columns(ids))
+        listed = model.project(hidden, picks, model.columns(ids, np.array([8, 0, 3])))
+        whole.rank([(0.0, 0, 0)] * len(picks), 1), listed.rank([(0.7, 1, 2)] * len(picks), 3)
+        logits.append(whole.row(-1))
+    return np.array(logits)
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    """The tiny target's weights, and a library for its first layer. The others only repeat it."""
+    from mlcspec.compiler.build import compile_model
+
+    @functools.cache
+    def build(kind, quantization):
+        target = prepare(VECTORS / "target", None, "cpu", quantization)
+        spec, library = target.config.spec, tmp_path_factory.mktemp("one_layer") / "model.so"
+        spec = dataclasses.replace(spec, decoder=dataclasses.replace(spec.decoder, layers=1))
+        compile_model(spec, quantization, kind, library)
+        return str(target.folder), str(library)
+
+    return build
+
+
+def find_oclgrind():
+    if not (program := shutil.which("oclgrind")):
+        raise MlcspecError("Oclgrind is missing. On Debian: `apt install oclgrind`.")
+    return program
+
+
+def simulate(tmp_path, *arguments):
+    """Oclgrind's complaints, and what `passes` returns under it."""
+    log, logits = tmp_path / "log", tmp_path / "logits.npy"
+    program = f"""
+import runpy, numpy
+test = runpy.run_path({__file__!r})
+assert "Oclgrind" in test["open_device"]("opencl").name
+numpy.save({str(logits)!r}, test["passes"]("opencl", *{arguments!r}))
+"""
+    checks = ["--data-races", "--check-api", "--max-errors", "5", "--num-threads", "1"]
+    command = [required(find_oclgrind), *checks, "--log", log, sys.executable, "-c", program]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    return log.read_text(), np.load(logits)
+
+
+@pytest.mark.parametrize("quantization", ["q4f16_1", "q0f16"])
+def test_no_kernel_races_or_leaves_its_memory(one_layer, tmp_path, quantization):
+    counts = [70, 1, 5]
+    complaints, logits = simulate(tmp_path, *one_layer("opencl", quantization), counts)
+    assert not complaints, complaints
+    expected = passes("cpu", *one_layer("cpu", quantization), counts)
+    np.testing.assert_allclose(logits, expected, atol=0.03 * expected.std())
+
+
+def test_a_planted_race_is_found(one_layer, tmp_path):
+    folder, library = one_layer("opencl", "q4f16_1")
+    barrier, racy = b"barrier(CLK_LOCAL_MEM_FENCE);", tmp_path / "racy.so"
+    racy.write_bytes(Path(library).read_bytes().replace(barrier, b";".ljust(len(barrier))))
+    assert "data race at local memory" in simulate(tmp_path, folder, str(racy), [1])[0]
+
+
+def test_a_write_past_the_cache_is_found(one_layer, tmp_path):
+    assert "Invalid write" in simulate(tmp_path, *one_layer("opencl", "q4f16_1"), [2], 1)[0]

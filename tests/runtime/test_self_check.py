@@ -1,0 +1,170 @@
+"""The check at start-up, on a CPU that is given made-up fast paths and faults."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+from drafting import CHAIN, PROMPTS, SEEDED, loop_of, tiny
+from spoiling import spoil
+
+from mlcspec.cli import main
+from mlcspec.engine.devices import self_check
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime.cpu import Cpu
+from mlcspec.runtime.model import Model
+from mlcspec.stages.prepare import prepare
+from support import VECTORS
+
+PATHS = ("levers", "pulleys", "springs")
+
+pytestmark = pytest.mark.usefixtures("no_findings")
+
+
+@pytest.fixture
+def fast(monkeypatch):
+    monkeypatch.setattr(Cpu, "fast_paths", lambda self, manifest: PATHS)
+    monkeypatch.setattr(self_check, "CPU_ROW_COUNTS", self_check.GPU_ROW_COUNTS)
+
+
+def paths_in_use():
+    with tiny(mode="disable") as engine:
+        return loop_of(engine).target.fast_paths
+
+
+def count_passes(monkeypatch):
+    counts = []
+    spoil(monkeypatch, lambda model, rows: counts.append(len(rows)))
+    return counts
+
+
+def run(*arguments, status):
+    with pytest.raises(SystemExit) as ended:
+        main([*map(str, arguments)])
+    assert ended.value.code == status
+
+
+def test_every_device_passes(device, capsys):
+    run("doctor", "--check", VECTORS / "target", "--device", device, status=0)
+    assert re.search(rf"{device} +ok .*same bits alone.* in batches", capsys.readouterr().out)
+
+
+def test_sound_paths_are_kept_in_silence(fast, caplog):
+    assert paths_in_use() == PATHS and "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize("counts", [(1, 1), (2, 8), (9, 16), (17, 32), (33, 64), (65, 256)])
+def test_a_path_that_is_one_bit_off_at_some_sizes_is_dropped(fast, monkeypatch, caplog, counts):
+    least, most = counts
+    spoil(monkeypatch, lambda m, rows: "pulleys" in m.fast_paths and least <= len(rows) <= most)
+    with tiny("eagle", **CHAIN) as engine:
+        loop = loop_of(engine)
+        assert loop.target.fast_paths == loop.drafters[0].model.fast_paths == ("levers", "springs")
+    assert "not exact with pulleys. It will run without pulleys" in caplog.text
+
+
+def test_of_two_paths_that_fail_only_together_one_is_kept(fast, monkeypatch):
+    spoil(monkeypatch, lambda model, rows: {"levers", "springs"} <= {*model.fast_paths})
+    assert paths_in_use() == ("levers", "pulleys")
+
+
+def test_a_graph_that_replays_stale_inputs_is_dropped(fast, monkeypatch):
+    seen, captured, forward = Counter(), {}, Model.forward
+
+    def replaying(model, rows):
+        seen[shape := (model.fast_paths, len(rows))] += 1
+        if "springs" in model.fast_paths and seen[shape] >= 2:
+            rows = captured.setdefault(shape, rows)
+        return forward(model, rows)
+
+    monkeypatch.setattr(Model, "forward", replaying)
+    assert paths_in_use() == ("levers", "pulleys")
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_path_that_raises_is_dropped(fast, monkeypatch, lost):
+    failures = []
+
+    def fail(model, rows):
+        if "levers" in model.fast_paths or (lost and failures):
+            failures.append(rows)
+            raise MlcspecError("An illegal instruction.")
+
+    spoil(monkeypatch, fail)
+    if lost:
+        with pytest.raises(MlcspecError, match=r"illegal instruction.*Start again"):
+            paths_in_use()
+        failures.clear()
+    assert paths_in_use() == (() if lost else ("pulleys", "springs"))
+
+
+def test_where_batches_differ_rows_run_alone_and_answers_hold(monkeypatch, caplog, no_findings):
+    def answers():
+        with tiny("eagle", **CHAIN) as engine:
+            outputs = engine.generate(PROMPTS[:3], max_tokens=8, **SEEDED)
+            logits = engine.eval(range(20), logits_all=True)
+        return [output.token_ids for output in outputs], logits.tobytes()
+
+    expected = answers()
+    next(no_findings.iterdir()).unlink()
+    spoil(monkeypatch, lambda model, rows: len(rows) > 1)
+    assert answers() == expected
+    assert "depend on its batch. It will run one row at a time" in caplog.text
+
+
+def test_a_verdict_is_remembered_for_one_library_device_and_driver(monkeypatch, no_findings):
+    def is_checked(**settings):
+        passes = count_passes(monkeypatch)
+        tiny(mode="disable", **settings).close()
+        assert sum(passes) < 30, "start-up on a CPU must stay cheap"
+        return passes != [1]
+
+    assert is_checked() and not is_checked()
+    next(no_findings.iterdir()).write_text("{")
+    assert is_checked() and not is_checked()
+    assert is_checked(quantization="q4f16_1")
+    monkeypatch.setattr(Cpu, "driver", "a newer one")
+    assert is_checked() and not is_checked()
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_start_up(fast, no_findings):
+    no_findings.touch()
+    assert paths_in_use() == PATHS
+
+
+def test_broken_weights_are_not_held_against_the_device_nor_for_it(no_findings):
+    target = prepare(VECTORS / "target", None, "cpu", "q0f32")
+    tensors = target.weights.tensors | {"final_norm": np.full(64, np.nan, np.float32)}
+    model = Model(Cpu(), target.library, tensors)
+    assert not self_check.check(model, target.library).faults() and not no_findings.exists()
+
+
+def test_doctor_checks_again_and_later_starts_go_by_that(fast, monkeypatch, caplog, capsys):
+    broken = [True]
+    spoil(monkeypatch, lambda model, rows: broken and "levers" in model.fast_paths)
+    assert paths_in_use() == PATHS[1:]
+    command = re.search("To check again: mlcspec (.*)", caplog.text)[1].split()
+    run(*command, status=1)
+    assert re.search("cpu +failed .*not exact with levers", capsys.readouterr().out)
+    broken.clear()
+    assert paths_in_use() == PATHS[1:]
+    run(*command, status=0)
+    assert paths_in_use() == PATHS
+
+
+def test_doctor_needs_no_model(mlcspec):
+    assert re.search("cpu +ok .*same bits", mlcspec("doctor", "--check", "--device", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"),
+    [
+        (["--device", "cpu"], "Add --check"),
+        (["--check", "--model-lib", "a.so"], "needs its model"),
+        (["--check", "--device", "gpu"], "Unknown device"),
+        (["--check", VECTORS / "eagle", "--device", "cpu"], "cannot run alone"),
+    ],
+)
+def test_doctor_names_a_mistake(capsys, arguments, fix):
+    run("doctor", *arguments, status=1)
+    assert fix in capsys.readouterr().err

@@ -1,0 +1,1 @@
+from staging import builds, converted, copy_of, edit, hub_models  # noqa: F401

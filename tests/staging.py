@@ -1,0 +1,81 @@
+"""Fixtures for tests of the stages, and of what an engine makes of their results."""
+
+import json
+import platform
+import shutil
+import sys
+import types
+
+import pytest
+
+from mlcspec.artifact.library import Manifest
+from mlcspec.errors import MlcspecError
+from mlcspec.host.files import replacing
+from mlcspec.loaders import hub
+from mlcspec.stages.convert import convert_weight
+from mlcspec.stages.gen_config import gen_config
+from support import VECTORS
+
+
+@pytest.fixture(autouse=True)
+def hub_models(monkeypatch):
+    """Stands in for the hub: ids map to folders. Downloads are listed under "fetched"."""
+    models = {"fetched": []}
+
+    def list_files(repo):
+        if repo not in models:
+            raise MlcspecError(f"{repo} is gated.")
+        return "commit", frozenset(path.name for path in models[repo].iterdir())
+
+    def download(repo, name):
+        models["fetched"].append(name)
+        return models[repo] / name
+
+    monkeypatch.setattr(hub, "list_files", list_files)
+    monkeypatch.setattr(hub, "download", download)
+    monkeypatch.setattr(hub, "cached", lambda *_: None)
+    return models
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    def copy(name, new_name=None):
+        return shutil.copytree(VECTORS / name, tmp_path / (new_name or name))
+
+    return copy
+
+
+@pytest.fixture
+def edit():
+    def update(path, **changes):
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+    return update
+
+
+@pytest.fixture
+def converted(tmp_path):
+    def convert(source, quantization="q0f16", **options):
+        output = tmp_path / "dist" / source.name
+        convert_weight(source, quantization, output)
+        gen_config(source, quantization, output, **options)
+        return output
+
+    return convert
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """An empty cache, and a compiler that writes only the manifest. Lists what it built."""
+    built = []
+
+    def compile_model(spec, quantization, device, output, arch):
+        built.append(output)
+        manifest = Manifest(spec, quantization, device, platform.machine(), (), (), 1, ())
+        with replacing(output) as temporary:
+            manifest.append_to(temporary)
+
+    compiler = types.SimpleNamespace(compile_model=compile_model)
+    monkeypatch.setitem(sys.modules, "mlcspec.compiler.build", compiler)
+    monkeypatch.setenv("MLCSPEC_HOME", str(tmp_path / "home"))
+    return built
