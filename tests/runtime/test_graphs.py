@@ -13,6 +13,7 @@ from mlcspec.runtime.gpu import graphs
 from mlcspec.runtime.rows import Rows
 
 pytestmark = pytest.mark.gpu
+ARCHS = (75, 86, 90)
 
 
 @pytest.fixture(scope="module", params=["cuda"])
@@ -57,13 +58,14 @@ def test_graphs_that_were_dropped_or_saw_an_earlier_cache_are_captured_again(mod
     assert first[0] == first[1] == first[-1]
 
 
-@pytest.mark.parametrize("arch", [75, 86, 90])
-def test_a_card_takes_the_paths_that_it_has_and_that_are_chosen(arch):
-    apart(Card(arch))(check_launches)(arch=arch)
+@apart(*map(Card, ARCHS))
+def test_each_card_takes_the_paths_that_it_has_and_that_are_chosen():
+    for index, arch in enumerate(ARCHS):
+        check_launches(f"cuda:{index}", arch)
 
 
-def check_launches(arch):
-    with tiny(device="cuda", quantization="q4f16_1", mode="disable") as engine:
+def check_launches(device, arch):
+    with tiny(device=device, quantization="q4f16_1", mode="disable") as engine:
         model = loop_of(engine).target
     assert model.fast_paths == (TENSOR_CORES, GRAPHS)[arch < 80 :]
     for paths in [model.fast_paths, model.fast_paths[:-1], (GRAPHS,), ()]:
