@@ -7,6 +7,8 @@ needs a default that keeps the old meaning.
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import ConfigDict, with_config
+
 Kind = Literal["llama", "eagle", "eagle3", "medusa"]
 
 
@@ -82,6 +84,7 @@ class TensorSpec:
     gated: bool = False  # the rows are a gate matrix, then an up matrix
 
 
+@with_config(ConfigDict(extra="forbid"))  # at any depth, when it is read from a file
 @dataclass(frozen=True)
 class ModelSpec:
     """`kind` is the role: "llama" is any whole language model, whatever its `family`."""

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from mlcspec.artifact.layout import find_quantization
+from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
@@ -27,6 +28,7 @@ from mlcspec.loaders.spec import ModelSpec
 CONFIG_NAME = "mlc-chat-config.json"
 FORMAT_VERSION = 1
 VERSION_FIELD = "mlcspec_format"
+_REMEDY = "`mlcspec gen_config` again"
 SAMPLING_FIELDS = (
     "temperature",
     "top_p",
@@ -128,13 +130,12 @@ class ChatConfig(_Fields):
         path = Path(os.path.expanduser(location))
         path = path / CONFIG_NAME if path.is_dir() else path
         fields = _read_fields(path)
-        if (version := fields.get(VERSION_FIELD)) != FORMAT_VERSION:
+        version = fields.get(VERSION_FIELD)
+        if not isinstance(version, int) or version < 1:
             raise MlcspecError(
-                f"{path} has format {version!r}, and this mlcspec reads format {FORMAT_VERSION}. "
-                "Upgrade mlcspec, or run `mlcspec gen_config` again."
-                if version
-                else f"{path} was not written by mlcspec. Run `mlcspec gen_config` to make one."
+                f"{path} was not written by mlcspec. Run `mlcspec gen_config` to make one."
             )
+        refuse_newer(path, version, FORMAT_VERSION, _REMEDY)
         sizes, spec = (_section(fields, name) for name in ("model_config", "spec"))
         # MLC-LLM keeps some sizes at both levels.
         given = {"context_window_size": spec.get("context_size")} | sizes | without_unset(fields)
@@ -157,6 +158,7 @@ class ChatConfig(_Fields):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
+            refuse_unknown(origin, error, _REMEDY)
             faults = "; ".join(_fault(**problem) for problem in error.errors())
             raise MlcspecError(f"In {origin}, {faults}. Correct that and try again.") from None
 

@@ -34,6 +34,7 @@ from pathlib import Path
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from mlcspec.artifact.layout import padded
+from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import host_features
 from mlcspec.loaders.spec import ModelSpec
@@ -71,7 +72,7 @@ class Kernel:
     shared_bytes: int
 
 
-@with_config(ConfigDict(extra="forbid"))  # at any depth: a dropped field could change the model
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Manifest:
     spec: ModelSpec
@@ -93,7 +94,8 @@ class Manifest:
 
     @staticmethod
     def read(library: Path) -> "Manifest":
-        rebuild = f"Build it with `mlcspec compile MODEL_FOLDER -o {library}`."
+        remedy = f"`mlcspec compile MODEL_FOLDER -o {library}`"
+        rebuild = f"Build it with {remedy}."
         if not library.is_file():
             raise MlcspecError(f"There is no library at {library}. {rebuild}")
         with library.open("rb") as file:
@@ -104,20 +106,14 @@ class Manifest:
                     f"{library} is not a whole mlcspec library: MLC-LLM or another tool compiled "
                     f"it, or it was stripped or cut short. {rebuild}"
                 )
-            if version > FORMAT_VERSION:
-                raise MlcspecError(f"{library} comes from a newer mlcspec. Upgrade. Or: {rebuild}")
+            refuse_newer(library, version, FORMAT_VERSION, remedy)
             file.seek(end - length)
             text = file.read(length)
         try:
             manifest = TypeAdapter(Manifest).validate_json(text)
         except ValidationError as error:
-            first = error.errors()[0]
-            if first["type"] != "unexpected_keyword_argument":
-                raise MlcspecError(f"{library} is damaged. {rebuild}") from None
-            raise MlcspecError(
-                f"{library} sets {first['loc'][-1]}, which this mlcspec does not know. "
-                f"Upgrade. Or: {rebuild}"
-            ) from None
+            refuse_unknown(library, error, remedy)
+            raise MlcspecError(f"{library} is damaged. {rebuild}") from None
         return manifest if version > 1 else replace(manifest, workspace=_estimate(manifest))
 
     def check_host(self) -> None:

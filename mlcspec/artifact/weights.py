@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
 from mlcspec.artifact.layout import QUANTIZATIONS, Quantization, stored_shape
+from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.safetensors_file import map_tensors, read_metadata
 from mlcspec.loaders.spec import ModelSpec
@@ -67,16 +68,12 @@ class Weights(Header):
             raise MlcspecError(
                 f"{folder} has no {WEIGHTS_NAME}. Run `mlcspec convert_weight` with -o {folder}."
             )
-        again = "Run `mlcspec convert_weight` again."
+        remedy = "`mlcspec convert_weight` again"
         try:
             metadata = read_metadata(path)
             if metadata.get("format") != FORMAT:
                 raise MlcspecError(f"{path} was not written by `mlcspec convert_weight`.")
-            if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-                raise MlcspecError(
-                    f"{path} has format version {version}, and this mlcspec reads up to "
-                    f"{FORMAT_VERSION}. Upgrade mlcspec, or convert the model again."
-                )
+            refuse_newer(path, int(metadata["format_version"]), FORMAT_VERSION, remedy)
             weights = cls(
                 spec=_SPEC.validate_json(metadata["spec"]),
                 quantization=QUANTIZATIONS[metadata["quantization"]],
@@ -88,13 +85,17 @@ class Weights(Header):
         except OSError as error:
             raise MlcspecError(f"Cannot read {path}: {error}.") from error
         except (SafetensorError, KeyError, ValueError) as error:
-            raise MlcspecError(f"{path} is truncated or damaged. {again}") from error
+            if isinstance(error, ValidationError):
+                refuse_unknown(path, error, remedy)
+            raise MlcspecError(f"{path} is truncated or damaged. Run {remedy}.") from error
         for name, tensor in weights.spec.tensors().items():
             array, shape = weights.tensors.get(name), stored_shape(tensor, weights.quantization)
             if array is None or array.shape != shape or array.itemsize != 4:
-                raise MlcspecError(f"{path} is damaged: {name} does not fit the model. {again}")
+                raise MlcspecError(
+                    f"{path} is damaged: {name} does not fit the model. Run {remedy}."
+                )
             if array.ctypes.data % _ALIGNMENT:
-                raise MlcspecError(f"{path} was saved again by another tool. {again}")
+                raise MlcspecError(f"{path} was saved again by another tool. Run {remedy}.")
         return weights
 
 

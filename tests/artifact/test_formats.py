@@ -6,9 +6,9 @@ import platform
 import pytest
 
 from checkpoints import load
-from mlcspec.artifact.config import ChatConfig
+from mlcspec.artifact.config import CONFIG_NAME, ChatConfig
 from mlcspec.artifact.library import Manifest
-from mlcspec.artifact.weights import Weights
+from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from mlcspec.errors import MlcspecError
 from serving import serve
 from support import VECTORS
@@ -67,3 +67,18 @@ def test_stored_files_are_served_as_they_are(tmp_path, libraries):
     assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS, abs=0.01)
     assert drafted.choices == plain.choices and drafted.usage.extra["accepted_tokens"] > 0
     assert os.listdir(tmp_path) == ["findings"], "something was converted or compiled again"
+
+
+@pytest.mark.parametrize("setting", [b'"qk_norm', b'"logit_cap'])
+@pytest.mark.parametrize(("name", "read"), [(WEIGHTS_NAME, Weights), (CONFIG_NAME, ChatConfig)])
+def test_weights_and_configs_refuse_a_setting_that_is_not_known(tmp_path, name, read, setting):
+    unknown = b'"experts'.ljust(len(setting), b"s")
+    (tmp_path / name).write_bytes((STORED / "target" / name).read_bytes().replace(setting, unknown))
+    with pytest.raises(MlcspecError, match=r"experts+, which this mlcspec does not know"):
+        read.open(tmp_path)
+
+
+def test_a_later_release_reads_this_ones_config(monkeypatch):
+    before = ChatConfig.open(STORED / "target")
+    monkeypatch.setattr("mlcspec.artifact.config.FORMAT_VERSION", 99)
+    assert ChatConfig.open(STORED / "target") == before
