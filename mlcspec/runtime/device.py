@@ -18,13 +18,12 @@ Tensor: TypeAlias = Any  # tvm_ffi.Tensor, of int32 or float32
 Functions: TypeAlias = Callable[[str], Any]  # a library's, by name
 Pass: TypeAlias = Callable[..., Tensor]  # (functions, *inputs)
 POOLED_ALLOCATOR = 2
+MOST_REPLAYED_ROWS = 64  # with more, the launches hide behind the work
 ALLOCATE = "vm.builtin.alloc_storage"
 _starting_machine = threading.Lock()
 
 
 class Replayer(Protocol):
-    max_rows: int
-
     def replay(
         self, run: Pass, variant: Hashable, inputs: Sequence[Tensor | NDArray[Any]]
     ) -> Tensor | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import PADDING_ID, TILE, padded
 from mlcspec.artifact.library import GRAPHS, NO_TOKEN, TENSOR_CORES, WIDE, Manifest
-from mlcspec.runtime.device import Device, Functions, Pass, Tensor
+from mlcspec.runtime.device import MOST_REPLAYED_ROWS, Device, Functions, Pass, Tensor
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
 
@@ -153,7 +153,7 @@ class Model:
         assert 0 < len(rows) <= self.max_rows
         fields, table, positions = rows.arrays()
         rotations = self._rotations.at(positions)
-        if self._graphs and GRAPHS in self.fast_paths and len(rows) <= self._graphs.max_rows:
+        if self._graphs and GRAPHS in self.fast_paths and len(rows) <= MOST_REPLAYED_ROWS:
             # Tables of like length share a graph. No row looks at the padding.
             longer = np.zeros(max(256, 1 << (len(table) - 1).bit_length()), np.int32)
             longer[: len(table)] = table

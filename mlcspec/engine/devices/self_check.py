@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from mlcspec.engine.devices.findings import Finding
 from mlcspec.errors import MlcspecError
+from mlcspec.runtime.device import MOST_REPLAYED_ROWS
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
 
@@ -23,9 +24,9 @@ logger = logging.getLogger("mlcspec")
 Paths = tuple[str, ...]
 
 # One for each range of counts that has kernels of its own. None fills its last tile.
-GPU_ROW_COUNTS = (1, 3, 7, 13, 29, 45, 70, 131)
+GPU_ROW_COUNTS = (1, 3, 7, 13, 29, 45, 131)
 CPU_ROW_COUNTS = (1, 3, 13)  # it has one kernel for all counts, and each row takes its time
-_REPEATS = 3  # a graph's pass is run, then captured, then replayed
+_REPEATS = 2  # a pass that has run once is next captured in a graph, then replayed
 _CHAIN = 3  # rows that see each other. Odd, so that rows a tile apart differ
 _CONTEXT = 127  # so each chain crosses from one of attention's spans into the next
 _PANELS, _RANKED = 70, 4
@@ -117,8 +118,8 @@ class _Probe:
 
     def agrees(self, paths: Paths, counts: Sequence[int]) -> bool:
         self.model.fast_paths = paths
-        repeats = range(_REPEATS if paths else 1)
-        return all(self._batch_agrees(count) for count in counts for _ in repeats)
+        replayed = [count for count in counts if paths and count <= MOST_REPLAYED_ROWS]
+        return all(map(self._batch_agrees, sorted([*counts, *replayed * _REPEATS])))
 
     def _batch_agrees(self, count: int) -> bool:
         first = next(self._first_chains)

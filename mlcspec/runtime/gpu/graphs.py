@@ -38,8 +38,6 @@ class Captured:
 
 
 class Graphs:
-    max_rows = 64  # with more, the launches hide behind the work
-
     def __init__(self, gpu: Gpu, library: Path, overlap: bool) -> None:
         """With `overlap`, a kernel starts before the last has ended: see compiler/gpu/ptx.h."""
         self._gpu, self._overlap = gpu, overlap
@@ -72,10 +70,12 @@ class Graphs:
     def _capture(self, run: Pass, given: Sequence[Tensor | NDArray[Any]]) -> Captured:
         inputs = self._workspace.begin_pass(given)
         stream, graph, executable = c_void_p(), c_void_p(), c_void_p()
+        card = self._gpu.handle  # the driver's calls go to the thread's current one
+        native.function("__tvm_set_device")(card.dlpack_device_type(), card.index)
         _driver("cuStreamCreate", byref(stream), _NON_BLOCKING)
         _driver("cuStreamBeginCapture_v2", stream, _RELAXED)
         try:
-            with tvm_ffi.use_raw_stream(self._gpu.handle, stream.value or 0):
+            with tvm_ffi.use_raw_stream(card, stream.value or 0):
                 output = run(self._function, *inputs)
         finally:
             _driver("cuStreamEndCapture", stream, byref(graph))
