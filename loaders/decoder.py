@@ -6,7 +6,7 @@ from typing import Any, Literal
 from mlcspec.loaders.checkpoint import Tensor, Tensors
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.rope import read_rope
-from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,20 @@ def read_decoder(config: Fields, family: Family) -> Decoder:
     else:
         activation = config.choice("hidden_act", activations, "silu")
     config.check()
-    return Decoder(
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        intermediate_size=intermediate,
-        norm_eps=eps,
-        rope=rope,
-        activation="gelu_tanh" if activation.startswith("gelu") else "silu",
+    attention = Attention(
+        heads,
+        kv_heads,
+        head_dim,
+        rope,
         qkv_bias=family.qkv_bias or biased,
-        attention_out_bias=biased and not family.qkv_bias,
+        out_bias=biased and not family.qkv_bias,
         qk_norm=family.qk_norm,
-        out_norms=family.gemma,
         score_scale=score_scale,
         score_cap=score_cap,
-        windows=windows,
     )
+    mlp = Mlp(intermediate, "gelu_tanh" if activation.startswith("gelu") else "silu")
+    mixers = (replace(attention, window=window) for window in windows or [0] * layers)
+    return Decoder(tuple(Layer(mixer, mlp, family.gemma) for mixer in mixers), eps)
 
 
 def _read_heads(config: Fields) -> tuple[int, int, int]:
@@ -109,16 +106,18 @@ def _read_windows(config: Fields, family: Family, layers: int) -> tuple[int, ...
 
 def take_norm(tensors: Tensors, name: str, size: int, block: Decoder) -> Tensor:
     weight = tensors.take(name, size)
-    return Tensor((1 + weight.floats(),), name) if block.out_norms and weight.parts else weight
+    from_one = block.layers[0].out_norms  # as in Gemma 2
+    return Tensor((1 + weight.floats(),), name) if from_one and weight.parts else weight
 
 
 def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> dict[str, Tensor]:
     """The tensors that `spec` lists for one layer, whose published names start with `prefix`."""
     block = spec.decoder
     assert block
-    queries, keys = block.heads * block.head_dim, block.kv_heads * block.head_dim
+    attention, out_norms = block.layers[index].mixer, block.layers[index].out_norms
+    queries, keys = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), block.intermediate_size)
+    gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), block.layers[index].feed.size)
     if f"{prefix}self_attn.qkv_proj.weight" in tensors:  # MLC-LLM has joined them already
         qkv = {"self_attn.qkv_proj": sum(qkv.values())}
         gate_up = {"mlp.gate_up_proj": sum(gate_up.values())}
@@ -129,7 +128,7 @@ def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> di
         "q_norm": "self_attn.q_norm",
         "k_norm": "self_attn.k_norm",
         "attention_out_norm": "post_attention_layernorm",
-        "mlp_norm": "pre_feedforward_layernorm" if block.out_norms else "post_attention_layernorm",
+        "mlp_norm": "pre_feedforward_layernorm" if out_norms else "post_attention_layernorm",
         "down_norm": "post_feedforward_layernorm",
     }
 
@@ -147,4 +146,27 @@ def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> di
         taken = [tensors.take(f"{prefix}{at}.{suffix}", n, *columns) for at, n in pieces.items()]
         parts = tuple(array for piece in taken for array in piece.parts)
         layer[name] = Tensor(parts, " or ".join(piece.label for piece in taken))
+
+    heads = attention.heads + attention.kv_heads
+    for part, turned in (("qkv", heads), ("qkv_bias", heads), ("q_norm", 1), ("k_norm", 1)):
+        if (name := f"layers.{index}.{part}") in layer:
+            layer[name] = _pair_up(layer[name], attention, turned)
     return layer
+
+
+def _pair_up(tensor: Tensor, attention: Attention, heads: int) -> Tensor:
+    """Reorder the first `heads` heads so that the values that turn together are half a head apart.
+
+    A partly rotated head is published with those values first. No score changes, since q and k
+    are reordered alike.
+    """
+    dim, half = attention.head_dim, attention.head_dim // 2
+    pairs = attention.rope.pairs if attention.rope else None
+    if pairs is None or pairs == half:
+        return tensor
+    runs = (0, pairs), (2 * pairs, half + pairs), (pairs, 2 * pairs), (half + pairs, dim)
+    spans = [
+        (head * dim + start, head * dim + stop) for head in range(heads) for start, stop in runs
+    ]
+    spans.append((heads * dim, sum(part.shape[0] for part in tensor.parts)))
+    return replace(tensor, parts=tuple(part for span in spans for part in tensor.rows(*span)))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -158,12 +159,15 @@ def _read_block(config: Fields, tensors: Tensors, layer: str, layers: int) -> De
         family = FAMILIES["gemma2"]
     elif family.gemma:
         family = FAMILIES["llama"]
-    return replace(
-        read_decoder(config, family),
+    stated = read_decoder(config, family)
+    as_found = partial(
+        replace,
         qkv_bias=any(f"{attention}{name}_proj.bias" in tensors for name in ("q", "k", "v", "qkv")),
-        attention_out_bias=f"{attention}o_proj.bias" in tensors,
+        out_bias=f"{attention}o_proj.bias" in tensors,
         qk_norm=f"{attention}q_norm.weight" in tensors,
     )
+    found = (replace(each, mixer=as_found(each.mixer)) for each in stated.layers)
+    return replace(stated, layers=tuple(found))
 
 
 def _measure_heads(config: Fields, tensors: Tensors, attention: str) -> None:

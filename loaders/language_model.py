@@ -19,9 +19,9 @@ def read_spec(config: Fields) -> ModelSpec:
     capped = family.gemma and config.has("final_logit_softcapping")
     logit_cap = config.number("final_logit_softcapping") if capped else None
     decoder = read_decoder(config, family)
-    if decoder.rope.scaling == "yarn":  # Qwen's recipe leaves max_position_embeddings unscaled
-        scaled = int(decoder.rope.factor * decoder.rope.original_context)
-        context = max(context, min(scaled, LARGEST_SIZE))
+    for rope in {layer.mixer.rope for layer in decoder.layers}:
+        if rope and rope.scaling == "yarn":  # Qwen's recipe leaves max_position_embeddings unscaled
+            context = max(context, min(int(rope.factor * rope.original_context), LARGEST_SIZE))
     hidden = config.size("hidden_size")
     return ModelSpec(
         kind="llama",
@@ -45,7 +45,7 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
     if spec.tied_embeddings and embedding not in tensors and "lm_head.weight" in tensors:
         embedding = "lm_head.weight"  # of two tied tensors, safetensors keeps either
     taken = {"embedding": tensors.take(embedding, *table)}
-    for index in range(spec.decoder.layers):
+    for index in range(len(spec.layers)):
         taken |= take_layer(tensors, f"{prefix}layers.{index}.", spec, index)
     taken["final_norm"] = take_norm(tensors, f"{prefix}norm.weight", table[1], spec.decoder)
     if not spec.tied_embeddings:

@@ -1,7 +1,7 @@
 """A model's architecture as data, and the tensors that it implies.
 
 Loaders produce a spec and the compiler reads one. It is stored in every artifact, so a new field
-needs a default that keeps the old meaning.
+raises the formats' versions, and needs a default that keeps the old meaning.
 """
 
 from dataclasses import dataclass
@@ -14,41 +14,77 @@ Kind = Literal["llama", "eagle", "eagle3", "medusa"]
 
 @dataclass(frozen=True)
 class Rope:
+    """Value i of a head turns with value i + head_dim / 2, by an angle that grows with position."""
+
     theta: float = 10000.0
-    scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
-    factor: float = 1.0
-    original_context: int = 0  # llama3 and yarn
+    scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
+    factor: float = 1.0  # linear, llama3 and yarn
+    original_context: int = 0  # llama3, yarn, longrope and query_growth
     low_freq_factor: float = 1.0  # llama3
     high_freq_factor: float = 4.0
     beta_fast: float = 32.0  # yarn
     beta_slow: float = 1.0
     truncate: bool = True
-    attention_factor: float = 1.0  # multiplies cos and sin
+    attention_factor: float = 1.0  # multiplies cos and sin of the pairs that turn
+    # longrope divides each frequency by its factor. The long ones serve at every position if the
+    # engine's context exceeds original_context, so that no row depends on how long its text gets.
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    pairs: int | None = None  # only this many turn, as if they were the whole head; None: all
+    query_growth: float = 0.0  # q is multiplied by 1 + this * ln(1 + position // original_context)
+
+    def __post_init__(self) -> None:
+        assert self.original_context > 0 or not self.query_growth
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None = Rope()  # None: q and k carry no position
+    window: int = 0  # positions that a row sees; 0: all
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    score_scale: float | None = None  # None: head_dim ** -0.5
+    score_cap: float | None = None  # c * tanh(score / c)
+
+    def __post_init__(self) -> None:
+        assert self.kv_heads > 0 and self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
+        assert self.window >= 0
+        if rope := self.rope:
+            pairs = self.head_dim // 2 if rope.pairs is None else rope.pairs
+            factors = pairs if rope.scaling == "longrope" else 0
+            assert 0 < pairs <= self.head_dim // 2
+            assert len(rope.short_factors) == len(rope.long_factors) == factors
+
+
+@dataclass(frozen=True)
+class Mlp:
+    size: int
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Two branches, each of which reads the normed residual and adds to it."""
+
+    mixer: Attention
+    feed: Mlp
+    out_norms: bool = False  # norm what each branch adds
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A stack of the one decoder block. Model families differ only in these settings."""
+    """Model families differ only in these settings."""
 
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    intermediate_size: int
+    layers: tuple[Layer, ...]
     norm_eps: float
-    rope: Rope = Rope()
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    qk_norm: bool = False
-    out_norms: bool = False  # norm what attention and the MLP add to the residual
-    score_scale: float | None = None  # None: head_dim ** -0.5
-    score_cap: float | None = None  # c * tanh(score / c)
-    windows: tuple[int, ...] = ()  # positions that a row sees, by layer; 0 or absent: all
+    branch_scale: float = 1.0  # multiplies what each branch adds
 
     def __post_init__(self) -> None:
-        assert self.kv_heads > 0 and self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
-        assert len(self.windows) in (0, self.layers)
+        assert self.layers and self.branch_scale > 0
 
 
 @dataclass(frozen=True)
@@ -99,16 +135,22 @@ class ModelSpec:
     medusa: Medusa | None = None
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
+    logit_scale: float = 1.0  # multiplies the logits, before any cap
     logit_cap: float | None = None
     draft_vocab_size: int | None = None  # a head's output rows, if `token_map` names them
 
     def __post_init__(self) -> None:
         assert (self.decoder is None) == (self.medusa is not None) == (self.kind == "medusa")
         assert (self.eagle is not None) == (self.kind in ("eagle", "eagle3"))
+        assert not (self.eagle and self.decoder and self.decoder.branch_scale != 1)
 
     @property
     def is_head(self) -> bool:
         return self.kind != "llama"
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.decoder.layers if self.decoder else ()
 
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by its canonical name, in the order in which a forward pass reads them."""
@@ -154,27 +196,29 @@ class ModelSpec:
         return tensors
 
     def _layer_tensors(self) -> dict[str, TensorSpec]:
-        assert self.decoder
-        block, hidden = self.decoder, self.hidden_size
-        qkv_rows = (block.heads + 2 * block.kv_heads) * block.head_dim
-        vector, head_vector = (TensorSpec("vector", (n,)) for n in (hidden, block.head_dim))
-        layer = {
-            "attention_norm": vector,
-            "qkv": TensorSpec("matrix", (qkv_rows, hidden)),
-            "qkv_bias": TensorSpec("vector", (qkv_rows,)) if block.qkv_bias else None,
-            "q_norm": head_vector if block.qk_norm else None,
-            "k_norm": head_vector if block.qk_norm else None,
-            "attention_out": TensorSpec("matrix", (hidden, block.heads * block.head_dim)),
-            "attention_out_bias": vector if block.attention_out_bias else None,
-            "attention_out_norm": vector if block.out_norms else None,
-            "mlp_norm": vector,
-            "gate_up": TensorSpec("matrix", (2 * block.intermediate_size, hidden), gated=True),
-            "down": TensorSpec("matrix", (hidden, block.intermediate_size)),
-            "down_norm": vector if block.out_norms else None,
-        }
         return {
             f"layers.{index}.{name}": tensor
-            for index in range(block.layers)
-            for name, tensor in layer.items()
+            for index, layer in enumerate(self.layers)
+            for name, tensor in _tensors_of(layer, self.hidden_size).items()
             if tensor
         }
+
+
+def _tensors_of(layer: Layer, hidden: int) -> dict[str, TensorSpec | None]:
+    attention, mlp = layer.mixer, layer.feed
+    qkv_rows = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+    vector, head_vector = (TensorSpec("vector", (n,)) for n in (hidden, attention.head_dim))
+    return {
+        "attention_norm": vector,
+        "qkv": TensorSpec("matrix", (qkv_rows, hidden)),
+        "qkv_bias": TensorSpec("vector", (qkv_rows,)) if attention.qkv_bias else None,
+        "q_norm": head_vector if attention.qk_norm else None,
+        "k_norm": head_vector if attention.qk_norm else None,
+        "attention_out": TensorSpec("matrix", (hidden, attention.heads * attention.head_dim)),
+        "attention_out_bias": vector if attention.out_bias else None,
+        "attention_out_norm": vector if layer.out_norms else None,
+        "mlp_norm": vector,
+        "gate_up": TensorSpec("matrix", (2 * mlp.size, hidden), gated=True),
+        "down": TensorSpec("matrix", (hidden, mlp.size)),
+        "down_norm": vector if layer.out_norms else None,
+    }
