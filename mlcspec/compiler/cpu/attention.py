@@ -8,7 +8,7 @@ from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.rowwise import inverse_root_mean
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
 from mlcspec.compiler.formulas import SoftCap
-from mlcspec.compiler.ops import Attention
+from mlcspec.compiler.ops import Attention, Tables
 from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, like, size, when
 
 SPAN = 64  # positions in one step of the running softmax; their keys and values fit in L1
@@ -20,7 +20,7 @@ def _cache_argument(shape: Attention) -> Buffer:
     return argument("cache", (2 * shape.kv_heads, size("slots"), shape.cache_dim // 2), "int32")
 
 
-def rotate_and_cache(shape: Attention) -> None:
+def rotate_and_cache(shape: Attention, tables: Tables) -> None:
     """(qkv, [q norm, k norm], rows, rotations, cache, queries)"""
     count, dim, half = size("rows"), shape.head_dim, shape.head_dim // 2
     qkv = argument("qkv", (count, shape.qkv_width))
@@ -29,11 +29,11 @@ def rotate_and_cache(shape: Attention) -> None:
         for name in ("q_norm", "k_norm")
     )
     rows = argument("rows", (count, ROW_FIELDS), "int32")
-    rotations = argument("rotations", (count, dim))
+    rotations = argument("rotations", (count, tables.width))
     cache = _cache_argument(shape)
     queries = argument("queries", (count, shape.heads, shape.cache_dim))
 
-    def rotate(index: Expr, weight: Buffer | None) -> None:
+    def rotate(index: Expr, weight: Buffer | None, table: int) -> None:
         """Head `index` of qkv, into `head`."""
         store(head, [0], load(qkv, [row, index * dim], dim))
         if shape.norm_eps is not None:
@@ -43,7 +43,7 @@ def rotate_and_cache(shape: Attention) -> None:
             scale = splat(inverse_root_mean(squares, dim, shape.norm_eps), dim)
             store(head, [0], load(head, [0], dim) * scale * load(weight, [0], dim))
         low, high = (let(load(head, [d], half)) for d in (0, half))
-        cos, sin = (let(load(rotations, [row, d], half)) for d in (0, half))
+        cos, sin = (let(load(rotations, [row, table + d], half)) for d in (0, half))
         store(head, [0], v.fma(low, cos, -(high * sin)))
         store(head, [half], v.fma(high, cos, low * sin))
 
@@ -57,11 +57,11 @@ def rotate_and_cache(shape: Attention) -> None:
         head = v.scratch(shape.cache_dim)
         store(head, [0], splat(0.0, shape.cache_dim))
         with loop(shape.heads) as h:
-            rotate(h, q_norm)
+            rotate(h, q_norm, tables.query)
             scale = splat(float(shape.scale), shape.cache_dim)
             store(queries, [row, h, 0], load(head, [0], shape.cache_dim) * scale)
         with loop(shape.kv_heads) as h:
-            rotate(shape.heads + h, k_norm)
+            rotate(shape.heads + h, k_norm, tables.key)
             cache_head(h)
             store(head, [0], load(qkv, [row, (shape.heads + shape.kv_heads + h) * dim], dim))
             cache_head(shape.kv_heads + h)

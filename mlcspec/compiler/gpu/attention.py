@@ -19,7 +19,7 @@ from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import LOWEST, Dialect, exp, fma, inverse_root_mean, real
 from mlcspec.compiler.gpu.records import Recorder, Records
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, extent, tensor, unrolled
-from mlcspec.compiler.ops import Attention
+from mlcspec.compiler.ops import Attention, Tables
 from mlcspec.compiler.tir import Expr, let, when
 
 SPAN = 64
@@ -70,17 +70,15 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(n for n in range(1, most + 1) if number % n == 0)
 
 
-def rotate_and_cache(plan: Plan) -> None:
+def rotate_and_cache(plan: Plan, tables: Tables) -> None:
     """(qkv, [q norm, k norm], rows, rotations, cache, queries). A thread takes two values."""
     shape, count = plan.shape, extent("count")
     dim, half, heads = shape.head_dim, shape.head_dim // 2, shape.heads + 2 * shape.kv_heads
     qkv = tensor("qkv", (count, shape.qkv_width))
     normed = shape.norm_eps is not None
     norms = [tensor(name, (shape.cache_dim,)) for name in ("q_norm", "k_norm") if normed]
-    rows, rotations = (
-        tensor("rows", (count, ROW_FIELDS), "int32"),
-        tensor("rotations", (count, dim)),
-    )
+    rows = tensor("rows", (count, ROW_FIELDS), "int32")
+    rotations = tensor("rotations", (count, tables.width))
     cache, queries = plan.cache_argument(), tensor("queries", plan.queries_shape(count))
 
     def value(d: Expr) -> Expr:
@@ -90,13 +88,15 @@ def rotate_and_cache(plan: Plan) -> None:
     def rotated(d: Expr) -> Expr:
         low = let(tirx.Select(d < half, d, d - half))
         other = tirx.Select(d < half, -value(low + half), value(low))
-        turned = fma(value(d), rotations[row, low], other * rotations[row, low + half])
+        turned = fma(value(d), rotations[row, low + table], other * rotations[row, low + table + half])
         return tirx.Select(head < shape.heads + shape.kv_heads, turned, qkv[row, head * dim + d])
 
     with simt.each(count * (heads * shape.cache_dim // 2)) as item:
         rest, word = divide(item, shape.cache_dim // 2)
         row, head = divide(rest, heads)
-        is_query = head < shape.heads
+        is_query, table = head < shape.heads, tables.key
+        if tables.query != tables.key:
+            table = let(tirx.Select(is_query, tables.query, tables.key))
         if shape.norm_eps is not None:
             squares = simt.private(1)
             squares[0] = 0.0
