@@ -5,7 +5,11 @@ raises the formats' versions, and needs a default that keeps the old meaning.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, WrapSerializer
+
+from mlcspec.loaders.stored_layers import expand_version_1, fold, unfold
 
 from pydantic import ConfigDict, with_config
 
@@ -79,7 +83,7 @@ class Layer:
 class Decoder:
     """Model families differ only in these settings."""
 
-    layers: tuple[Layer, ...]
+    layers: Annotated[tuple[Layer, ...], BeforeValidator(unfold), WrapSerializer(fold)]
     norm_eps: float
     branch_scale: float = 1.0  # multiplies what each branch adds
 
@@ -130,7 +134,7 @@ class ModelSpec:
     vocab_size: int | None  # None only for Medusa heads that use the target's output matrix
     context_size: int | None = None  # None for heads, which follow their target
     family: str = "llama"
-    decoder: Decoder | None = None
+    decoder: Annotated[Decoder | None, BeforeValidator(expand_version_1)] = None
     eagle: Eagle | None = None
     medusa: Medusa | None = None
     tied_embeddings: bool = False

@@ -179,20 +179,22 @@ class ChatConfig(_Fields):
                 "medusa_num_heads": spec.medusa.heads,
                 "medusa_num_layers": spec.medusa.layers,
             }
-        if block := spec.decoder:
+        mixers = [layer.mixer for layer in spec.layers]
+        if decoder := spec.decoder:  # where layers differ: the first one's sizes, the widest reach
+            thetas = (mixer.rope.theta for mixer in mixers if mixer.rope)
             sizes |= {
-                "intermediate_size": block.intermediate_size,
-                "num_hidden_layers": block.layers,
-                "num_attention_heads": block.heads,
-                "num_key_value_heads": block.kv_heads,
-                "head_dim": block.head_dim,
-                "rms_norm_eps": block.norm_eps,
-                "position_embedding_base": block.rope.theta,
+                "intermediate_size": decoder.layers[0].feed.size,
+                "num_hidden_layers": len(decoder.layers),
+                "num_attention_heads": mixers[0].heads,
+                "num_key_value_heads": mixers[0].kv_heads,
+                "head_dim": mixers[0].head_dim,
+                "rms_norm_eps": decoder.norm_eps,
+                "position_embedding_base": max(thetas, default=None),
             }
         facts = {
             "model_type": spec.kind.removesuffix("3") if spec.is_head else spec.family,
             "vocab_size": spec.vocab_size,
-            "sliding_window_size": max(block.windows if block else (), default=0) or -1,
+            "sliding_window_size": max((mixer.window for mixer in mixers), default=0) or -1,
             "attention_sink_size": -1,
             "tensor_parallel_shards": 1,
             "pipeline_parallel_stages": 1,

@@ -3,7 +3,8 @@
 M, R and P are counts that vary from call to call; M and R are at most `max_rows`. H is the padded
 hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`,
 and `caches` has an int32 [2 * kv_heads, slots, padded head_dim / 2] tensor of float16 pairs for
-each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, head_dim]).
+each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, T]),
+where a row of `rotations` has the cosines and then the sines of each of `rotary_tables`.
 
     embed(tokens [M], weights) -> [M, H]                           if it has an embedding
     project(hidden, picks [R], panels [P], weights) -> [R, 32 P]   if it has an output matrix
@@ -29,7 +30,9 @@ import os
 import platform
 import struct
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
@@ -37,7 +40,7 @@ from mlcspec.artifact.layout import padded
 from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import host_features
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.spec import Attention, ModelSpec, Rope
 
 FORMAT_VERSION = 2
 
@@ -52,6 +55,29 @@ TENSOR_CORES, WIDE, GRAPHS = "tensor cores", "wide tiles", "graphs"  # the fast 
 # The manifest follows the ELF image, so it is read without loading code, and a cut file lacks it.
 _TRAILER = struct.Struct("<II8s")  # length, format version, mark
 _MARK = b"mlcspec\n"
+
+
+class RotaryTable(NamedTuple):
+    rope: Rope | None  # None: nothing turns
+    head_dim: int
+
+
+def tables_of(attention: Attention) -> tuple[RotaryTable, RotaryTable]:
+    """For queries, and for keys."""
+    rope, dim = attention.rope, attention.head_dim
+    return RotaryTable(rope, dim), RotaryTable(rope and replace(rope, query_growth=0.0), dim)
+
+
+def rotary_tables(spec: ModelSpec) -> dict[RotaryTable, int]:
+    """The distinct tables in order of first use, each with its first column in `rotations`."""
+    tables = dict.fromkeys(table for layer in spec.layers for table in tables_of(layer.mixer))
+    return dict(zip(tables, accumulate((t.head_dim for t in tables), initial=0), strict=False))
+
+
+def cache_shapes(spec: ModelSpec, slots: int) -> list[tuple[int, int, int]]:
+    """Of `caches`."""
+    mixers = (layer.mixer for layer in spec.layers)
+    return [(2 * mixer.kv_heads, slots, padded(mixer.head_dim) // 2) for mixer in mixers]
 
 
 @dataclass(frozen=True)

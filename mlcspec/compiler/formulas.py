@@ -30,12 +30,16 @@ def add_silu(exp: Function, a: Expr, b: Expr) -> Expr:
     return a + silu(exp, b)
 
 
+def scaled(x: Expr, factor: float) -> Expr:
+    return x if factor == 1 else x * like(x, factor)
+
+
 @dataclass(frozen=True)
 class Scale:
     factor: float
 
     def __call__(self, exp: Function, x: Expr) -> Expr:
-        return x * like(x, self.factor)
+        return scaled(x, self.factor)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,16 @@ from typing import Any
 from tvm import relax
 
 from mlcspec.artifact.layout import TILE, padded, stored_shape
-from mlcspec.artifact.library import MAX_RANKED, ROW_FIELDS, Part
+from mlcspec.artifact.library import (
+    MAX_RANKED,
+    ROW_FIELDS,
+    Part,
+    cache_shapes,
+    rotary_tables,
+    tables_of,
+)
 from mlcspec.compiler import formulas
-from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Value
+from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value
 from mlcspec.compiler.tir import Expr, i64, size
 from mlcspec.loaders.spec import ModelSpec
 
@@ -18,6 +25,11 @@ class Graph:
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         self.spec, self.ops = spec, ops
         self.width = padded(spec.hidden_size)
+        self.tables = rotary_tables(spec)
+        self.rotations_width = sum(table.head_dim for table in self.tables)
+        # The residual is carried in units of the branches' scale, so that matmuls can add to it
+        # as they are. A norm does not notice, once its epsilon is in the same units.
+        self.unit = spec.decoder.branch_scale if spec.decoder else 1.0
         tensors = spec.tensors()
         tensors.pop("token_map", None)  # the host reads it
         self.shapes = {name: stored_shape(t, ops.quantization) for name, t in tensors.items()}
@@ -53,19 +65,17 @@ class Graph:
             self._return(self.ops.embed(tokens, self._matrix("embedding")))
 
     def _target_forward(self) -> None:
-        assert self.spec.decoder
-        ops, rows, layers = self.ops, size("rows"), self.spec.decoder.layers
+        ops, rows, layers = self.ops, size("rows"), len(self.spec.layers)
         x, batch = _floats("x", rows, self.width), self._batch(rows)
         taps = _indices("taps", size("taps"))
         features = _floats("features", size("slots"), size("feature_width"))
         with self._function("forward", x, *vars(batch).values(), taps, features, cached=True):
-            if self.spec.embedding_scale != 1:
-                x = ops.pointwise(formulas.Scale(self.spec.embedding_scale), x)
+            x = self._scaled(x, self.spec.embedding_scale / self.unit)
             for layer in range(layers):
-                ops.tap(x, layer, batch.rows, taps, features)
+                ops.tap(x, self.unit, layer, batch.rows, taps, features)
                 x = self._block(layer, batch, x)
             x = ops.norm(x, self._norm("final_norm"))
-            ops.tap(x, layers, batch.rows, taps, features)
+            ops.tap(x, 1.0, layers, batch.rows, taps, features)
             self._return(x)
 
     def _eagle_read(self) -> None:
@@ -83,7 +93,7 @@ class Graph:
             self._return(state)
 
     def _eagle_forward(self) -> None:
-        assert self.spec.eagle and self.spec.decoder
+        assert self.spec.eagle
         ops, eagle, rows = self.ops, self.spec.eagle, size("rows")
         x, batch = _floats("x", rows, self.width), self._batch(rows)
         states, picks = _floats("states", size("sources"), self.width), _indices("picks", rows)
@@ -96,7 +106,7 @@ class Graph:
                 normed = ops.norm(state, self._norm("hidden_norm"))
                 joined = ops.join(ops.norm(x, self._norm("layers.0.attention_norm")), normed)
                 x = self._block(0, batch, normed if eagle.norm_before_residual else state, joined)
-            for layer in range(1, self.spec.decoder.layers):
+            for layer in range(1, len(self.spec.layers)):
                 x = self._block(layer, batch, x)
             self._return(ops.norm(x, self._norm("final_norm")) if eagle.feed_back_normed else x)
 
@@ -123,6 +133,7 @@ class Graph:
             norm = self._norm("final_norm") if eagle and not eagle.feed_back_normed else None
             x = self.ops.take(hidden, picks)
             logits = self.ops.linear(x, self._matrix(matrix), norm=norm, panels=panels)
+            logits = self._scaled(logits, self.spec.logit_scale)
             if self.spec.logit_cap:
                 logits = self.ops.pointwise(formulas.SoftCap(self.spec.logit_cap), logits)
             self._return(logits)
@@ -135,11 +146,10 @@ class Graph:
             self._return(self.ops.rank(logits, ids, noise, count))
 
     def _block(
-        self, layer: int, batch: RowInputs, x: Value, attended: Value | None = None
+        self, index: int, batch: RowInputs, x: Value, attended: Value | None = None
     ) -> Value:
-        """The decoder block. Attention reads `attended` in place of the normed x, if given."""
-        assert self.spec.decoder
-        ops, block, at = self.ops, self.spec.decoder, f"layers.{layer}."
+        """One layer. Attention reads `attended` in place of the normed x, if given."""
+        ops, layer, at = self.ops, self.spec.layers[index], f"layers.{index}."
         normed = attended is None and at + "attention_norm" in self.shapes
         qkv = ops.linear(
             x if attended is None else attended,
@@ -147,42 +157,51 @@ class Graph:
             norm=self._norm(at + "attention_norm") if normed else None,
             bias=self._vector(at + "qkv_bias"),
         )
-        shape = Attention(
-            block.heads,
-            block.kv_heads,
-            block.head_dim,
-            scale=block.score_scale or block.head_dim**-0.5,
-            cap=block.score_cap,
-            window=block.windows[layer] if block.windows else 0,
-            norm_eps=block.norm_eps if block.qk_norm else None,
-        )
-        cache = ops.builder.emit(self._caches[layer])
-        q_norm, k_norm = self._vector(at + "q_norm"), self._vector(at + "k_norm")
-        mixed = ops.attention(qkv, shape, q_norm, k_norm, batch, cache)
+        mixed = self._attention(index, batch, qkv)
 
         # A matmul adds the residual itself, unless a norm stands between them.
         def added(y: Value, norm: str) -> Value:
-            if not block.out_norms:
+            if not layer.out_norms:
                 return y
-            return ops.pointwise(formulas.add, x, ops.norm(y, self._norm(at + norm)))
+            y = ops.norm(y, self._norm(at + norm, of_branch=True))
+            return ops.pointwise(formulas.add, x, y)
 
         out, bias = self._matrix(at + "attention_out"), self._vector(at + "attention_out_bias")
         norm, next_norm = self._norm(at + "mlp_norm"), None
-        if block.out_norms:
+        if layer.out_norms:
             y = ops.linear(mixed, out, bias=bias)
         else:
             y = ops.linear(mixed, out, bias=bias, residual=x, next_norm=norm)
-            if (name := f"layers.{layer + 1}.attention_norm") in self.shapes:
+            if (name := f"layers.{index + 1}.attention_norm") in self.shapes:
                 next_norm = self._norm(name)
         x = added(y, "attention_out_norm")
         gate_up, down = self._matrix(at + "gate_up"), self._matrix(at + "down")
-        residual = None if block.out_norms else x
-        y = ops.mlp(x, norm, gate_up, block.activation, down, residual, next_norm)
+        residual = None if layer.out_norms else x
+        y = ops.mlp(x, norm, gate_up, layer.feed.activation, down, residual, next_norm)
         return added(y, "down_norm")
 
-    def _batch(self, rows: Expr) -> RowInputs:
+    def _attention(self, index: int, batch: RowInputs, qkv: Value) -> Value:
         assert self.spec.decoder
-        rotations = _floats("rotations", rows, self.spec.decoder.head_dim)
+        mixer, at = self.spec.layers[index].mixer, f"layers.{index}."
+        shape = Attention(
+            mixer.heads,
+            mixer.kv_heads,
+            mixer.head_dim,
+            scale=mixer.score_scale or mixer.head_dim**-0.5,
+            cap=mixer.score_cap,
+            window=mixer.window,
+            norm_eps=self.spec.decoder.norm_eps if mixer.qk_norm else None,
+        )
+        tables = Tables(self.rotations_width, *(self.tables[table] for table in tables_of(mixer)))
+        cache = self.ops.builder.emit(self._caches[index])
+        q_norm, k_norm = self._vector(at + "q_norm"), self._vector(at + "k_norm")
+        return self.ops.attention(qkv, shape, q_norm, k_norm, batch, tables, cache)
+
+    def _scaled(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.ops.pointwise(formulas.Scale(factor), x)
+
+    def _batch(self, rows: Expr) -> RowInputs:
+        rotations = _floats("rotations", rows, self.rotations_width)
         return RowInputs(
             _indices("rows", rows, ROW_FIELDS), _indices("table", size("seen")), rotations
         )
@@ -193,12 +212,8 @@ class Graph:
     ) -> Iterator[None]:
         state = []
         if cached:
-            block = self.spec.decoder
-            assert block
-            cache = _tensor(
-                (block.kv_heads * 2, size("cached"), padded(block.head_dim) // 2), "int32"
-            )
-            self._caches = relax.Var("caches", relax.TupleType([cache] * block.layers))
+            caches = [_tensor(shape, "int32") for shape in cache_shapes(self.spec, size("cached"))]
+            self._caches = relax.Var("caches", relax.TupleType(caches))
             state.append(self._caches)
         if weighted:
             self._weights = relax.Var("weights", relax.TupleType([*map(self._type, self.parts)]))
@@ -244,10 +259,10 @@ class Graph:
             self._vectors[name] = self._parts(name)[0][1]
         return self._vectors.get(name)
 
-    def _norm(self, name: str, true_size: int | None = None) -> Norm:
+    def _norm(self, name: str, true_size: int | None = None, *, of_branch: bool = False) -> Norm:
         assert self.spec.decoder and name in self.shapes
-        true_size = true_size or self.spec.hidden_size
-        return Norm(self._vector(name), true_size, self.spec.decoder.norm_eps)
+        eps = self.spec.decoder.norm_eps / (1 if of_branch else self.unit**2)
+        return Norm(self._vector(name), true_size or self.spec.hidden_size, eps)
 
 
 def _tensor(shape: Sequence[Expr], dtype: str) -> Any:

@@ -58,8 +58,17 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Tables:
+    """The width of `rotations`, and the columns at which a layer's rotary tables start."""
+
+    width: int
+    query: int = 0
+    key: int = 0
+
+
+@dataclass(frozen=True)
 class RowInputs:
-    """See artifact/library.py. A row of `rotations` is cosines, then sines."""
+    """See artifact/library.py."""
 
     rows: Value
     table: Value
@@ -147,13 +156,16 @@ class Ops(ABC):
         q_norm: Value | None,
         k_norm: Value | None,
         batch: RowInputs,
+        tables: Tables,
         cache: Value,
     ) -> Value:
         """Norm and rotate q and k, cache every row's k and v, then attend to the cache alone."""
 
     @abstractmethod
-    def tap(self, x: Value, layer: int, rows: Value, taps: Value, features: Value) -> None:
-        """For each j with taps[j] == layer, copy x to block j of `features` at the rows' slots."""
+    def tap(
+        self, x: Value, scale: float, layer: int, rows: Value, taps: Value, features: Value
+    ) -> None:
+        """For each j with taps[j] == layer, write scale * x to block j of `features`, by slot."""
 
     @abstractmethod
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:

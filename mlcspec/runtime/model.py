@@ -11,7 +11,15 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import PADDING_ID, TILE, padded
-from mlcspec.artifact.library import GRAPHS, NO_TOKEN, TENSOR_CORES, WIDE, Manifest
+from mlcspec.artifact.library import (
+    GRAPHS,
+    NO_TOKEN,
+    TENSOR_CORES,
+    WIDE,
+    Manifest,
+    cache_shapes,
+    rotary_tables,
+)
 from mlcspec.runtime.device import MOST_REPLAYED_ROWS, Device, Functions, Pass, Tensor
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
@@ -49,7 +57,14 @@ class DeviceLogits:
 
 
 class Model:
-    def __init__(self, device: Device, library: Path, tensors: dict[str, NDArray[Any]]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        library: Path,
+        tensors: dict[str, NDArray[Any]],
+        context: int | None = None,
+    ) -> None:
+        """`context` is the length that texts may reach, if not the one that the spec gives."""
         self.device = device
         manifest = Manifest.read(library)
         device.check_library(manifest)
@@ -67,17 +82,11 @@ class Model:
         self._token_map = np.array(
             tensors.get("token_map", range(self.output_size))[: self.output_size]
         )
-        if block := self.spec.decoder:
-            self._rotations = Rotations(block.rope, block.head_dim)
+        context = context or self.spec.context_size or 0
+        self._rotations = Rotations(rotary_tables(self.spec), context)
 
     def __del__(self) -> None:
         self.device.abandon_if_lost(self)
-
-    def cache_shapes(self, slots: int) -> list[tuple[int, ...]]:
-        block = self.spec.decoder
-        if block is None:
-            return []
-        return [(2 * block.kv_heads, slots, padded(block.head_dim) // 2)] * block.layers
 
     def allocate(self, slots: int, taps: Sequence[int] = ()) -> None:
         """Make the KV cache and, for a draft head to read, a store of the tapped layers' states."""
@@ -85,7 +94,7 @@ class Model:
             self._graphs.clear()
         allocate = self.device.allocate
         self.caches = tvm_ffi.Array(
-            [allocate(shape, "int32") for shape in self.cache_shapes(slots)]
+            [allocate(shape, "int32") for shape in cache_shapes(self.spec, slots)]
         )
         shape = (slots, len(taps) * padded(self.spec.hidden_size)) if taps else (1, TILE)
         self.features = allocate(shape, "float32")

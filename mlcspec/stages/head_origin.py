@@ -67,8 +67,8 @@ def size_mismatch(head: ModelSpec, model: ModelSpec) -> str | None:
             f"the head is for a vocabulary of {head.vocab_size} tokens, "
             f"and the model has {model.vocab_size}"
         )
-    if head.kind == "eagle3" and head.eagle and model.decoder:
-        count = model.decoder.layers
+    if head.kind == "eagle3" and head.eagle and model.layers:
+        count = len(model.layers)
         layers = head.eagle.feature_layers or (2, count // 2, count - 3)
         # Layer `count` stands for the output of the final norm.
         if min(layers) < 0 or max(layers) > count:

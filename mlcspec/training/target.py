@@ -45,8 +45,7 @@ class Target:
 
     @property
     def layers(self) -> int:
-        assert self.artifact.config.spec.decoder
-        return self.artifact.config.spec.decoder.layers
+        return len(self.artifact.config.spec.layers)
 
     @property
     def inner_layers(self) -> tuple[int, ...]:

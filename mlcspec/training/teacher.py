@@ -23,6 +23,8 @@ class Teacher:
         spec = target.artifact.config.spec
         self.embedding = load("embedding")
         self.output = self.embedding if spec.tied_embeddings else load("output")
+        if spec.logit_scale != 1:  # a head's own output matrix is made from this one
+            self.output = self.output * spec.logit_scale
         self.logit_cap = spec.logit_cap
         self.token_ids = torch.from_numpy(target.tokenizer.token_ids).to(precision.device)
         answers = np.concatenate([each.tokens[each.answered > 0] for each in corpus.training])

@@ -33,7 +33,7 @@ def pass_seconds(spec, row_counts, context):
 
     Returns the seconds for each count of rows after `context`, and those for the context itself.
     """
-    block, hidden = spec.decoder, spec.hidden_size
+    block, hidden = spec.layers[0].mixer, spec.hidden_size
     heads, kv_heads, dim = block.heads, block.kv_heads, block.head_dim
     torch.manual_seed(0)
 
@@ -42,7 +42,7 @@ def pass_seconds(spec, row_counts, context):
 
     shapes = {name: tensor.shape for name, tensor in spec.tensors().items()}
     weights = {name: noise(*shape) for name, shape in shapes.items()}
-    caches = noise(block.layers, 2, 1, kv_heads, context + max(row_counts), dim)
+    caches = noise(len(spec.layers), 2, 1, kv_heads, context + max(row_counts), dim)
 
     def forward(tokens, context, cos, sin, mask):
         x, seen = weights["embedding"][tokens], context + len(tokens)

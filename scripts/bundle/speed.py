@@ -58,7 +58,7 @@ class Bench:
         )
         # A pass reads one row of the embedding for each token, and everything else once.
         self.bytes_read = self.target.weight_bytes - weights[0]["embedding"].nbytes
-        self.target.allocate(SLOTS, [specs[0].decoder.layers])
+        self.target.allocate(SLOTS, [len(specs[0].layers)])
         self.head.allocate(SLOTS)
 
         folder = cache_dir() / "timed"  # any tokenizer will do

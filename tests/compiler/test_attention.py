@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mlcspec.artifact.library import ROW_FIELDS
-from mlcspec.compiler.ops import Attention, RowInputs
+from mlcspec.artifact.library import ROW_FIELDS, RotaryTable
+from mlcspec.compiler.ops import Attention, RowInputs, Tables
 from mlcspec.loaders.spec import Rope
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
@@ -12,21 +12,22 @@ SHAPES = {
     "grouped": Attention(6, 2, 64, 64**-0.5, cap=None, window=0, norm_eps=None),
     "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
 }
+TABLES = {"grouped": Tables(64), "everything": Tables(60, query=40, key=20)}
 
 
-def reference(shape, qkv, gains, rotations, paths):
+def reference(shape, qkv, gains, rotations, tables, paths):
     dim, heads, kv_heads = shape.head_dim, shape.heads, shape.kv_heads
     split = qkv[:, : (heads + 2 * kv_heads) * dim].astype(float).reshape(len(qkv), -1, dim)
     q, k, v = np.split(split, [heads, heads + kv_heads], axis=1)
-    cos, sin = np.split(rotations[:, None], 2, axis=-1)
 
-    def rotated(x, gain):
+    def rotated(x, gain, table):
+        cos, sin = np.split(rotations[:, None, table : table + dim], 2, axis=-1)
         if shape.norm_eps:
             x = x / np.sqrt((x**2).mean(-1, keepdims=True) + shape.norm_eps) * gain[:dim]
         low, high = np.split(x, 2, axis=-1)
         return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
-    q, k = rotated(q, gains[0]), rotated(k, gains[1])
+    q, k = rotated(q, gains[0], tables.query), rotated(k, gains[1], tables.key)
     k, v = (x.astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1) for x in (k, v))
     out = []
     for row, path in enumerate(paths):
@@ -39,20 +40,20 @@ def reference(shape, qkv, gains, rotations, paths):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
-    shape, rng = SHAPES[name], np.random.default_rng(0)
+    shape, tables, rng = SHAPES[name], TABLES[name], np.random.default_rng(0)
     cache = np.full((2 * shape.kv_heads, SLOTS, shape.cache_dim), np.nan, np.float16).view(np.int32)
     signature = [
         ("float32", "rows", shape.qkv_width),
         *[("float32", shape.cache_dim)] * 2,
         ("int32", "rows", ROW_FIELDS),
         ("int32", "seen"),
-        ("float32", "rows", shape.head_dim),
+        ("float32", "rows", tables.width),
         ("int32", *cache.shape),
     ]
 
     def body(ops, qkv, q_norm, k_norm, rows, table, rotations, cache):
         norms = (q_norm, k_norm) if shape.norm_eps else (None, None)
-        return ops.attention(qkv, shape, *norms, RowInputs(rows, table, rotations), cache)
+        return ops.attention(qkv, shape, *norms, RowInputs(rows, table, rotations), tables, cache)
 
     call = build(device, "q0f32", {"attention": (signature, body)})
     paths = [list(range(row + 1)) for row in range(PREFIX)]  # a prompt, then a tree on its end
@@ -60,7 +61,10 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
         paths.append([*paths[rng.integers(max(PREFIX - 1, row - 3), row)], row])
     qkv = rng.standard_normal((len(paths), shape.qkv_width), np.float32)
     gains = 1 + rng.random((2, shape.cache_dim), np.float32)
-    rotations = Rotations(Rope(), shape.head_dim).at(np.int32([len(path) - 1 for path in paths]))
+    ropes = [Rope(), Rope(100.0), Rope(50.0)][: tables.width // shape.head_dim]
+    rotations = Rotations(RotaryTable(rope, shape.head_dim) for rope in ropes).at(
+        np.int32([len(path) - 1 for path in paths])
+    )
 
     def run(wanted, longest_branch, threads=None):
         """These rows in random order and slots, each split anywhere into table and branch."""
@@ -77,7 +81,7 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
     out, width = np.stack([whole[row] for row in range(len(paths))]), shape.heads * shape.head_dim
     # A key on the edge of a float16 step may round either way.
     np.testing.assert_allclose(
-        out[:, :width], reference(shape, qkv, gains, rotations, paths), atol=1e-3
+        out[:, :width], reference(shape, qkv, gains, rotations, tables, paths), atol=1e-3
     )
     assert not out[:, width:].any()
     for turn, last in enumerate([0, 15, 16, 63, 64, 128, *range(PREFIX + 3, len(paths), 4)]):
@@ -113,7 +117,9 @@ def test_long_contexts_of_several_sequences(build, device, shape):
     ]
 
     def body(ops, qkv, rows, table, rotations, cache):
-        return ops.attention(qkv, shape, None, None, RowInputs(rows, table, rotations), cache)
+        return ops.attention(
+            qkv, shape, None, None, RowInputs(rows, table, rotations), Tables(dim), cache
+        )
 
     call = build(device, "q0f32", {"attention": (signature, body)})
 
@@ -125,6 +131,6 @@ def test_long_contexts_of_several_sequences(build, device, shape):
 
     together, asking = run(paths), qkv.copy()
     asking[: len(paths), : shape.heads * dim] = qkv[ends - 1, : shape.heads * dim]
-    expected = reference(shape, asking, [None, None], unturned, paths)
+    expected = reference(shape, asking, [None, None], unturned, Tables(dim), paths)
     np.testing.assert_allclose(together[:, : shape.heads * dim], expected, atol=1e-4)
     assert [run([path]).tobytes() for path in paths] == [row.tobytes() for row in together]

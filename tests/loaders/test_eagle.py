@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from checkpoints import load, noise, read, refusal, renamed, save, without
-from mlcspec.loaders.spec import Decoder, Eagle, Rope
+from mlcspec.loaders.spec import Attention, Decoder, Eagle, Layer, Mlp, Rope
 from support import VECTORS
 
 CONFIG, TENSORS = read(VECTORS / "eagle")
 CONFIG3, TENSORS3 = read(VECTORS / "eagle3")
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-BLOCK = Decoder(1, 4, 2, 16, 128, norm_eps=1e-6, rope=Rope(theta=10000.0))
+BLOCK = Decoder((Layer(Attention(4, 2, 16, Rope(theta=10000.0)), Mlp(128)),), 1e-6)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_what_they_cannot_tell_is_required(head):
 
 def test_published_eagle_variants(head):
     llama3 = head(CONFIG | {"bias": False, "rope_theta": 5e5}, without(TENSORS, "fc.bias"))
-    assert not llama3.spec.eagle.fc_bias and llama3.spec.decoder.rope == Rope(5e5)
+    assert not llama3.spec.eagle.fc_bias and llama3.spec.layers[0].mixer.rope == Rope(5e5)
     assert llama3.notes == ()
     vicuna = without(CONFIG, "max_position_embeddings") | {"max_sequence_length": 2048}
     for config in (vicuna, CONFIG | {"model_type": "mixtral"}, CONFIG | {"model_type": "gemma2"}):
@@ -64,7 +64,7 @@ def test_a_qwen2_head_has_biases(head):
     checkpoint = head(config, TENSORS | biases)
     joined = np.concatenate(list(biases.values()))
     assert np.array_equal(checkpoint.tensors["layers.0.qkv_bias"].floats(), joined)
-    assert checkpoint.spec.decoder.windows == ()
+    assert checkpoint.spec.layers[0].mixer.window == 0
 
 
 def test_a_second_layer_has_an_input_norm(head):

@@ -8,7 +8,7 @@ from checkpoints import FAMILIES, load, noise, read, refusal, renamed, save, wit
 from mlcspec import loaders
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
-from mlcspec.loaders.spec import Decoder, Rope
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, Rope
 from support import VECTORS
 
 CONFIG, TENSORS = read(VECTORS / "target")
@@ -29,7 +29,9 @@ def spec_of(tmp_path):
 
 def test_the_target_has_its_settings_and_joined_tensors():
     checkpoint = load(VECTORS / "target")
-    assert checkpoint.spec.decoder == Decoder(8, 4, 2, 16, 128, 1e-5, LLAMA3)
+    assert checkpoint.spec.decoder == Decoder(
+        (Layer(Attention(4, 2, 16, LLAMA3), Mlp(128)),) * 8, 1e-5
+    )
     assert (checkpoint.spec.vocab_size, checkpoint.spec.context_size) == (288, 256)
     assert checkpoint.notes == ()
     qkv = np.concatenate([TENSORS[f"model.layers.3.self_attn.{x}_proj.weight"] for x in "qkv"])
@@ -138,7 +140,9 @@ def test_any_value_in_any_field_gives_a_spec_or_a_sentence(spec_of):
     ],
 )
 def test_rope_in_old_and_new_spellings(spec_of, fields, rope):
-    assert spec_of(without(CONFIG, "rope_scaling", "rope_theta") | fields).decoder.rope == rope
+    assert (
+        spec_of(without(CONFIG, "rope_scaling", "rope_theta") | fields).layers[0].mixer.rope == rope
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,19 +166,23 @@ def test_configs_as_people_save_them(spec_of):
     assert "one JSON object" in refusal(spec_of, b"[]")
 
 
+def by_layer(spec, setting):
+    return tuple(getattr(layer.mixer, setting) for layer in spec.layers)
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("mistral", {"windows": (12, 12), "qkv_bias": False}),
-        ("qwen2", {"windows": (0, 12), "qkv_bias": True, "attention_out_bias": False}),
-        ("qwen3", {"windows": (), "qk_norm": True, "rope": Rope(1e6)}),
-        ("gemma2", {"windows": (12, 0), "score_cap": 2, "score_scale": 24**-0.5}),
-        ("odd_llama", {"qkv_bias": True, "attention_out_bias": True, "head_dim": 18}),
+        ("mistral", {"window": (12, 12), "qkv_bias": (False, False)}),
+        ("qwen2", {"window": (0, 12), "qkv_bias": (True, True), "out_bias": (False, False)}),
+        ("qwen3", {"window": (0, 0), "qk_norm": (True, True), "rope": (Rope(1e6),) * 2}),
+        ("gemma2", {"window": (12, 0), "score_cap": (2, 2), "score_scale": (24**-0.5,) * 2}),
+        ("odd_llama", {"qkv_bias": (True, True), "out_bias": (True, True), "head_dim": (18, 18)}),
     ],
 )
 def test_each_family_is_settings_of_one_block(family, settings):
-    decoder = load(FAMILIES / family).spec.decoder
-    assert {name: getattr(decoder, name) for name in settings} == settings
+    spec = load(FAMILIES / family).spec
+    assert {name: by_layer(spec, name) for name in settings} == settings
 
 
 def test_gemma_norms_are_stored_ready_to_multiply():
@@ -193,10 +201,10 @@ def test_gemma_norms_are_stored_ready_to_multiply():
 
 def test_null_switches_off_what_absence_leaves_on(spec_of):
     mistral = CONFIG | {"model_type": "mistral"}
-    assert spec_of(mistral).decoder.windows == (4096,) * 8
-    assert spec_of(mistral | {"sliding_window": None}).decoder.windows == ()
+    assert by_layer(spec_of(mistral), "window") == (4096,) * 8
+    assert by_layer(spec_of(mistral | {"sliding_window": None}), "window") == (0,) * 8
     gemma = CONFIG | {"model_type": "gemma2"}
     assert spec_of(gemma).logit_cap == 30
     assert spec_of(gemma | {"final_logit_softcapping": None}).logit_cap is None
     types = ["full_attention"] * 7 + ["sliding_attention"]
-    assert spec_of(gemma | {"layer_types": types}).decoder.windows == (0,) * 7 + (4096,)
+    assert by_layer(spec_of(gemma | {"layer_types": types}), "window") == (0,) * 7 + (4096,)

@@ -11,7 +11,7 @@ from drafting import GREEDY, loop_of, tiny
 
 from cuda_stand_in import LATE_COPIES, Card
 from hardware import apart, required
-from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.library import Manifest, cache_shapes
 from mlcspec.compiler.gpu import machine_code
 from mlcspec.engine import core
 from mlcspec.engine.speculation.timing import pass_seconds
@@ -95,7 +95,7 @@ def test_closing_an_engine_frees_a_healthy_card():
     with tiny(device="cuda", mode="disable", max_total_seq_length=100_000) as engine:
         device, pool = (
             engine.core.device,
-            sum(map(np.prod, loop_of(engine).target.cache_shapes(100_000))),
+            sum(map(np.prod, cache_shapes(loop_of(engine).target.spec, 100_000))),
         )
         before = device.free_bytes()
     assert device.free_bytes() >= before + 4 * pool

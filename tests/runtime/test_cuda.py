@@ -13,7 +13,7 @@ from mlcspec.compiler.gpu import cuda, machine_code
 from mlcspec.compiler.graph import Graph
 from mlcspec.errors import MlcspecError
 from mlcspec.host import nvidia
-from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
 from mlcspec.runtime.gpu.cuda import Cuda, code_for
 from mlcspec.stages.prepare import compile_inputs
 from support import VECTORS
@@ -69,7 +69,13 @@ def test_either_compiler_builds_several_architectures(tmp_path, monkeypatch, com
 @pytest.mark.gpu
 def test_no_registers_spill_at_llama_3_8bs_shapes():
     compile_source = required(machine_code.find_compiler)
-    spec = ModelSpec("llama", 4096, 128256, 8192, decoder=Decoder(2, 32, 8, 128, 14336, 1e-5))
+    spec = ModelSpec(
+        "llama",
+        4096,
+        128256,
+        8192,
+        decoder=Decoder((Layer(Attention(32, 8, 128), Mlp(14336)),) * 2, 1e-5),
+    )
     backend = cuda.cuda_backend(QUANTIZATIONS["q4f16_1"], ())
     source = cuda.kernel_source(lower(Graph(spec, backend.ops).module(), backend))
     report = compile_source(source, [80, 90]).report

@@ -12,7 +12,7 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.compiler.build import compile_model
 from mlcspec.engine.setup.limits import Footprint
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
 from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.model import Model
 from mlcspec.stages.prepare import compile_inputs, prepare
@@ -43,7 +43,9 @@ def test_a_device_that_gives_a_block_too_little_refuses_the_library(gpu, need):
 
 
 def test_the_pool_leaves_room_for_a_large_vocabularys_logits(tmp_path):
-    spec = ModelSpec("llama", 64, 512_000, 256, decoder=Decoder(1, 2, 1, 32, 64, 1e-5))
+    spec = ModelSpec(
+        "llama", 64, 512_000, 256, decoder=Decoder((Layer(Attention(2, 1, 32), Mlp(64)),), 1e-5)
+    )
     compile_model(spec, "q0f16", "cpu", tmp_path / "model.so")
     manifest = Manifest.read(tmp_path / "model.so")
     target = replace(prepare(VECTORS / "target", None, "cpu"), manifest=manifest)

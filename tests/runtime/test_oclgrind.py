@@ -49,7 +49,9 @@ def one_layer(tmp_path_factory):
     def build(kind, quantization):
         target = prepare(VECTORS / "target", None, "cpu", quantization)
         spec, library = target.config.spec, tmp_path_factory.mktemp("one_layer") / "model.so"
-        spec = dataclasses.replace(spec, decoder=dataclasses.replace(spec.decoder, layers=1))
+        spec = dataclasses.replace(
+            spec, decoder=dataclasses.replace(spec.decoder, layers=spec.layers[:1])
+        )
         compile_model(spec, quantization, kind, library)
         return str(target.folder), str(library)
 

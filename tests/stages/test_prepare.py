@@ -166,7 +166,9 @@ def test_a_quantization_that_contradicts_the_folder(converted):
     [
         (lambda m: {"spec": replace(m.spec, hidden_size=96)}, "hidden_size is 96, not 64"),
         (
-            lambda m: {"spec": replace(m.spec, decoder=replace(m.spec.decoder, layers=2))},
+            lambda m: {
+                "spec": replace(m.spec, decoder=replace(m.spec.decoder, layers=m.spec.layers[:2]))
+            },
             "layers is 2, not 8",
         ),
         (lambda m: {"quantization": "q0f32"}, "q0f32 weights, not q0f16"),

@@ -12,7 +12,7 @@ from mlcspec.artifact.layout import TILE, Quantization
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.cpu import attention, matmul, rank, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa
-from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Value, shape_of
+from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value, shape_of
 from mlcspec.compiler.tir import Expr
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import CPU_FEATURES, host_cpu_path
@@ -151,17 +151,20 @@ class CpuOps(Ops):
         q_norm: Value | None,
         k_norm: Value | None,
         batch: RowInputs,
+        tables: Tables,
         cache: Value,
     ) -> Value:
         rows = shape_of(qkv)[0]
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
         by_head = (rows, shape.heads, shape.cache_dim)
-        queries = self._emit(attention.rotate_and_cache, (shape,), inputs, by_head)
+        queries = self._emit(attention.rotate_and_cache, (shape, tables), inputs, by_head)
         inputs = [queries, batch.rows, batch.table, cache]
         return self._emit(attention.attend, (shape,), inputs, (rows, shape.out_width))
 
-    def tap(self, x: Value, layer: int, rows: Value, taps: Value, features: Value) -> None:
-        self.launch(rowwise.tap, (shape_of(x)[1],), x, rows, taps, features, layer)
+    def tap(
+        self, x: Value, scale: float, layer: int, rows: Value, taps: Value, features: Value
+    ) -> None:
+        self.launch(rowwise.tap, (shape_of(x)[1], scale), x, rows, taps, features, layer)
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         shape = (shape_of(logits)[0], count, 2)

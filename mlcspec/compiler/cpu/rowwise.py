@@ -9,6 +9,7 @@ from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
+from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.tir import Buffer, Expr, argument, i64, let, like, size, when
 
 
@@ -37,9 +38,18 @@ def norm(width: int, count: int, eps: float) -> None:
             store(y, at, load(x, at, TILE) * scale * load(weight, at[1:], TILE))
 
 
-def _copy(source: Buffer, row: Expr, to: Buffer, to_row: Expr, column: Expr, width: int) -> None:
+def _copy(
+    source: Buffer,
+    row: Expr,
+    to: Buffer,
+    to_row: Expr,
+    column: Expr,
+    width: int,
+    scale: float = 1.0,
+) -> None:
     with loop(width // TILE) as group:
-        store(to, [to_row, column + group * TILE], load(source, [row, group * TILE], TILE))
+        values = load(source, [row, group * TILE], TILE)
+        store(to, [to_row, column + group * TILE], scaled(values, scale))
 
 
 def take(width: int) -> None:
@@ -62,14 +72,14 @@ def join(width: int) -> None:
         _copy(right, row, y, row, width, width)
 
 
-def tap(width: int) -> None:
+def tap(width: int, scale: float) -> None:
     count, tap_count = size("rows"), size("taps")
     x, rows = argument("x", (count, width)), argument("rows", (count, ROW_FIELDS), "int32")
     taps = argument("taps", (tap_count,), "int32")
     features = argument("features", (size("slots"), size("feature_width")))
     layer = T.arg("layer", size("layer"))
     with loop(tap_count) as block, when(i64(load(taps, [block])) == layer), loop(count) as row:
-        _copy(x, row, features, load(rows, [row, SLOT]), block * width, width)
+        _copy(x, row, features, load(rows, [row, SLOT]), block * width, width, scale)
 
 
 def pointwise(formula: Callable[..., Expr], arity: int) -> None:

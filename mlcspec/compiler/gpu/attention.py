@@ -88,7 +88,9 @@ def rotate_and_cache(plan: Plan, tables: Tables) -> None:
     def rotated(d: Expr) -> Expr:
         low = let(tirx.Select(d < half, d, d - half))
         other = tirx.Select(d < half, -value(low + half), value(low))
-        turned = fma(value(d), rotations[row, low + table], other * rotations[row, low + table + half])
+        turned = fma(
+            value(d), rotations[row, low + table], other * rotations[row, low + table + half]
+        )
         return tirx.Select(head < shape.heads + shape.kv_heads, turned, qkv[row, head * dim + d])
 
     with simt.each(count * (heads * shape.cache_dim // 2)) as item:

@@ -9,7 +9,7 @@ from mlcspec.compiler.gpu import attention, matmul, rank, records, rowwise
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.records import Records
-from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Value, shape_of
+from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value, shape_of
 from mlcspec.compiler.tir import Expr
 
 
@@ -141,11 +141,14 @@ class GpuOps(Ops):
         q_norm: Value | None,
         k_norm: Value | None,
         batch: RowInputs,
+        tables: Tables,
         cache: Value,
     ) -> Value:
         rows, plan = shape_of(qkv)[0], attention.Plan(self.dialect, shape, self.max_rows)
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
-        queries = self._emit(attention.rotate_and_cache, (plan,), inputs, plan.queries_shape(rows))
+        queries = self._emit(
+            attention.rotate_and_cache, (plan, tables), inputs, plan.queries_shape(rows)
+        )
         inputs = [queries, batch.rows, batch.table, cache]
         partials = self._emit(attention.attend, (plan,), inputs, plan.partials_shape(rows))
         form = Records.read_by(self.dialect, self.quantization, shape.out_width // TILE)
@@ -154,8 +157,10 @@ class GpuOps(Ops):
         self.launch(attention.merge, (plan, form), partials, batch.rows, out, recorded)
         return out
 
-    def tap(self, x: Value, layer: int, rows: Value, taps: Value, features: Value) -> None:
-        self.launch(rowwise.tap, (shape_of(x)[1],), x, rows, taps, features, layer)
+    def tap(
+        self, x: Value, scale: float, layer: int, rows: Value, taps: Value, features: Value
+    ) -> None:
+        self.launch(rowwise.tap, (shape_of(x)[1], scale), x, rows, taps, features, layer)
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         rows, columns = shape_of(logits)

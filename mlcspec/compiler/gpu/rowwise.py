@@ -6,6 +6,7 @@ from tvm import tirx
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
+from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.gpu.dialect import exp, fma, inverse_root_mean
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import (
@@ -69,7 +70,7 @@ def join(width: int) -> None:
         y[row, column], y[row, width + column] = left[row, column], right[row, column]
 
 
-def tap(width: int) -> None:
+def tap(width: int, scale: float) -> None:
     count, tap_count = extent("count"), extent("tap_count")
     x, rows = tensor("x", (count, width)), tensor("rows", (count, ROW_FIELDS), "int32")
     taps = tensor("taps", (tap_count,), "int32")
@@ -78,7 +79,7 @@ def tap(width: int) -> None:
     with when(tap_count > 0), each(count * width) as item:
         row, column = divide(item, width)
         with loop(tap_count) as block, when(tirx.EQ(taps[block], layer)):
-            features[rows[row, SLOT], block * width + column] = x[row, column]
+            features[rows[row, SLOT], block * width + column] = scaled(x[row, column], scale)
 
 
 def pointwise(formula: Callable[..., Expr], arity: int) -> None:

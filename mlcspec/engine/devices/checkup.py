@@ -9,7 +9,7 @@ from mlcspec.engine.devices import self_check
 from mlcspec.engine.devices.choice import best_device
 from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
 from mlcspec.runtime import discovery
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
@@ -18,7 +18,8 @@ from mlcspec.runtime.model import Model
 from mlcspec.stages.prepare import Converted, cached_library, convert, library_path, with_library
 from mlcspec.stages.seeded import Q4, random_weights
 
-SEEDED = ModelSpec("llama", 256, 2048, 256, decoder=Decoder(2, 4, 1, 128, 512, 1e-5))
+_LAYER = Layer(Attention(4, 1, 128), Mlp(512))
+SEEDED = ModelSpec("llama", 256, 2048, 256, decoder=Decoder((_LAYER,) * 2, 1e-5))
 
 
 def check_devices(

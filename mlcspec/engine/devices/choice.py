@@ -10,7 +10,7 @@ import numpy as np
 from mlcspec.engine.devices.findings import Finding
 from mlcspec.engine.speculation.timing import pass_seconds
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import Decoder, ModelSpec
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
 from mlcspec.runtime import discovery
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
@@ -23,7 +23,8 @@ logger = logging.getLogger("mlcspec")
 
 Started = TypeVar("Started")
 # Half of a 1B model's layers. At 300 MB it streams from memory, as any real model does.
-TIMED = ModelSpec("llama", 2048, 8192, 256, decoder=Decoder(8, 32, 8, 64, 8192, 1e-5))
+_LAYER = Layer(Attention(32, 8, 64), Mlp(8192))
+TIMED = ModelSpec("llama", 2048, 8192, 256, decoder=Decoder((_LAYER,) * 8, 1e-5))
 _TIMED_PASSES = 8
 
 

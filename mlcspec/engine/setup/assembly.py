@@ -39,8 +39,7 @@ DRAFTERS: dict[str, type[ModelDrafter]] = {
 
 def tapped_layers(target: ModelSpec, draft: ModelSpec | None) -> tuple[int, ...]:
     """The layers whose inputs a head reads. One past the last is the final norm's output."""
-    assert target.decoder
-    layers = target.decoder.layers
+    layers = len(target.layers)
     if draft is None or not draft.is_head:
         return ()
     if draft.eagle and draft.kind == "eagle3":
@@ -61,7 +60,9 @@ def assemble(
     needs_batches: bool = False,
 ) -> Loop:
     """Call on the thread that will run the loop. Each model runs once, so as to fail here."""
-    model = Model(device, target.library, target.weights.tensors)
+    # Not limits.context: longrope's answers would then depend on how much memory is free.
+    context = overrides.context_window_size or target.config.context_window_size
+    model = Model(device, target.library, target.weights.tensors, context)
     device.enter_thread(overrides.threads)
     verdict = self_check.check(model, target.library)
     _report(verdict, device, target, needs_batches)
@@ -80,7 +81,7 @@ def assemble(
 
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if draft:
-        guesser = Model(device, draft.library, draft.weights.tensors)
+        guesser = Model(device, draft.library, draft.weights.tensors, context)
         self_check.heed(verdict, guesser)
         guesser.allocate(limits.slots)
         output = guesser if guesser.has_output else model

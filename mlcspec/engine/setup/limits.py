@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.artifact.layout import padded
+from mlcspec.artifact.library import cache_shapes
 from mlcspec.engine.setup.options import Overrides
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.device import Device
@@ -47,8 +48,7 @@ class Footprint:
         weights = sum(t.nbytes for model in models for t in model.weights.tensors.values())
         workspace = RESERVE_BYTES + sum(device.workspace_bytes(model.manifest) for model in models)
         specs = [model.config.spec for model in models]
-        blocks = [spec.decoder for spec in specs if spec.decoder]
-        caches = [4 * b.kv_heads * padded(b.head_dim) for b in blocks for _ in range(b.layers)]
+        caches = [4 * math.prod(shape) for spec in specs for shape in cache_shapes(spec, 1)]
         return Footprint(weights, workspace, (*caches, 4 * taps * padded(specs[0].hidden_size)))
 
 

@@ -97,7 +97,9 @@ def test_eagle3_feature_layers_outside_the_target(model):
     head = model("eagle3", eagle=replace(eagle, feature_layers=(2, 16, 29)))
     with pytest.raises(MlcspecError, match="layers 2, 16, 29, and the model has 8"):
         resolve_mode(target, head, "auto")
-    shallow = model("target", decoder=replace(target.config.spec.decoder, layers=2))
+    shallow = model(
+        "target", decoder=replace(target.config.spec.decoder, layers=target.config.spec.layers[:2])
+    )
     with pytest.raises(MlcspecError, match="the model has 2 layers"):
         resolve_mode(shallow, model("eagle3"), "auto")
 
