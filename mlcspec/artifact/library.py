@@ -3,8 +3,8 @@
 M, R and P are counts that vary from call to call; M and R are at most `max_rows`. H is the padded
 hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`,
 and `caches` has an int32 [2 * kv_heads, slots, padded head_dim / 2] tensor of float16 pairs for
-each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, T]),
-where a row of `rotations` has the cosines and then the sines of each of `rotary_tables`.
+each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, 2 T]),
+where a row of `rotations` has the cosines of all T pairs of `rotary_tables`, and then their sines.
 
     embed(tokens [M], weights) -> [M, H]                           if it has an embedding
     project(hidden, picks [R], panels [P], weights) -> [R, 32 P]   if it has an output matrix
@@ -59,19 +59,19 @@ _MARK = b"mlcspec\n"
 
 class RotaryTable(NamedTuple):
     rope: Rope | None  # None: nothing turns
-    head_dim: int
+    pairs: int  # half a head
 
 
 def tables_of(attention: Attention) -> tuple[RotaryTable, RotaryTable]:
     """For queries, and for keys."""
-    rope, dim = attention.rope, attention.head_dim
-    return RotaryTable(rope, dim), RotaryTable(rope and replace(rope, query_growth=0.0), dim)
+    rope, pairs = attention.rope, attention.head_dim // 2
+    return RotaryTable(rope, pairs), RotaryTable(rope and replace(rope, query_growth=0.0), pairs)
 
 
 def rotary_tables(spec: ModelSpec) -> dict[RotaryTable, int]:
-    """The distinct tables in order of first use, each with its first column in `rotations`."""
+    """The distinct tables in order of first use, each with the count of pairs before it."""
     tables = dict.fromkeys(table for layer in spec.layers for table in tables_of(layer.mixer))
-    return dict(zip(tables, accumulate((t.head_dim for t in tables), initial=0), strict=False))
+    return dict(zip(tables, accumulate((t.pairs for t in tables), initial=0), strict=False))
 
 
 def cache_shapes(spec: ModelSpec, slots: int) -> list[tuple[int, int, int]]:

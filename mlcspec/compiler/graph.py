@@ -26,7 +26,7 @@ class Graph:
         self.spec, self.ops = spec, ops
         self.width = padded(spec.hidden_size)
         self.tables = rotary_tables(spec)
-        self.rotations_width = sum(table.head_dim for table in self.tables)
+        self.rotary_pairs = sum(table.pairs for table in self.tables)
         # The residual is carried in units of the branches' scale, so that matmuls can add to it
         # as they are. A norm does not notice, once its epsilon is in the same units.
         self.unit = spec.decoder.branch_scale if spec.decoder else 1.0
@@ -192,7 +192,7 @@ class Graph:
             window=mixer.window,
             norm_eps=self.spec.decoder.norm_eps if mixer.qk_norm else None,
         )
-        tables = Tables(self.rotations_width, *(self.tables[table] for table in tables_of(mixer)))
+        tables = Tables(self.rotary_pairs, *(self.tables[table] for table in tables_of(mixer)))
         cache = self.ops.builder.emit(self._caches[index])
         q_norm, k_norm = self._vector(at + "q_norm"), self._vector(at + "k_norm")
         return self.ops.attention(qkv, shape, q_norm, k_norm, batch, tables, cache)
@@ -201,7 +201,7 @@ class Graph:
         return x if factor == 1 else self.ops.pointwise(formulas.Scale(factor), x)
 
     def _batch(self, rows: Expr) -> RowInputs:
-        rotations = _floats("rotations", rows, self.rotations_width)
+        rotations = _floats("rotations", rows, 2 * self.rotary_pairs)
         return RowInputs(
             _indices("rows", rows, ROW_FIELDS), _indices("table", size("seen")), rotations
         )

@@ -59,9 +59,9 @@ class Attention:
 
 @dataclass(frozen=True)
 class Tables:
-    """The width of `rotations`, and the columns at which a layer's rotary tables start."""
+    """The pairs of all rotary tables together, and the first of those that turn q and k."""
 
-    width: int
+    pairs: int
     query: int = 0
     key: int = 0
 

@@ -1,7 +1,7 @@
 """Rotary position angles. The host computes them in float64, so every device gets the same."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,40 +9,37 @@ from numpy.typing import NDArray
 from mlcspec.artifact.library import RotaryTable
 from mlcspec.loaders.spec import Rope
 
-Floats = NDArray[np.float64]
-
 
 class Rotations:
-    def __init__(self, tables: Iterable[RotaryTable], context: int = 0) -> None:
+    """A pair that does not turn has cosine 1 and sine 0, so the kernels need no case for it."""
+
+    def __init__(self, tables: Mapping[RotaryTable, int], context: int = 0) -> None:
         """`context` is the length that texts may reach. It chooses among longrope's factors."""
-        self._tables = [_Waves(rope or Rope(pairs=0), dim // 2, context) for rope, dim in tables]
+        pairs = sum(table.pairs for table in tables)
+        self._frequencies, magnitudes = np.zeros(pairs), np.ones(pairs)
+        self._growing: list[tuple[Rope, NDArray[np.intp]]] = []
+        for (rope, count), first in tables.items():
+            if rope is None:
+                continue
+            turning = rope.pairs or count
+            self._frequencies[first : first + turning] = _frequencies(rope, 2 * turning, context)
+            magnitudes[first : first + turning] = rope.attention_factor
+            if rope.query_growth:
+                columns = first + np.arange(count)
+                self._growing.append((rope, np.concatenate([columns, pairs + columns])))
+        self._magnitudes = np.tile(magnitudes, 2)
 
     def at(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
-        """[rows, the tables' head_dims]: each one's cosines, then its sines."""
-        column = positions[:, None]
-        waves = [wave for table in self._tables for wave in table.at(column)]
-        return np.concatenate(waves, axis=1, dtype=np.float32)
+        """[rows, 2 * pairs]: every table's cosines, then every table's sines."""
+        angles = positions[:, None] * self._frequencies
+        waves = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._magnitudes
+        for rope, columns in self._growing:
+            laps = positions[:, None] // rope.original_context
+            waves[:, columns] *= 1 + rope.query_growth * np.log1p(laps)
+        return np.asarray(waves, np.float32)
 
 
-class _Waves:
-    """A pair that does not turn has frequency 0, so the kernels need no case for it."""
-
-    def __init__(self, rope: Rope, pairs: int, context: int) -> None:
-        turning = pairs if rope.pairs is None else rope.pairs
-        self._rope = rope
-        self._frequencies, self._magnitudes = np.zeros(pairs), np.ones(pairs)
-        self._frequencies[:turning] = _frequencies(rope, 2 * turning, context)
-        self._magnitudes[:turning] = rope.attention_factor
-
-    def at(self, positions: NDArray[np.int32]) -> tuple[Floats, Floats]:
-        angles, magnitudes = positions * self._frequencies, self._magnitudes
-        if growth := self._rope.query_growth:
-            laps = positions // self._rope.original_context
-            magnitudes = magnitudes * (1 + growth * np.log1p(laps))
-        return np.cos(angles) * magnitudes, np.sin(angles) * magnitudes
-
-
-def _frequencies(rope: Rope, dim: int, context: int) -> Floats:
+def _frequencies(rope: Rope, dim: int, context: int) -> NDArray[np.float64]:
     index = np.arange(dim // 2, dtype=np.float64)
     base = rope.theta ** (-2 * index / dim)
     if rope.scaling == "longrope":

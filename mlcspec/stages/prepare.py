@@ -236,6 +236,9 @@ def _difference(one: ModelSpec, other: ModelSpec) -> str:
     while isinstance(ours, dict) and isinstance(theirs, dict):
         name = next(key for key in ours if ours[key] != theirs[key])
         ours, theirs = ours[name], theirs[name]
+        if name == "layers" and isinstance(ours, tuple):
+            pairs = [pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1]]
+            ours, theirs = pairs[0] if len(ours) == len(theirs) else (len(ours), len(theirs))
     return f"{name} is {ours}, not {theirs}"
 
 

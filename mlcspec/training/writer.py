@@ -58,7 +58,7 @@ class Writer:
             lookup=False,
             vocabulary=self._vocabulary,
             limits=limits,
-            overrides=overrides,
+            overrides=Overrides(),  # the context that it is served with, which longrope heeds
             cache_prefixes=True,
         )
         self._loop.target.allocate(limits.slots, self._distinct_taps)

@@ -12,7 +12,7 @@ SHAPES = {
     "grouped": Attention(6, 2, 64, 64**-0.5, cap=None, window=0, norm_eps=None),
     "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
 }
-TABLES = {"grouped": Tables(64), "everything": Tables(60, query=40, key=20)}
+TABLES = {"grouped": Tables(32), "everything": Tables(30, query=20, key=10)}
 
 
 def reference(shape, qkv, gains, rotations, tables, paths):
@@ -21,7 +21,7 @@ def reference(shape, qkv, gains, rotations, tables, paths):
     q, k, v = np.split(split, [heads, heads + kv_heads], axis=1)
 
     def rotated(x, gain, table):
-        cos, sin = np.split(rotations[:, None, table : table + dim], 2, axis=-1)
+        cos, sin = (rotations[:, None, at : at + dim // 2] for at in (table, tables.pairs + table))
         if shape.norm_eps:
             x = x / np.sqrt((x**2).mean(-1, keepdims=True) + shape.norm_eps) * gain[:dim]
         low, high = np.split(x, 2, axis=-1)
@@ -47,7 +47,7 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
         *[("float32", shape.cache_dim)] * 2,
         ("int32", "rows", ROW_FIELDS),
         ("int32", "seen"),
-        ("float32", "rows", tables.width),
+        ("float32", "rows", 2 * tables.pairs),
         ("int32", *cache.shape),
     ]
 
@@ -61,10 +61,9 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
         paths.append([*paths[rng.integers(max(PREFIX - 1, row - 3), row)], row])
     qkv = rng.standard_normal((len(paths), shape.qkv_width), np.float32)
     gains = 1 + rng.random((2, shape.cache_dim), np.float32)
-    ropes = [Rope(), Rope(100.0), Rope(50.0)][: tables.width // shape.head_dim]
-    rotations = Rotations(RotaryTable(rope, shape.head_dim) for rope in ropes).at(
-        np.int32([len(path) - 1 for path in paths])
-    )
+    half, positions = shape.head_dim // 2, np.int32([len(path) - 1 for path in paths])
+    starts = {RotaryTable(Rope(1e4 / (1 + at)), half): at for at in range(0, tables.pairs, half)}
+    rotations = Rotations(starts).at(positions)
 
     def run(wanted, longest_branch, threads=None):
         """These rows in random order and slots, each split anywhere into table and branch."""
@@ -118,7 +117,7 @@ def test_long_contexts_of_several_sequences(build, device, shape):
 
     def body(ops, qkv, rows, table, rotations, cache):
         return ops.attention(
-            qkv, shape, None, None, RowInputs(rows, table, rotations), Tables(dim), cache
+            qkv, shape, None, None, RowInputs(rows, table, rotations), Tables(dim // 2), cache
         )
 
     call = build(device, "q0f32", {"attention": (signature, body)})
@@ -131,6 +130,6 @@ def test_long_contexts_of_several_sequences(build, device, shape):
 
     together, asking = run(paths), qkv.copy()
     asking[: len(paths), : shape.heads * dim] = qkv[ends - 1, : shape.heads * dim]
-    expected = reference(shape, asking, [None, None], unturned, Tables(dim), paths)
+    expected = reference(shape, asking, [None, None], unturned, Tables(dim // 2), paths)
     np.testing.assert_allclose(together[:, : shape.heads * dim], expected, atol=1e-4)
     assert [run([path]).tobytes() for path in paths] == [row.tobytes() for row in together]

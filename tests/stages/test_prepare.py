@@ -9,6 +9,7 @@ import pytest
 from checkpoints import save_mlc
 from mlcspec.artifact.config import CONFIG_NAME
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import Mlp
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.gen_config import gen_config
 from mlcspec.stages.prepare import compile_inputs, prepare
@@ -161,15 +162,18 @@ def test_a_quantization_that_contradicts_the_folder(converted):
         prepare(converted(TARGET), None, "cpu", "q8f16_1")
 
 
+def with_layers(manifest, *layers):
+    return {"spec": replace(manifest.spec, decoder=replace(manifest.spec.decoder, layers=layers))}
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda m: {"spec": replace(m.spec, hidden_size=96)}, "hidden_size is 96, not 64"),
+        (lambda m: with_layers(m, *m.spec.layers[:2]), "layers is 2, not 8"),
         (
-            lambda m: {
-                "spec": replace(m.spec, decoder=replace(m.spec.decoder, layers=m.spec.layers[:2]))
-            },
-            "layers is 2, not 8",
+            lambda m: with_layers(m, *m.spec.layers[1:], replace(m.spec.layers[0], feed=Mlp(32))),
+            "size is 32, not 128",
         ),
         (lambda m: {"quantization": "q0f32"}, "q0f32 weights, not q0f16"),
         (lambda m: {"device": "cuda"}, "--device cuda, not cpu"),

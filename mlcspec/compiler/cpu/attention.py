@@ -29,7 +29,7 @@ def rotate_and_cache(shape: Attention, tables: Tables) -> None:
         for name in ("q_norm", "k_norm")
     )
     rows = argument("rows", (count, ROW_FIELDS), "int32")
-    rotations = argument("rotations", (count, tables.width))
+    rotations = argument("rotations", (count, 2 * tables.pairs))
     cache = _cache_argument(shape)
     queries = argument("queries", (count, shape.heads, shape.cache_dim))
 
@@ -43,7 +43,7 @@ def rotate_and_cache(shape: Attention, tables: Tables) -> None:
             scale = splat(inverse_root_mean(squares, dim, shape.norm_eps), dim)
             store(head, [0], load(head, [0], dim) * scale * load(weight, [0], dim))
         low, high = (let(load(head, [d], half)) for d in (0, half))
-        cos, sin = (let(load(rotations, [row, table + d], half)) for d in (0, half))
+        cos, sin = (let(load(rotations, [row, table + d], half)) for d in (0, tables.pairs))
         store(head, [0], v.fma(low, cos, -(high * sin)))
         store(head, [half], v.fma(high, cos, low * sin))
 

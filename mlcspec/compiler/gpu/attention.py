@@ -78,7 +78,7 @@ def rotate_and_cache(plan: Plan, tables: Tables) -> None:
     normed = shape.norm_eps is not None
     norms = [tensor(name, (shape.cache_dim,)) for name in ("q_norm", "k_norm") if normed]
     rows = tensor("rows", (count, ROW_FIELDS), "int32")
-    rotations = tensor("rotations", (count, tables.width))
+    rotations = tensor("rotations", (count, 2 * tables.pairs))
     cache, queries = plan.cache_argument(), tensor("queries", plan.queries_shape(count))
 
     def value(d: Expr) -> Expr:
@@ -88,9 +88,8 @@ def rotate_and_cache(plan: Plan, tables: Tables) -> None:
     def rotated(d: Expr) -> Expr:
         low = let(tirx.Select(d < half, d, d - half))
         other = tirx.Select(d < half, -value(low + half), value(low))
-        turned = fma(
-            value(d), rotations[row, low + table], other * rotations[row, low + table + half]
-        )
+        cos, sin = (rotations[row, low + (table + first)] for first in (0, tables.pairs))
+        turned = fma(value(d), cos, other * sin)
         return tirx.Select(head < shape.heads + shape.kv_heads, turned, qkv[row, head * dim + d])
 
     with simt.each(count * (heads * shape.cache_dim // 2)) as item:
