@@ -7,11 +7,9 @@ raises the formats' versions, and needs a default that keeps the old meaning.
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, WrapSerializer
+from pydantic import BeforeValidator, ConfigDict, WrapSerializer, with_config
 
-from mlcspec.loaders.stored_layers import expand_version_1, fold, unfold
-
-from pydantic import ConfigDict, with_config
+from mlcspec.loaders.stored_layers import fold, unfold
 
 Kind = Literal["llama", "eagle", "eagle3", "medusa"]
 
@@ -83,7 +81,7 @@ class Layer:
 class Decoder:
     """Model families differ only in these settings."""
 
-    layers: Annotated[tuple[Layer, ...], BeforeValidator(unfold), WrapSerializer(fold)]
+    layers: tuple[Layer, ...]
     norm_eps: float
     branch_scale: float = 1.0  # multiplies what each branch adds
 
@@ -134,7 +132,7 @@ class ModelSpec:
     vocab_size: int | None  # None only for Medusa heads that use the target's output matrix
     context_size: int | None = None  # None for heads, which follow their target
     family: str = "llama"
-    decoder: Annotated[Decoder | None, BeforeValidator(expand_version_1)] = None
+    decoder: Annotated[Decoder, BeforeValidator(unfold), WrapSerializer(fold)] | None = None
     eagle: Eagle | None = None
     medusa: Medusa | None = None
     tied_embeddings: bool = False

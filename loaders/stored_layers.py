@@ -23,27 +23,26 @@ _MIXER_IN_VERSION_1 = {
 _FEED_IN_VERSION_1 = {"size": "intermediate_size", "activation": "activation"}
 
 
-def fold(layers: tuple[Any, ...], dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-    """Each distinct layer once, and then which of them each layer is."""
-    kinds = tuple(dict.fromkeys(layers))
-    return {"kinds": dump(kinds), "order": [kinds.index(layer) for layer in layers]}
+def fold(decoder: Any, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    """`kinds` has each distinct layer once, and `layers` says which of them each layer is."""
+    stored: dict[str, Any] = dump(decoder)
+    kinds = dict(zip(decoder.layers, stored["layers"], strict=True))
+    order = [list(kinds).index(layer) for layer in decoder.layers]
+    return stored | {"layers": order, "kinds": list(kinds.values())}
 
 
 def unfold(stored: Any) -> Any:
     match stored:
-        case {"kinds": list(kinds), "order": list(order)}:
-            if len(stored) > 2:
-                unknown = min(stored.keys() - {"kinds", "order"})
-                raise ValueError(f"sets {unknown}, which this mlcspec does not know")
+        case {"layers": list(order), "kinds": list(kinds), **rest}:
             assert all(type(index) is int and 0 <= index < len(kinds) for index in order)
-            return [kinds[index] for index in order]
+            return rest | {"layers": [kinds[index] for index in order]}
+        case {"layers": int()}:
+            return _expand_version_1(stored)
     return stored
 
 
-def expand_version_1(decoder: Any) -> Any:
+def _expand_version_1(decoder: dict[str, Any]) -> dict[str, Any]:
     """It had a count of layers, and one set of settings for them all but for `windows`."""
-    if not (isinstance(decoder, dict) and type(decoder.get("layers")) is int):
-        return decoder
     rest = dict(decoder)  # whatever stays here and is not known will be refused
     count = rest.pop("layers")
     assert count <= LIMITS["num_hidden_layers"]

@@ -18,18 +18,18 @@ def read(decoder):
 
 def test_equal_layers_are_written_once():
     text = STORED.dump_json(SPEC)
-    layers = json.loads(text)["decoder"]["layers"]
-    assert (len(layers["kinds"]), layers["order"]) == (2, [0, 0, 1] * 11)
+    decoder = json.loads(text)["decoder"]
+    assert (len(decoder["kinds"]), decoder["layers"]) == (2, [0, 0, 1] * 11)
     assert STORED.validate_json(text) == SPEC
 
 
 @pytest.mark.parametrize(
-    "change", [{"order": [0, 2]}, {"order": [-1]}, {"order": []}, {"kinds": 2}, {"repeat": 2}]
+    "change", [{"layers": [0, 2]}, {"layers": [-1]}, {"layers": []}, {"kinds": 2}, {"repeat": 2}]
 )
 def test_layers_that_make_no_sense_are_refused(change):
     decoder = STORED.dump_python(SPEC, mode="json")["decoder"]
     with pytest.raises(ValidationError):
-        read(decoder | {"layers": decoder["layers"] | change})
+        read(decoder | change)
 
 
 def test_version_1s_settings_go_to_each_layer():
