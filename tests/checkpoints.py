@@ -102,7 +102,7 @@ def save_torch(tensors, path):
 
 def unpack(weights, name):
     """A stored matrix as padded float32 [outputs, inputs], following docs/formats.md."""
-    tiles, scheme = weights.tensors[name], weights.quantization
+    tiles, scheme = weights.tensors[name], weights.precision.of(name)
     panels, groups, _ = tiles.shape
     if scheme.float_type:
         values = tiles.view(scheme.float_dtype).reshape(panels, groups, 32, 32).astype(np.float32)

@@ -69,9 +69,10 @@ def builds(monkeypatch, tmp_path):
     """An empty cache, and a compiler that writes only the manifest. Lists what it built."""
     built = []
 
-    def compile_model(spec, quantization, device, output, arch):
+    def compile_model(spec, precision, device, output, arch):
         built.append(output)
-        manifest = Manifest(spec, quantization, device, platform.machine(), (), (), 1, ())
+        name = precision.usual.name
+        manifest = Manifest(spec, name, device, platform.machine(), (), (), 1, ())
         with replacing(output) as temporary:
             manifest.append_to(temporary)
 

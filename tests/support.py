@@ -1,5 +1,15 @@
 """Helpers shared by the test suites."""
 
+import zlib
 from pathlib import Path
 
 VECTORS = Path(__file__).parent / "data" / "vectors"
+
+
+def edit_library(library, old, new, output):
+    """A copy in which `old` is replaced by as many bytes, and whose checksum is right."""
+    data = library.read_bytes()
+    assert old in data and len(old) == len(new)
+    body = data[:-20].replace(old, new)
+    output.write_bytes(body + zlib.crc32(body).to_bytes(4, "little") + data[-16:])
+    return output

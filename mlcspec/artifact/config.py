@@ -20,13 +20,14 @@ from pydantic import (
 )
 
 from mlcspec.artifact.layout import find_quantization
+from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
 
 CONFIG_NAME = "mlc-chat-config.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_FIELD = "mlcspec_format"
 _REMEDY = "`mlcspec gen_config` again"
 SAMPLING_FIELDS = (
@@ -39,6 +40,7 @@ SAMPLING_FIELDS = (
     "frequency_penalty",
 )
 
+_QuantizationName = Annotated[str, AfterValidator(lambda name: find_quantization(name).name)]
 _TokenIds = Annotated[
     tuple[Annotated[int, Field(ge=0)], ...],
     BeforeValidator(lambda ids: ids if isinstance(ids, list | tuple) else [ids]),
@@ -89,7 +91,8 @@ class TemplateConfig(_Fields):
 
 
 class ChatConfig(_Fields):
-    quantization: Annotated[str, AfterValidator(lambda name: find_quantization(name).name)]
+    quantization: _QuantizationName
+    exceptions: dict[str, _QuantizationName] = Field(default_factory=dict)  # to it, by matrix
     context_window_size: int = Field(-1, ge=2, lt=2**31)  # -1 for heads, which follow their target
     prefill_chunk_size: int = Field(8192, ge=1, lt=2**31)
     max_batch_size: int = Field(128, ge=1, lt=2**31)
@@ -115,6 +118,10 @@ class ChatConfig(_Fields):
         if isinstance(value, bool):
             raise ValueError(f"is {value} (should be a number)")
         return value
+
+    @property
+    def precision(self) -> Precision:
+        return Precision.find(self.quantization, self.exceptions)
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:

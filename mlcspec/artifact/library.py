@@ -26,9 +26,9 @@ the bits of their log-softmax scores. Ties take the lower column. Negative ids a
 PADDING_ID is also left out of the softmax, and NO_TOKEN fills a list that runs short.
 """
 
-import os
 import platform
 import struct
+import zlib
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
@@ -37,6 +37,7 @@ from typing import NamedTuple
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from mlcspec.artifact.layout import padded
+from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import host_features
@@ -55,6 +56,7 @@ TENSOR_CORES, WIDE, GRAPHS = "tensor cores", "wide tiles", "graphs"  # the fast 
 # The manifest follows the ELF image, so it is read without loading code, and a cut file lacks it.
 _TRAILER = struct.Struct("<II8s")  # length, format version, mark
 _MARK = b"mlcspec\n"
+_CHECKSUM_BYTES = 4  # between the manifest and the trailer, of all that comes before
 
 
 class RotaryTable(NamedTuple):
@@ -112,11 +114,18 @@ class Manifest:
     fast_paths: tuple[str, ...] = ()  # ways to the same bits that it holds besides the plain one
     kernels: tuple[Kernel, ...] = ()
     workspace: dict[str, int] = field(default_factory=dict)  # bytes that each function allocates
+    exceptions: dict[str, str] = field(default_factory=dict)  # to `quantization`, by matrix
+
+    @property
+    def precision(self) -> Precision:
+        return Precision.find(self.quantization, self.exceptions)
 
     def append_to(self, library: Path) -> None:
         text = TypeAdapter(Manifest).dump_json(self)
-        with library.open("ab") as file:
-            file.write(text + _TRAILER.pack(len(text), FORMAT_VERSION, _MARK))
+        with library.open("a+b") as file:
+            file.seek(0)
+            file.write(text + _checksum(file.read() + text))
+            file.write(_TRAILER.pack(len(text), FORMAT_VERSION, _MARK))
 
     @staticmethod
     def read(library: Path) -> "Manifest":
@@ -124,19 +133,21 @@ class Manifest:
         rebuild = f"Build it with {remedy}."
         if not library.is_file():
             raise MlcspecError(f"There is no library at {library}. {rebuild}")
-        with library.open("rb") as file:
-            end = file.seek(max(0, file.seek(0, os.SEEK_END) - _TRAILER.size))
-            length, version, mark = _TRAILER.unpack(file.read().rjust(_TRAILER.size))
-            if mark != _MARK or length > end:
-                raise MlcspecError(
-                    f"{library} is not a whole mlcspec library: MLC-LLM or another tool compiled "
-                    f"it, or it was stripped or cut short. {rebuild}"
-                )
-            refuse_newer(library, version, FORMAT_VERSION, remedy)
-            file.seek(end - length)
-            text = file.read(length)
+        data = library.read_bytes()
+        body, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :]
+        length, version, mark = _TRAILER.unpack(trailer.rjust(_TRAILER.size))
+        if mark != _MARK or length > len(body):
+            raise MlcspecError(
+                f"{library} is not a whole mlcspec library: MLC-LLM or another tool compiled "
+                f"it, or it was stripped or cut short. {rebuild}"
+            )
+        refuse_newer(library, version, FORMAT_VERSION, remedy)
+        if version > 1:
+            body, checksum = body[:-_CHECKSUM_BYTES], body[-_CHECKSUM_BYTES:]
+            if checksum != _checksum(body):
+                raise MlcspecError(f"{library} is damaged: it fails its checksum. {rebuild}")
         try:
-            manifest = TypeAdapter(Manifest).validate_json(text)
+            manifest = TypeAdapter(Manifest).validate_json(body[-length:])
         except ValidationError as error:
             refuse_unknown(library, error, remedy)
             raise MlcspecError(f"{library} is damaged. {rebuild}") from None
@@ -153,6 +164,10 @@ class Manifest:
         raise MlcspecError(
             f"The library {cause}. Run `mlcspec compile` on this machine, or drop --model-lib."
         )
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def _estimate(manifest: Manifest) -> dict[str, int]:

@@ -2,6 +2,9 @@
 
 import json
 import math
+import shlex
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,43 +13,52 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
-from mlcspec.artifact.layout import QUANTIZATIONS, Quantization, stored_shape
+from mlcspec.artifact.layout import stored_shape
+from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
+from mlcspec.host.cpu import default_threads
 from mlcspec.loaders.safetensors_file import map_tensors, read_metadata
 from mlcspec.loaders.spec import ModelSpec
 
 WEIGHTS_NAME = "weights.safetensors"
 FORMAT = "mlcspec-weights"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ALIGNMENT = 64
+_METADATA = "__metadata__"
 _SPEC = TypeAdapter(ModelSpec)
+_BY_TENSOR = TypeAdapter(dict[str, str])
 
 
 @dataclass(frozen=True)
 class Header:
     spec: ModelSpec
-    quantization: Quantization
+    precision: Precision
     source_name: str
     base_model: str | None
     embedding_sample: list[float] | None  # tells a head that was made for another model
 
-    def encode(self) -> tuple[bytes, dict[str, int], int]:
-        """The start of the file, where each tensor goes, and the size of the whole."""
-        entries: dict[str, Any] = {
-            "__metadata__": {
-                "format": FORMAT,
-                "format_version": str(FORMAT_VERSION),
-                "spec": _SPEC.dump_json(self.spec).decode(),
-                "quantization": self.quantization.name,
-                "source_name": json.dumps(self.source_name),
-                "base_model": json.dumps(self.base_model),
-                "embedding_sample": json.dumps(self.embedding_sample),
-            }
+    def encode(self, sums: dict[str, str] | None = None) -> tuple[bytes, dict[str, int], int]:
+        """The start of the file, where each tensor goes, and the size of the whole.
+
+        Without the tensors' checksums, room is left for `seal` to put them in.
+        """
+        metadata = {
+            "format": FORMAT,
+            "format_version": str(FORMAT_VERSION),
+            "spec": _SPEC.dump_json(self.spec).decode(),
+            "quantization": self.precision.usual.name,
+            "exceptions": json.dumps(self.precision.exception_names),
+            "source_name": json.dumps(self.source_name),
+            "base_model": json.dumps(self.base_model),
+            "embedding_sample": json.dumps(self.embedding_sample),
         }
+        sums = sums or dict.fromkeys(self.spec.tensors(), _checksum(b""))
+        metadata["checksums"] = json.dumps({_METADATA: _metadata_checksum(metadata)} | sums)
+        entries: dict[str, Any] = {_METADATA: metadata}
         offsets, end = {}, 0
         for name, tensor in self.spec.tensors().items():
-            shape = stored_shape(tensor, self.quantization)
+            shape = stored_shape(tensor, self.precision.of(name))
             offsets[name], end = end, end + 4 * math.prod(shape)
             assert end % _ALIGNMENT == 0  # safetensors allows no gaps, and the layout needs none
             dtype = "F32" if tensor.role == "vector" else "I32"
@@ -56,47 +68,72 @@ class Header:
         start = len(text).to_bytes(8, "little") + text
         return start, {name: len(start) + at for name, at in offsets.items()}, len(start) + end
 
+    def seal(self, path: Path) -> None:
+        """Call once every tensor is written."""
+        start, _, _ = self.encode(_checksums(map_tensors(path)))
+        with path.open("r+b") as file:
+            file.write(start)
+
 
 @dataclass(frozen=True)
 class Weights(Header):
     tensors: dict[str, NDArray[Any]]  # by canonical name; mapped copy-on-write
 
     @classmethod
-    def open(cls, folder: Path) -> "Weights":
+    def open(cls, folder: Path, source_name: str = "", quantization: str = "") -> "Weights":
+        """The last two are the config's. They complete the advice if the file cannot be used."""
         path = Path(folder, WEIGHTS_NAME)
+        words = [source_name or "MODEL", "--quantization", quantization or "QUANTIZATION"]
+        remedy = f"`mlcspec convert_weight {shlex.join([*words, '-o', str(folder)])}`"
         if not path.is_file():
-            raise MlcspecError(
-                f"{folder} has no {WEIGHTS_NAME}. Run `mlcspec convert_weight` with -o {folder}."
-            )
-        remedy = "`mlcspec convert_weight` again"
+            raise MlcspecError(f"{folder} has no {WEIGHTS_NAME}. Run {remedy}.")
         try:
-            metadata = read_metadata(path)
-            if metadata.get("format") != FORMAT:
-                raise MlcspecError(f"{path} was not written by `mlcspec convert_weight`.")
-            refuse_newer(path, int(metadata["format_version"]), FORMAT_VERSION, remedy)
-            weights = cls(
-                spec=_SPEC.validate_json(metadata["spec"]),
-                quantization=QUANTIZATIONS[metadata["quantization"]],
-                source_name=json.loads(metadata["source_name"]),
-                base_model=json.loads(metadata["base_model"]),
-                embedding_sample=json.loads(metadata["embedding_sample"]),
-                tensors=map_tensors(path, writable=True),
-            )
+            weights, sums = cls._read(path, remedy)
         except OSError as error:
             raise MlcspecError(f"Cannot read {path}: {error}.") from error
         except (SafetensorError, KeyError, ValueError) as error:
             if isinstance(error, ValidationError):
                 refuse_unknown(path, error, remedy)
             raise MlcspecError(f"{path} is truncated or damaged. Run {remedy}.") from error
-        for name, tensor in weights.spec.tensors().items():
-            array, shape = weights.tensors.get(name), stored_shape(tensor, weights.quantization)
-            if array is None or array.shape != shape or array.itemsize != 4:
-                raise MlcspecError(
-                    f"{path} is damaged: {name} does not fit the model. Run {remedy}."
-                )
-            if array.ctypes.data % _ALIGNMENT:
-                raise MlcspecError(f"{path} was saved again by another tool. Run {remedy}.")
+        if fault := weights._fault(sums):
+            raise MlcspecError(f"{path} {fault}. Run {remedy}.")
         return weights
+
+    @classmethod
+    def _read(cls, path: Path, remedy: str) -> tuple["Weights", dict[str, str] | None]:
+        metadata, sums = read_metadata(path), None
+        if metadata.get("format") != FORMAT:
+            raise MlcspecError(f"{path} was not written by mlcspec, or is damaged. Run {remedy}.")
+        version = int(metadata["format_version"])
+        refuse_newer(path, version, FORMAT_VERSION, remedy)
+        if version > 1 or "checksums" in metadata:  # the damage may be to the version
+            sums = _BY_TENSOR.validate_json(metadata.pop("checksums"))
+            if sums[_METADATA] != _metadata_checksum(metadata):
+                raise ValueError("the metadata fails its checksum")
+        exceptions = _BY_TENSOR.validate_json(metadata.get("exceptions", "{}"))
+        weights = cls(
+            spec=_SPEC.validate_json(metadata["spec"]),
+            precision=Precision.find(metadata["quantization"], exceptions),
+            source_name=json.loads(metadata["source_name"]),
+            base_model=json.loads(metadata["base_model"]),
+            embedding_sample=json.loads(metadata["embedding_sample"]),
+            tensors=map_tensors(path, writable=True),
+        )
+        return weights, sums
+
+    def _fault(self, sums: dict[str, str] | None) -> str | None:
+        for name, tensor in self.spec.tensors().items():
+            array, shape = self.tensors.get(name), stored_shape(tensor, self.precision.of(name))
+            dtype = "float32" if tensor.role == "vector" else "int32"
+            if array is None or array.shape != shape or array.dtype != dtype:
+                return f"is damaged: {name} does not fit the model"
+            if array.ctypes.data % _ALIGNMENT:
+                return "was saved again by another tool"
+        if sums is not None:
+            for name, found in _checksums(self.tensors).items():
+                if found != sums.get(name):
+                    return f"is damaged: {name} fails its checksum"
+        return None
 
 
 def holds_our_weights(folder: Path) -> bool:
@@ -106,3 +143,17 @@ def holds_our_weights(folder: Path) -> bool:
         return False
     with path.open("rb") as file:
         return FORMAT.encode() in file.read(_ALIGNMENT)
+
+
+def _checksum(data: bytes | memoryview) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def _checksums(tensors: dict[str, NDArray[Any]]) -> dict[str, str]:
+    with ThreadPoolExecutor(default_threads()) as pool:
+        sums = pool.map(_checksum, (array.data for array in tensors.values()))
+        return dict(zip(tensors, sums, strict=True))
+
+
+def _metadata_checksum(metadata: dict[str, str]) -> str:
+    return _checksum(json.dumps(metadata, sort_keys=True).encode())

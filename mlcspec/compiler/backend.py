@@ -22,6 +22,7 @@ class Backend:
     native_sources: tuple[Path, ...] = ()  # C++ files that are linked into the library
     tir_pipeline: str = "default"
     finish: Callable[[Any], None] = lambda executable: None  # runs before it is exported
+    launch_paths: tuple[str, ...] = ()  # fast paths that need no kernels of their own
 
 
 def link(output: str, inputs: Sequence[str], compiler: str = "c++") -> None:

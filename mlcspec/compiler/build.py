@@ -10,8 +10,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.backend import Backend, link
 from mlcspec.compiler.cpu.backend import cpu_backend
 from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
@@ -32,31 +32,33 @@ _WORKING_BYTES = 16 << 20
 
 def compile_model(
     spec: ModelSpec,
-    quantization: str,
+    quantization: Precision | str,
     device: str,
     output: Path,
     *,
     arch: Sequence[str] = (),
     debug_dump: Path | None = None,
 ) -> None:
-    backend = BACKENDS[device](QUANTIZATIONS[quantization], arch)
-    graph = Graph(spec, backend.ops)
+    precision, backend = Precision.find(quantization), BACKENDS[device](arch)
+    precision.check(spec)
+    graph = Graph(spec, precision, backend.ops)
     module = graph.module()
     executable = lower(module, backend)
     if debug_dump:
         _dump(module, executable, debug_dump)
     manifest = Manifest(
         spec,
-        backend.ops.quantization.name,
+        precision.usual.name,
         device,
         backend.machine,
         backend.cpu_features,
         backend.arch,
         graph.max_rows,
         graph.parts,
-        backend.ops.fast_paths,
+        graph.fast_paths + backend.launch_paths,
         kernel_needs(module),
         workspace(_plan_memory()(module)),
+        precision.exception_names,
     )
     with replacing(output) as library:
         # LLVM ends the process when it cannot write, so meet a full disk first.

@@ -15,6 +15,7 @@ from mlcspec.artifact.library import (
     rotary_tables,
     tables_of,
 )
+from mlcspec.artifact.precision import Precision
 from mlcspec.compiler import formulas
 from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value
 from mlcspec.compiler.tir import Expr, i64, size
@@ -22,8 +23,9 @@ from mlcspec.loaders.spec import ModelSpec
 
 
 class Graph:
-    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
-        self.spec, self.ops = spec, ops
+    def __init__(self, spec: ModelSpec, precision: Precision, ops: Ops) -> None:
+        self.spec, self.precision, self.ops = spec, precision, ops
+        self.fast_paths = ops.fast_paths(precision)
         self.width = padded(spec.hidden_size)
         self.tables = rotary_tables(spec)
         self.rotary_pairs = sum(table.pairs for table in self.tables)
@@ -32,7 +34,7 @@ class Graph:
         self.unit = spec.decoder.branch_scale if spec.decoder else 1.0
         tensors = spec.tensors()
         tensors.pop("token_map", None)  # the host reads it
-        self.shapes = {name: stored_shape(t, ops.quantization) for name, t in tensors.items()}
+        self.shapes = {name: stored_shape(t, precision.of(name)) for name, t in tensors.items()}
         self.parts = tuple(part for name in self.shapes for part in self._split(name))
 
         outputs = [name for name in self.shapes if name.endswith("output")]
@@ -195,7 +197,8 @@ class Graph:
         tables = Tables(self.rotary_pairs, *(self.tables[table] for table in tables_of(mixer)))
         cache = self.ops.builder.emit(self._caches[index])
         q_norm, k_norm = self._vector(at + "q_norm"), self._vector(at + "k_norm")
-        return self.ops.attention(qkv, shape, q_norm, k_norm, batch, tables, cache)
+        read_by = self.precision.of(at + "attention_out")
+        return self.ops.attention(qkv, shape, q_norm, k_norm, batch, tables, cache, read_by)
 
     def _scaled(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.ops.pointwise(formulas.Scale(factor), x)
@@ -218,7 +221,7 @@ class Graph:
         if weighted:
             self._weights = relax.Var("weights", relax.TupleType([*map(self._type, self.parts)]))
             state.append(self._weights)
-            if self.ops.fast_paths:
+            if self.fast_paths:
                 self.ops.fast = size("fast")
                 state.append(self.ops.fast)
         self._vectors: dict[str, Value] = {}  # one variable each, so that a norm equals itself
@@ -252,7 +255,7 @@ class Graph:
 
     def _matrix(self, name: str) -> Matrix:
         panels, groups, _ = self.shapes[name]
-        return Matrix(panels, groups, self._parts(name))
+        return Matrix(panels, groups, self.precision.of(name), self._parts(name))
 
     def _vector(self, name: str) -> Value | None:
         if name in self.shapes and name not in self._vectors:

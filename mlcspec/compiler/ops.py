@@ -13,6 +13,7 @@ from tvm import relax
 
 from mlcspec.artifact.layout import Quantization, padded
 from mlcspec.artifact.library import Part
+from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.tir import Expr, build_kernel, i64
 
 Value: TypeAlias = Any  # a Relax variable
@@ -22,6 +23,7 @@ Value: TypeAlias = Any  # a Relax variable
 class Matrix:
     panels: int
     groups: int
+    quantization: Quantization
     parts: tuple[tuple[Part, Value], ...]  # each an even number of panels, but for the last
 
 
@@ -78,13 +80,15 @@ class RowInputs:
 class Ops(ABC):
     max_rows: int
     max_buffer_bytes: int | None = None
-    fast_paths: tuple[str, ...] = ()  # for the manifest
 
-    def __init__(self, quantization: Quantization) -> None:
-        self.quantization = quantization
+    def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.fast: Value = i64(1)  # whether the function being built may take the fast kernels
         self._kernels: dict[Hashable, Any] = {}
+
+    def fast_paths(self, precision: Precision) -> tuple[str, ...]:
+        """For the manifest: what `fast` turns on, if anything."""
+        return ()
 
     def new(self, shape: Sequence[Expr], dtype: str = "float32") -> Value:
         extents = relax.ShapeExpr([i64(extent) for extent in shape])
@@ -158,8 +162,12 @@ class Ops(ABC):
         batch: RowInputs,
         tables: Tables,
         cache: Value,
+        read_by: Quantization,
     ) -> Value:
-        """Norm and rotate q and k, cache every row's k and v, then attend to the cache alone."""
+        """Norm and rotate q and k, cache every row's k and v, then attend to the cache alone.
+
+        `read_by` is that of the matrix that will multiply the result.
+        """
 
     @abstractmethod
     def tap(

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mlcspec.artifact.layout import find_quantization
+from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.weights import WEIGHTS_NAME, Header
 from mlcspec.host.files import replacing
 from mlcspec.loaders import load, mlc_quantization
@@ -28,22 +29,31 @@ _MOST_THREADS = 32  # each holds some tens of megabytes
 
 
 def convert_weight(
-    source: Source | str | Path, quantization: str, output: Path, model_type: str = "auto"
+    source: Source | str | Path,
+    quantization: Precision | str,
+    output: Path,
+    model_type: str = "auto",
 ) -> ModelSpec:
-    scheme = find_quantization(quantization)
+    precision = Precision.find(quantization)
     source, output = Source.find(source), Path(output).expanduser()
     check_output(output, source)
     checkpoint = load(source, model_type)
+    precision.check(checkpoint.spec)
     for note in checkpoint.notes:
         log.info(note)
-    if (given := mlc_quantization(source)) and find_quantization(given).bits < scheme.bits:
-        log.warning(f"{source.name} is already {given}; {quantization} adds size, not precision.")
+    if (given := mlc_quantization(source)) and find_quantization(given).bits < precision.usual.bits:
+        log.warning(f"{source.name} is already {given}; {precision} adds size, not precision.")
 
     header = Header(
-        checkpoint.spec, scheme, source.name, checkpoint.base_model, _sample_embedding(checkpoint)
+        checkpoint.spec,
+        precision,
+        source.name,
+        checkpoint.base_model,
+        _sample_embedding(checkpoint),
     )
     with replacing(output / WEIGHTS_NAME) as temporary:
         _write(temporary, header, checkpoint)
+        header.seal(temporary)
     return checkpoint.spec
 
 
@@ -53,7 +63,7 @@ def _write(path: Path, header: Header, checkpoint: Checkpoint) -> None:
     for name, spec in checkpoint.spec.tensors().items():
         tensor = checkpoint.tensors[name]
         label = f"In {header.source_name}, {tensor.label or name}"
-        pieces = Encoder(tensor, spec, header.quantization, label).pieces()
+        pieces = Encoder(tensor, spec, header.precision.of(name), label).pieces()
         jobs += [(offsets[name] + offset, encode) for offset, encode in pieces]
 
     def run(job: tuple[int, Callable[[], NDArray[Any]]]) -> None:
@@ -70,7 +80,7 @@ def _write(path: Path, header: Header, checkpoint: Checkpoint) -> None:
     try:
         for _ in track(
             pool.map(run, jobs),
-            f"Converting to {header.quantization.name}",
+            f"Converting to {header.precision.usual.name}",
             total=len(jobs),
             console=console,
             transient=True,

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlcspec import loaders, templates
 from mlcspec.artifact.config import CONFIG_NAME, SAMPLING_FIELDS, ChatConfig, without_unset
-from mlcspec.artifact.layout import find_quantization
+from mlcspec.artifact.precision import Precision
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import replacing
 from mlcspec.loaders.source import Source
@@ -23,7 +23,7 @@ logger = logging.getLogger("mlcspec")
 
 def gen_config(
     source: Source | str | Path,
-    quantization: str,
+    quantization: Precision | str,
     output: Path,
     *,
     model_type: str = "auto",
@@ -37,11 +37,12 @@ def gen_config(
     """With `standalone` off, the template is left for serving to choose, and no base is sought."""
     if conv_template:
         templates.named(conv_template)
-    find_quantization(quantization)
+    precision = Precision.find(quantization)
     source, output = Source.find(source), Path(output).expanduser()
     check_output(output, source)
     described = loaders.describe(source, model_type)
     spec = described.spec
+    precision.check(spec)
     fields = _model_settings(source, spec)
     flags: dict[str, Any] = {
         "conv_template": conv_template,
@@ -50,7 +51,8 @@ def gen_config(
         "max_batch_size": max_batch_size,
     }
     flags = {name: value for name, value in flags.items() if value is not None}
-    fields |= flags | {"quantization": quantization, "source_name": source.name, "spec": spec}
+    fields |= flags | {"source_name": source.name, "spec": spec}
+    fields |= {"quantization": precision.usual.name, "exceptions": precision.exception_names}
     config = ChatConfig.checked(fields, f"the settings for {source.name}")
     if spec.context_size and (context_window_size or 0) > spec.context_size:
         logger.warning(
@@ -67,7 +69,11 @@ def gen_config(
         names = [base_model] if base_model else implied_names(source, described.base_model)
         made_for = next(iter(names), None)
         if standalone and (names or not tokenizer):
-            flags |= {"model_type": model_type, "quantization": quantization, "output": output}
+            flags |= {
+                "model_type": model_type,
+                "quantization": config.quantization,
+                "output": output,
+            }
             if base := _reach_base(source.name, spec, names, flags):
                 tokenizer, made_for = base.tokenizer, base.name
         config = config.model_copy(update={"base_model": made_for})

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mlcspec.artifact.config import holds_our_config
-from mlcspec.artifact.weights import WEIGHTS_NAME, holds_our_weights
+from mlcspec.artifact.weights import holds_our_weights
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.mlc import INDEX_NAMES
 from mlcspec.loaders.source import Source
@@ -20,10 +20,7 @@ def check_output(output: Path, source: Source) -> None:
         if source.folder and output.samefile(source.folder):
             raise MlcspecError(f"{output} is the source checkpoint itself. {advice}")
         names = {path.name for path in output.iterdir() if not path.name.startswith(".")}
-        if WEIGHTS_NAME in names:
-            ours = holds_our_weights(output)
-        else:
-            ours = holds_our_config(Source.find(output))
+        ours = holds_our_weights(output) or holds_our_config(Source.find(output))
     except OSError as error:
         raise MlcspecError(f"Cannot use {output}: {error.strerror}. {advice}") from error
     if not names.isdisjoint(("config.json", *INDEX_NAMES)):

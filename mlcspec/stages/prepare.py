@@ -18,6 +18,7 @@ from mlcspec.artifact.config import FORMAT_VERSION as CONFIG_VERSION
 from mlcspec.artifact.layout import find_quantization
 from mlcspec.artifact.library import FORMAT_VERSION as LIBRARY_VERSION
 from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.weights import FORMAT_VERSION as WEIGHTS_VERSION
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
@@ -99,7 +100,7 @@ def with_library(
     model: Converted, library: Path | None, device_kind: str, arch: tuple[str, ...]
 ) -> Artifact:
     name, config = model.name, model.config
-    library = library or cached_library(name, config.spec, config.quantization, device_kind, arch)
+    library = library or cached_library(name, config.spec, config.precision, device_kind, arch)
     manifest = Manifest.read(library)
     if fault := _library_mismatch(manifest, config, device_kind):
         command = _command("compile", name, "--device", device_kind, "-o", library)
@@ -111,20 +112,23 @@ def with_library(
     return Artifact(name, model.folder, config, model.weights, library, manifest)
 
 
-def compile_inputs(model: str | Path, quantization: str | None = None) -> tuple[ModelSpec, str]:
-    """The spec and quantization that `compile` builds for."""
+def compile_inputs(
+    model: str | Path, quantization: str | None = None
+) -> tuple[ModelSpec, Precision]:
+    """What `compile` builds for."""
     source = Source.find(model)
     if _is_converted(source):
         config, _ = _open_config(source)
         chosen = find_quantization(quantization or config.quantization).name
-        if chosen != config.quantization:
-            logger.warning(
-                f"{source.name} is {config.quantization}, so a {chosen} library will need weights "
-                f"converted with --quantization {chosen}."
-            )
-        return config.spec, chosen
+        if chosen == config.quantization:
+            return config.spec, config.precision
+        logger.warning(
+            f"{source.name} is {config.quantization}, so a {chosen} library will need weights "
+            f"converted with --quantization {chosen}."
+        )
+        return config.spec, Precision.find(chosen)
     spec = loaders.describe(source).spec
-    return spec, _source_quantization(source, quantization, DEFAULT_QUANTIZATION)
+    return spec, Precision.find(_source_quantization(source, quantization, DEFAULT_QUANTIZATION))
 
 
 def _is_converted(source: Source) -> bool:
@@ -135,7 +139,7 @@ def _open_config(source: Source) -> tuple[ChatConfig, Path]:
     if path := source.file(CONFIG_NAME):
         return ChatConfig.open(path), path.parent
     weights = Weights.open(Path(source.name))
-    command = _stage("gen_config", weights.source_name, weights.quantization.name, source.name)
+    command = _stage("gen_config", weights.source_name, weights.precision.usual.name, source.name)
     raise MlcspecError(f"{source.name} has weights but no {CONFIG_NAME}. Run: {command}")
 
 
@@ -143,14 +147,14 @@ def _open_weights(folder: Path, config: ChatConfig) -> Weights:
     if not (folder / WEIGHTS_NAME).is_file():
         command = _stage("convert_weight", config.source_name, config.quantization, folder)
         raise MlcspecError(f"{folder} has a config but no weights. Run: {command}")
-    weights = Weights.open(folder)
-    if weights.quantization.name != config.quantization:
-        fault = f"are {weights.quantization.name}, but the config says {config.quantization}"
+    weights = Weights.open(folder, config.source_name, config.quantization)
+    if weights.precision != config.precision:
+        fault = f"are {weights.precision}, but the config says {config.precision}"
     elif weights.spec != config.spec:
         fault = f"are of another model than the config ({_difference(weights.spec, config.spec)})"
     else:
         return weights
-    command = _stage("gen_config", weights.source_name, weights.quantization.name, folder)
+    command = _stage("gen_config", weights.source_name, weights.precision.usual.name, folder)
     raise MlcspecError(f"The weights in {folder} {fault}. For a config that fits, run: {command}")
 
 
@@ -172,8 +176,8 @@ def _check_quantization(source: Source, actual: str, wanted: str | None, origina
 def _library_mismatch(manifest: Manifest, config: ChatConfig, device_kind: str) -> str | None:
     if manifest.spec != config.spec:
         return f"another model ({_difference(manifest.spec, config.spec)})"
-    if find_quantization(manifest.quantization).name != config.quantization:
-        return f"{manifest.quantization} weights, not {config.quantization}"
+    if manifest.precision != config.precision:
+        return f"{manifest.precision} weights, not {config.precision}"
     if manifest.device != device_kind:
         return f"--device {manifest.device}, not {device_kind}"
     return None
@@ -205,17 +209,22 @@ def _is_whole(folder: Path) -> bool:
 
 
 def cached_library(
-    name: str, spec: ModelSpec, quantization: str, device_kind: str, arch: tuple[str, ...]
+    name: str,
+    spec: ModelSpec,
+    quantization: Precision | str,
+    device_kind: str,
+    arch: tuple[str, ...],
 ) -> Path:
-    key = _digest((spec, build_key(device_kind, arch)))
-    library = cache_dir() / "libraries" / f"{quantization}-{device_kind}-{key}.so"
+    precision = Precision.find(quantization)
+    key = _digest((spec, precision, build_key(device_kind, arch)))
+    library = cache_dir() / "libraries" / f"{precision.usual.name}-{device_kind}-{key}.so"
     if not library.is_file():
         with locked(library):
             if not library.is_file():
                 from mlcspec.compiler.build import compile_model
 
                 logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
-                compile_model(spec, quantization, device_kind, library, arch=arch)
+                compile_model(spec, precision, device_kind, library, arch=arch)
     return library
 
 

@@ -15,6 +15,7 @@ from mlcspec.loaders.source import Source
 from mlcspec.runtime.device import Device
 from mlcspec.stages.prepare import Artifact, prepare
 from mlcspec.text.tokenizer import Tokenizer
+from mlcspec.training.identity import settings_text
 
 LONGEST_CONVERSATION = 2048
 
@@ -62,8 +63,7 @@ class Target:
     def digest(self) -> str:
         """Of its contents, so that a run outlives a copy, or a hub commit that edits the card."""
         config, tensors = self.artifact.config, self.artifact.weights.tensors
-        settings = config.spec, config.quantization, config.conv_template, config.eos_token_id
-        digest = hashlib.sha256(ascii(settings).encode())
+        digest = hashlib.sha256(settings_text(config).encode())
         for name in sorted(config.tokenizer_files):
             digest.update((self.artifact.folder / name).read_bytes())
         for name in sorted(tensors):
@@ -73,8 +73,8 @@ class Target:
     def matrix(self, name: str) -> NDArray[np.float32]:
         """ "embedding" or "output", as [vocabulary, hidden]."""
         weights = self.artifact.weights
-        tiles = weights.tensors.get(name, weights.tensors["embedding"])
-        matrix = unpack(tiles, weights.quantization)
+        name = name if name in weights.tensors else "embedding"
+        matrix = unpack(weights.tensors[name], weights.precision.of(name))
         return matrix[: weights.spec.vocab_size, : weights.spec.hidden_size]
 
     def original_embedding(self) -> NDArray[np.float32] | None:

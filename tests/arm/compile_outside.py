@@ -23,15 +23,15 @@ def compile_model(*arguments, arch=(), **options):
 
 
 def export(module, backend, library):
-    outside("export", module, backend.ops.quantization, arm_name(*backend.arch), library)
+    outside("export", module, arm_name(*backend.arch), library)
 
 
 def arm_name(path):
     return "aarch64" if path == "portable" else path
 
 
-def lower_and_export(module, quantization, arch, library):
-    backend = build.BACKENDS["cpu"](quantization, [arch])
+def lower_and_export(module, arch, library):
+    backend = build.BACKENDS["cpu"]([arch])
     build.export(build.lower(module, backend), backend, library)
 
 

@@ -11,13 +11,17 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from mlcspec.errors import MlcspecError
 from serving import serve
-from support import VECTORS
+from support import VECTORS, edit_library
 
 STORED = VECTORS.parent / "formats" / "1"
-LIBRARIES = [STORED, STORED.with_name("2")]  # version 2 changed only them
+VERSIONS = [STORED, STORED.with_name("2")]
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
-GREEDY_BYTES = b"\x88\xa0\xa8\xb2 \x88:f"
-GREEDY_LOGPROBS = [-2.390, -2.459, -1.763, -2.668, -2.268, -2.709, -2.649, -2.510]
+# From 0.1.0, for each sample's tensors. The first sample is older than its choice of scales.
+GREEDY_BYTES = {"1": b"\x88\xa0\xa8\xb2 \x88:f", "2": b"\x88:\xa8\x82 \x88\x0f\xa3"}
+GREEDY_LOGPROBS = {
+    "1": [-2.390, -2.459, -1.763, -2.668, -2.268, -2.709, -2.649, -2.510],
+    "2": [-2.178, -2.472, -2.845, -3.216, -2.601, -2.768, -2.050, -2.368],
+}
 
 
 def can_load_the_libraries():
@@ -27,34 +31,36 @@ def can_load_the_libraries():
     return recent and platform.machine() == "x86_64"
 
 
-@pytest.mark.parametrize("libraries", LIBRARIES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("name", ["target", "eagle3"])
-def test_stored_files_describe_the_model_that_they_were_made_from(name, libraries):
+def test_stored_files_describe_the_model_that_they_were_made_from(name, version):
     """Otherwise, running one stage again would no longer fit the other two's files."""
-    folder, library = STORED / name, libraries / f"{name}.so"
+    folder, library = version / name, version / f"{name}.so"
     stored = Weights.open(folder), ChatConfig.open(folder), Manifest.read(library)
     assert [part.spec for part in stored] == [load(VECTORS / name).spec] * 3
 
 
 def test_version_1s_workspace_is_estimated_from_above():
-    estimated, recorded = (Manifest.read(folder / "target.so").workspace for folder in LIBRARIES)
+    estimated, recorded = (Manifest.read(folder / "target.so").workspace for folder in VERSIONS)
     assert sum(estimated.values()) >= sum(recorded.values()) > 0
 
 
 def test_a_setting_that_is_not_known_is_refused(tmp_path):
-    data = (LIBRARIES[-1] / "target.so").read_bytes()
-    (library := tmp_path / "model.so").write_bytes(data.replace(b'"qk_norm"', b'"experts"'))
+    old, new, library = b'"qk_norm"', b'"experts"', tmp_path / "model.so"
+    edit_library(VERSIONS[-1] / "target.so", old, new, library)
     with pytest.raises(MlcspecError, match="sets experts, which this mlcspec does not know"):
         Manifest.read(library)
 
 
 @pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
-@pytest.mark.parametrize("libraries", LIBRARIES, ids=lambda folder: folder.name)
-def test_stored_files_are_served_as_they_are(tmp_path, libraries):
-    flags = ["target", "--model-lib", f"{libraries}/target.so"]
-    flags += ["--additional-models", f"eagle3,{libraries}/eagle3.so"]
+@pytest.mark.parametrize(("one", "other"), [("1", "1"), ("2", "2"), ("1", "2")])
+def test_stored_files_are_served_as_they_are(tmp_path, one, other):
+    """Of any version, in any mixture."""
+    flags = [f"{one}/target", "--model-lib", f"{other}/target.so"]
+    flags += ["--additional-models", f"{other}/eagle3,{one}/eagle3.so"]
     flags += ["--overrides", "spec_draft_length=3;spec_tree_width=2;threads=2"]
-    with serve(*flags, cwd=STORED, env=os.environ | {"MLCSPEC_HOME": str(tmp_path)}) as server:
+    environment = os.environ | {"MLCSPEC_HOME": str(tmp_path)}
+    with serve(*flags, cwd=STORED.parent, env=environment) as server:
         chat = server.client.chat.completions.create
         greedy = chat(**HELLO, temperature=0, max_tokens=8, logprobs=True)
         drafted, plain = (
@@ -63,8 +69,8 @@ def test_stored_files_are_served_as_they_are(tmp_path, libraries):
         )
     entries = greedy.choices[0].logprobs.content
     assert greedy.usage.prompt_tokens == len("user: Helloassistant: ") + 2
-    assert b"".join(bytes(entry.bytes) for entry in entries) == GREEDY_BYTES
-    assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS, abs=0.01)
+    assert b"".join(bytes(entry.bytes) for entry in entries) == GREEDY_BYTES[one]
+    assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS[one], abs=0.01)
     assert drafted.choices == plain.choices and drafted.usage.extra["accepted_tokens"] > 0
     assert os.listdir(tmp_path) == ["findings"], "something was converted or compiled again"
 

@@ -1,7 +1,6 @@
 import pytest
 
 import mlcspec.compiler  # noqa: F401  (imports TVM without torch)
-from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.compiler.build import BACKENDS, export, lower
 from mlcspec.runtime.discovery import open_device
 
@@ -16,8 +15,8 @@ def build(tmp_path_factory):
 
     from mlcspec.compiler.tir import i64, size
 
-    def build(kind, quantization, functions, arch=()):
-        backend = BACKENDS[kind](QUANTIZATIONS[quantization], arch)
+    def build(kind, functions, arch=()):
+        backend = BACKENDS[kind](arch)
         builder = backend.ops.builder
         for name, (signature, body) in functions.items():
             sizes = {}
@@ -34,7 +33,7 @@ def build(tmp_path_factory):
                 )
                 for index, (dtype, *shape) in enumerate(signature)
             ]
-            fast = [size("fast")] if backend.ops.fast_paths else []
+            fast = [size("fast")] if kind != "cpu" else []
             backend.ops.fast = fast[0] if fast else None
             with builder.function(name, variables + fast, pure=False):
                 builder.emit_func_output(body(backend.ops, *variables))
@@ -45,7 +44,7 @@ def build(tmp_path_factory):
 
         def call(name, *arrays, threads=None, fast=True):
             device.enter_thread(threads)
-            last = [int(fast)] if backend.ops.fast_paths else []
+            last = [int(fast)] if kind != "cpu" else []
             return device.download(machine[name](*map(device.upload, arrays), *last))
 
         return call

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import ROW_FIELDS, RotaryTable
 from mlcspec.compiler.ops import Attention, RowInputs, Tables
 from mlcspec.loaders.spec import Rope
@@ -53,9 +54,17 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
 
     def body(ops, qkv, q_norm, k_norm, rows, table, rotations, cache):
         norms = (q_norm, k_norm) if shape.norm_eps else (None, None)
-        return ops.attention(qkv, shape, *norms, RowInputs(rows, table, rotations), tables, cache)
+        return ops.attention(
+            qkv,
+            shape,
+            *norms,
+            RowInputs(rows, table, rotations),
+            tables,
+            cache,
+            QUANTIZATIONS["q0f32"],
+        )
 
-    call = build(device, "q0f32", {"attention": (signature, body)})
+    call = build(device, {"attention": (signature, body)})
     paths = [list(range(row + 1)) for row in range(PREFIX)]  # a prompt, then a tree on its end
     for row in range(PREFIX, PREFIX + NODES):
         paths.append([*paths[rng.integers(max(PREFIX - 1, row - 3), row)], row])
@@ -117,10 +126,17 @@ def test_long_contexts_of_several_sequences(build, device, shape):
 
     def body(ops, qkv, rows, table, rotations, cache):
         return ops.attention(
-            qkv, shape, None, None, RowInputs(rows, table, rotations), Tables(dim // 2), cache
+            qkv,
+            shape,
+            None,
+            None,
+            RowInputs(rows, table, rotations),
+            Tables(dim // 2),
+            cache,
+            QUANTIZATIONS["q0f32"],
         )
 
-    call = build(device, "q0f32", {"attention": (signature, body)})
+    call = build(device, {"attention": (signature, body)})
 
     def run(paths):
         rows, last = Rows(), [path[-1] for path in paths]

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from mlcspec import MlcspecError
-from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.backend import link
 from mlcspec.compiler.build import BACKENDS, lower
 from mlcspec.compiler.graph import Graph
@@ -22,8 +22,10 @@ def target():
 
 
 def test_the_portable_path_compiles_to_neon_for_aarch64(target):
-    backend = BACKENDS["cpu"](QUANTIZATIONS["q4f16_1"], ["aarch64"])
-    (code,) = lower(Graph(target.config.spec, backend.ops).module(), backend).mod.imports
+    backend = BACKENDS["cpu"](["aarch64"])
+    (code,) = lower(
+        Graph(target.config.spec, Precision.find("q4f16_1"), backend.ops).module(), backend
+    ).mod.imports
     assembly = code.inspect_source("asm")
     assert "fmla" in assembly and ".8h" in assembly and "fcvtl" in assembly
 

@@ -33,12 +33,12 @@ def as_read(x, kind):
     return np.rint(x * (np.float32(127) / np.maximum(peak, np.float32(1e-30)))) * (peak / 127.0)
 
 
-def matrix(tiles, rows, columns):
-    return Matrix(rows // 32, columns // 32, ((Part("w", 0, rows // 32), tiles),))
-
-
 def check_products(build, device, quantization, arch=(), width=1056):
     kind, rng = QUANTIZATIONS[quantization], np.random.default_rng(0)
+
+    def matrix(tiles, rows, columns):
+        return Matrix(rows // 32, columns // 32, kind, ((Part("w", 0, rows // 32), tiles),))
+
     tiles, w = random_matrix(rng, N, width, kind)
     down_tiles, down = random_matrix(rng, 32, N // 2, kind)
     x = rng.standard_normal((ROWS, width), np.float32)
@@ -77,7 +77,7 @@ def check_products(build, device, quantization, arch=(), width=1056):
         ),
         "embed": ([("int32", "rows"), ws], lambda ops, ids, w: ops.embed(ids, matrix(w, N, width))),
     }
-    call = build(device, quantization, functions, arch)
+    call = build(device, functions, arch)
 
     product = as_read(x, kind) @ w.T
     linear = call("linear", x, tiles, bias, residual)

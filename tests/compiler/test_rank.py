@@ -14,7 +14,7 @@ def rank(build, device):
     def body(ops, logits, ids, noise, places):
         return ops.rank(logits, ids, noise, shape_of(places)[0])
 
-    call = build(device, "q0f32", {"rank": ([*signature, ("int32", "ranked")], body)})
+    call = build(device, {"rank": ([*signature, ("int32", "ranked")], body)})
 
     def rank(logits, ids, temperatures, keys, count):
         noise = np.column_stack([np.float32(temperatures).view(np.uint32), np.uint32(keys)])

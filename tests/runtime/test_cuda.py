@@ -6,8 +6,8 @@ import struct
 import pytest
 
 from hardware import required
-from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.build import compile_model, lower
 from mlcspec.compiler.gpu import cuda, machine_code
 from mlcspec.compiler.graph import Graph
@@ -76,8 +76,10 @@ def test_no_registers_spill_at_llama_3_8bs_shapes():
         8192,
         decoder=Decoder((Layer(Attention(32, 8, 128), Mlp(14336)),) * 2, 1e-5),
     )
-    backend = cuda.cuda_backend(QUANTIZATIONS["q4f16_1"], ())
-    source = cuda.kernel_source(lower(Graph(spec, backend.ops).module(), backend))
+    backend = cuda.cuda_backend(())
+    source = cuda.kernel_source(
+        lower(Graph(spec, Precision.find("q4f16_1"), backend.ops).module(), backend)
+    )
     report = compile_source(source, [80, 90]).report
     stacks = re.findall(r"for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", report)
     assert len(stacks) == 2 * len(set(re.findall(r"__global__ .*? (\w+)\(\w+\*", source))) > 0

@@ -17,7 +17,7 @@ from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
 from mlcspec.stages.prepare import prepare
-from support import VECTORS
+from support import VECTORS, edit_library
 
 pytestmark = pytest.mark.gpu
 
@@ -91,7 +91,7 @@ def test_no_kernel_races_or_leaves_its_memory(one_layer, tmp_path, quantization)
 def test_a_planted_race_is_found(one_layer, tmp_path):
     folder, library = one_layer("opencl", "q4f16_1")
     barrier, racy = b"barrier(CLK_LOCAL_MEM_FENCE);", tmp_path / "racy.so"
-    racy.write_bytes(Path(library).read_bytes().replace(barrier, b";".ljust(len(barrier))))
+    edit_library(Path(library), barrier, b";".ljust(len(barrier)), racy)
     assert "data race at local memory" in simulate(tmp_path, folder, str(racy), [1])[0]
 
 

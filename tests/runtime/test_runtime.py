@@ -13,7 +13,7 @@ from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
 from mlcspec.stages.prepare import prepare
-from support import VECTORS
+from support import VECTORS, edit_library
 
 
 def test_uploads_reuse_buffers_but_never_one_in_use(gpu, monkeypatch):
@@ -43,9 +43,7 @@ def test_too_large_a_buffer_is_an_error_and_the_device_lives_on(gpu):
 @pytest.mark.parametrize("gpu", ["opencl", "vulkan"], indirect=True)  # CUDA's are built ahead
 def test_a_kernel_that_does_not_build_shows_the_drivers_log(gpu, tmp_path):
     target = prepare(VECTORS / "target", None, gpu, "q4f16_1")
-    (broken := tmp_path / "broken.so").write_bytes(
-        target.library.read_bytes().replace(b"fma(", b"fmz(")
-    )
+    broken = edit_library(target.library, b"fma(", b"fmz(", tmp_path / "broken.so")
     model = Model(open_device(gpu), broken, target.weights.tensors)
     with pytest.raises(MlcspecError, match=r"(?s)build.*embed.*fmz"):
         model.embed([1])
@@ -54,10 +52,10 @@ def test_a_kernel_that_does_not_build_shows_the_drivers_log(gpu, tmp_path):
 def test_matrices_over_the_buffer_limit_are_split(gpu, monkeypatch, tmp_path):
     target, whole_backend = prepare(VECTORS / "target", None, gpu, "q4f16_1"), BACKENDS[gpu]
 
-    def small_backend(quantization, arch):
-        backend = whole_backend(quantization, arch)
+    def small_backend(arch):
+        backend = whole_backend(arch)
         dialect = replace(backend.ops.dialect, max_buffer_bytes=5000)
-        return replace(backend, ops=GpuOps(quantization, dialect))
+        return replace(backend, ops=GpuOps(dialect))
 
     monkeypatch.setitem(BACKENDS, gpu, small_backend)
     compile_model(target.config.spec, "q4f16_1", gpu, split := tmp_path / "split.so")

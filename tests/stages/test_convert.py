@@ -119,7 +119,7 @@ def test_bad_values_are_named_and_leave_earlier_output(tmp_path, name, value, qu
     convert_weight(VECTORS / "target", "q0bf16", output)
     message = refusal(convert_weight, source, quantization, output)
     assert name in message and named in message
-    assert Weights.open(output).quantization.name == "q0bf16"
+    assert Weights.open(output).precision.usual.name == "q0bf16"
     assert [path.name for path in output.iterdir()] == [WEIGHTS_NAME]
 
 
@@ -156,11 +156,11 @@ def test_converted_weights_are_no_source(tmp_path):
 
 def test_weights_that_cannot_be_used_are_named_and_can_be_replaced(tmp_path, monkeypatch):
     path = tmp_path / WEIGHTS_NAME
-    assert "Run `mlcspec convert_weight`" in refusal(Weights.open, tmp_path)
+    assert "Run `mlcspec convert_weight " in refusal(Weights.open, tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "FORMAT_VERSION", 2)
+        patch.setattr(weights, "FORMAT_VERSION", 3)
         convert_weight(VECTORS / "eagle", "q0f32", tmp_path)
-    assert "format version 2" in refusal(Weights.open, tmp_path)
+    assert "format version 3" in refusal(Weights.open, tmp_path)
     path.write_bytes(path.read_bytes()[:-1])
     assert "truncated" in refusal(Weights.open, tmp_path)
     assert converted(VECTORS / "eagle", "q0f32", tmp_path).spec.kind == "eagle"

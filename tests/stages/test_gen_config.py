@@ -30,7 +30,7 @@ def test_the_file_has_mlc_llms_field_names(output):
     fields = json.loads((output / CONFIG_NAME).read_bytes())
     expected = {
         "version": "0.1.0",
-        "mlcspec_format": 1,
+        "mlcspec_format": 2,
         "model_type": "llama",
         "quantization": "q4f16_1",
         "vocab_size": 288,
@@ -217,7 +217,7 @@ def test_edited_settings_are_honoured(edit, output):
         ({"conv_template": {"seps": ["\n"]}}, "conv_template sets seps, which needs roles"),
         ({"model_config": {"context_window_size": 64}}, "two different values"),
         ({"spec": None}, "spec is missing"),
-        ({"mlcspec_format": 2}, "Upgrade mlcspec"),
+        ({"mlcspec_format": 3}, "Upgrade mlcspec"),
         ({"mlcspec_format": None}, "not written by mlcspec"),
     ],
 )

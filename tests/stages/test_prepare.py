@@ -8,6 +8,7 @@ import pytest
 
 from checkpoints import save_mlc
 from mlcspec.artifact.config import CONFIG_NAME
+from mlcspec.artifact.precision import Precision
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import Mlp
 from mlcspec.stages.convert import convert_weight
@@ -35,7 +36,7 @@ def conversions(monkeypatch):
 
 def test_a_checkpoint_is_built_once_however_it_is_named(builds, conversions, monkeypatch):
     first = prepare(TARGET, None, "cpu")
-    assert first.weights.quantization.name == first.manifest.quantization == "q4f16_1"
+    assert first.weights.precision.usual.name == first.manifest.quantization == "q4f16_1"
     monkeypatch.setitem(sys.modules, "mlcspec.compiler.build", None)  # importing it would fail
     monkeypatch.chdir(VECTORS)
     for name in ("target/", TARGET / "config.json"):
@@ -57,7 +58,7 @@ def test_libraries_are_shared_by_shape_quantization_and_device(builds, converted
 
 def test_a_checkpoint_is_converted_to_fit_its_library():
     library = prepare(TARGET, None, "cpu", "q0f16").library
-    assert prepare(TARGET, library, "cpu").weights.quantization.name == "q0f16"
+    assert prepare(TARGET, library, "cpu").weights.precision.usual.name == "q0f16"
 
 
 def test_a_library_under_nobodys_home_is_just_missing():
@@ -99,7 +100,7 @@ def test_models_on_the_hub(is_converted, hub_models, converted):
     hub_models["org/model"] = converted(TARGET, "q4f16_1") if is_converted else TARGET
     artifact = prepare("HF://org/model", None, "cpu")
     assert artifact.name == "org/model" and (artifact.folder / "tokenizer.json").exists()
-    assert compile_inputs("HF://org/model") == (artifact.config.spec, "q4f16_1")
+    assert compile_inputs("HF://org/model") == (artifact.config.spec, Precision.find("q4f16_1"))
 
 
 def test_a_folder_of_mlc_llms_keeps_its_quantization_and_settings(tmp_path, edit):
@@ -111,7 +112,11 @@ def test_a_folder_of_mlc_llms_keeps_its_quantization_and_settings(tmp_path, edit
     edit(folder / CONFIG_NAME, conv_template=conversation, eos_token_id=2, **settings)
     artifact = prepare(folder / CONFIG_NAME, None, "cpu")
     config = artifact.config
-    assert compile_inputs(folder) == (config.spec, config.quantization) == (config.spec, "q0f16")
+    assert (
+        compile_inputs(folder)
+        == (config.spec, config.precision)
+        == (config.spec, Precision.find("q0f16"))
+    )
     assert config.model_dump(include={*settings}) == settings
     tokenizer = Tokenizer.open(artifact.folder, config)
     assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "?"}])) == "Q?A"
@@ -201,6 +206,14 @@ def test_what_compile_builds_for(converted, caplog):
     folder = converted(TARGET)
     spec = prepare(folder, None, "cpu").weights.spec
     (folder / "weights.safetensors").unlink()
-    assert compile_inputs(folder) == compile_inputs(folder / CONFIG_NAME) == (spec, "q0f16")
-    assert compile_inputs(folder, "q4f32_1") == compile_inputs(TARGET) == (spec, "q4f16_1")
+    assert (
+        compile_inputs(folder)
+        == compile_inputs(folder / CONFIG_NAME)
+        == (spec, Precision.find("q0f16"))
+    )
+    assert (
+        compile_inputs(folder, "q4f32_1")
+        == compile_inputs(TARGET)
+        == (spec, Precision.find("q4f16_1"))
+    )
     assert "q4f16_1 library will need weights converted" in caplog.text

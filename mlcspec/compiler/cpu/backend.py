@@ -41,7 +41,7 @@ def _as_written() -> tuple[Any, Any, Any]:
 compilation_pipeline.register_tir_pipeline("as_written", _as_written)
 
 
-def cpu_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
+def cpu_backend(arch: Sequence[str]) -> Backend:
     name = ",".join(arch) or host_cpu_path()
     if name not in (*ISAS, "aarch64"):
         raise MlcspecError(
@@ -52,15 +52,15 @@ def cpu_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
     path = "portable" if name == "aarch64" else name
     target = tvm.target.Target(TARGETS.get((machine, path), {"kind": "llvm"}))
     pool = Path(__file__).with_name("pool.cc")
-    ops = CpuOps(quantization, ISAS[path], target)
+    ops = CpuOps(ISAS[path], target)
     return Backend(ops, target, machine, (path,), CPU_FEATURES[path], (pool,), "as_written")
 
 
 class CpuOps(Ops):
     max_rows = 256
 
-    def __init__(self, quantization: Quantization, isa: Isa, target: Any) -> None:
-        super().__init__(quantization)
+    def __init__(self, isa: Isa, target: Any) -> None:
+        super().__init__()
         self.isa, self.target = isa, target
 
     def _emit(
@@ -78,16 +78,15 @@ class CpuOps(Ops):
 
     def _product(self, matrix: Matrix) -> tuple[matmul.Product, Value]:
         ((_, tiles),) = matrix.parts
-        return matmul.Product(self.isa, self.quantization, matrix.panels, matrix.groups), tiles
+        return matmul.Product(self.isa, matrix.quantization, matrix.panels, matrix.groups), tiles
 
-    def _records_shape(self, groups: int, x: Value) -> tuple[Expr, ...]:
-        return groups, shape_of(x)[0], matmul.record_words(self.quantization)
+    def _records_shape(self, x: Value, reader: Matrix) -> tuple[Expr, ...]:
+        return reader.groups, shape_of(x)[0], matmul.record_words(reader.quantization)
 
-    def _prepare(self, x: Value, norm: Norm | None) -> Value:
-        groups = shape_of(x)[1] // TILE
-        settings = (groups, self.quantization, norm and (norm.size, norm.eps))
+    def _prepare(self, x: Value, norm: Norm | None, reader: Matrix) -> Value:
+        settings = (reader.groups, reader.quantization, norm and (norm.size, norm.eps))
         inputs = [x, norm.weight if norm else None]
-        return self._emit(matmul.prepare, settings, inputs, self._records_shape(groups, x), "int32")
+        return self._emit(matmul.prepare, settings, inputs, self._records_shape(x, reader), "int32")
 
     def _matmul(self, records: Value, matrix: Matrix, *extras: Value | None) -> Value:
         product, tiles = self._product(matrix)
@@ -127,7 +126,7 @@ class CpuOps(Ops):
         panels: Value | None = None,
         next_norm: Norm | None = None,
     ) -> Value:
-        return self._matmul(self._prepare(x, norm), matrix, bias, residual, panels)
+        return self._matmul(self._prepare(x, norm, matrix), matrix, bias, residual, panels)
 
     def mlp(
         self,
@@ -140,8 +139,9 @@ class CpuOps(Ops):
         next_norm: Norm | None = None,
     ) -> Value:
         product, tiles = self._product(gate_up)
-        inputs, shape = [self._prepare(x, norm), tiles], self._records_shape(down.groups, x)
-        records = self._emit(matmul.gated_matmul, (product, activation), inputs, shape, "int32")
+        inputs, shape = [self._prepare(x, norm, gate_up), tiles], self._records_shape(x, down)
+        settings = (product, activation, down.quantization)
+        records = self._emit(matmul.gated_matmul, settings, inputs, shape, "int32")
         return self._matmul(records, down, None, residual, None)
 
     def attention(
@@ -153,6 +153,7 @@ class CpuOps(Ops):
         batch: RowInputs,
         tables: Tables,
         cache: Value,
+        read_by: Quantization,
     ) -> Value:
         rows = shape_of(qkv)[0]
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]

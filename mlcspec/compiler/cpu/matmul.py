@@ -280,11 +280,11 @@ def matmul(product: Product, biased: bool, with_residual: bool, listed: bool) ->
             store(y, [first + row, task * TILE], total)
 
 
-def gated_matmul(product: Product, activation: str) -> None:
+def gated_matmul(product: Product, activation: str, read_by: Quantization) -> None:
     """(records, tiles, next records). A gate and an up panel make one group of the next product."""
     rows, pairs = size("rows"), product.panels // 2
     records, tiles = product.arguments(rows)
-    out = argument("out", (pairs, rows, record_words(product.weights)), "int32")
+    out = argument("out", (pairs, rows, record_words(read_by)), "int32")
     with loop(tirx.ceildiv(rows, ROW_CHUNK)) as chunk, v.parallel(pairs) as pair:
         first = chunk * ROW_CHUNK
         count = tirx.min(rows - first, ROW_CHUNK)
@@ -292,7 +292,7 @@ def gated_matmul(product: Product, activation: str) -> None:
         with loop(count) as row:
             gate = ACTIVATIONS[activation](v.exp, let(load(gates, [row * TILE], TILE)))
             gated = gate * load(ups, [row * TILE], TILE)
-            _store_record(out, pair, first + row, gated, product.weights)
+            _store_record(out, pair, first + row, gated, read_by)
 
 
 def embed(product: Product) -> None:

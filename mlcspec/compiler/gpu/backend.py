@@ -7,7 +7,6 @@ from typing import Any
 import tvm
 from tvm.tirx import compilation_pipeline
 
-from mlcspec.artifact.layout import Quantization
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.gpu.dialect import Dialect, Wgsl
 from mlcspec.compiler.gpu.ops import GpuOps
@@ -28,20 +27,20 @@ def _as_written() -> tuple[Any, Any, Any]:
 compilation_pipeline.register_tir_pipeline("gpu_as_written", _as_written)
 
 
-def gpu_backend(quantization: Quantization, target: dict[str, Any], dialect: Dialect) -> Backend:
+def gpu_backend(target: dict[str, Any], dialect: Dialect) -> Backend:
     tvm_target = tvm.target.Target(target, host="llvm")
-    ops = GpuOps(quantization, dialect)
+    ops = GpuOps(dialect)
     return Backend(ops, tvm_target, platform.machine(), tir_pipeline="gpu_as_written")
 
 
-def opencl_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
+def opencl_backend(arch: Sequence[str]) -> Backend:
     _refuse_arch("OpenCL", arch)
-    return gpu_backend(quantization, {"kind": "opencl"}, Dialect())
+    return gpu_backend({"kind": "opencl"}, Dialect())
 
 
-def vulkan_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
+def vulkan_backend(arch: Sequence[str]) -> Backend:
     _refuse_arch("Vulkan", arch)
-    return gpu_backend(quantization, {"kind": "webgpu"}, Wgsl())
+    return gpu_backend({"kind": "webgpu"}, Wgsl())
 
 
 def _refuse_arch(name: str, arch: Sequence[str]) -> None:

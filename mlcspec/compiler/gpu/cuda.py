@@ -9,7 +9,6 @@ from typing import Any
 
 import tvm_ffi
 
-from mlcspec.artifact.layout import Quantization
 from mlcspec.artifact.library import GRAPHS
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.gpu.backend import gpu_backend
@@ -20,7 +19,7 @@ from mlcspec.host.extension import load_extension
 from mlcspec.host.nvidia import default_archs
 
 
-def cuda_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
+def cuda_backend(arch: Sequence[str]) -> Backend:
     archs, compile_source = sorted({*map(_number, arch)}) or default_archs(), find_compiler()
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"  # source, even where there is a driver
 
@@ -33,10 +32,11 @@ def cuda_backend(quantization: Quantization, arch: Sequence[str]) -> Backend:
         host.import_module(tvm_ffi.get_global_func("mlcspec.cuda_module")(kernels, binary.fatbin))
 
     # The source is the same for every architecture.
-    backend = gpu_backend(quantization, {"kind": "cuda", "arch": "sm_80"}, Cuda())
-    backend.ops.fast_paths += (GRAPHS,)
+    backend = gpu_backend({"kind": "cuda", "arch": "sm_80"}, Cuda())
     names = tuple(f"sm_{number}" for number in archs)
-    return dataclasses.replace(backend, arch=names, finish=embed_machine_code)
+    return dataclasses.replace(
+        backend, arch=names, launch_paths=(GRAPHS,), finish=embed_machine_code
+    )
 
 
 def kernel_source(executable: Any) -> str:

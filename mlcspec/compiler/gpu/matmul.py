@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.layout import TILE, Quantization
 from mlcspec.compiler.formulas import ACTIVATIONS
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import exp, inverse_root_mean
@@ -137,11 +137,11 @@ def matmul(
     _for_each_block(product, records, panels or tiles, work)
 
 
-def gated_matmul(product: Product, activation: str) -> None:
+def gated_matmul(product: Product, activation: str, read_by: Quantization) -> None:
     """(records, tiles, first panel, next records, ...). Two panels make one of their groups."""
     records = product.inputs.argument("records")
     tiles, first_panel = product.tiles_argument()
-    form = Records.read_by(product.dialect, product.weights, product.panels // 2)
+    form = Records.read_by(product.dialect, read_by, product.panels // 2)
     gated = form.argument("gated")
 
     def work(sweep: Sweep, panel: Expr) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlcspec.artifact.layout import TILE, Quantization
 from mlcspec.artifact.library import TENSOR_CORES, WIDE
+from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.gpu import attention, matmul, rank, records, rowwise
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
@@ -14,13 +15,16 @@ from mlcspec.compiler.tir import Expr
 
 
 class GpuOps(Ops):
-    def __init__(self, quantization: Quantization, dialect: Dialect) -> None:
-        super().__init__(quantization)
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__()
         self.dialect, self.max_buffer_bytes = dialect, dialect.max_buffer_bytes
         self.max_rows = dialect.max_rows
-        self.fast_paths = (TENSOR_CORES if dialect.has_tensor_cores_for(quantization) else WIDE,)
         # Records that an activation's own kernel wrote, by the gain that it applied.
         self._recorded: dict[tuple[Value, Value | None], Value] = {}
+
+    def fast_paths(self, precision: Precision) -> tuple[str, ...]:
+        needs_them = any(map(self.dialect.has_tensor_cores_for, precision.quantizations))
+        return (TENSOR_CORES if needs_them else WIDE,)
 
     def _emit(
         self,
@@ -35,9 +39,9 @@ class GpuOps(Ops):
         return out
 
     def _product(self, matrix: Matrix, norm: Norm | None = None, gated: bool = False) -> Product:
-        division = (norm.size, norm.eps) if norm and not self.quantization.float_type else None
+        division = (norm.size, norm.eps) if norm and not matrix.quantization.float_type else None
         shape = (matrix.panels, matrix.groups)
-        return Product(self.dialect, self.quantization, *shape, gated, division)
+        return Product(self.dialect, matrix.quantization, *shape, gated, division)
 
     def _launch_parts(
         self,
@@ -130,7 +134,7 @@ class GpuOps(Ops):
         first, second = self._product(gate_up, norm, gated=True), self._product(down)
         inputs, rows = self._records(x, first.inputs, norm), shape_of(x)[0]
         gated = self.new(second.inputs.shape(rows), second.inputs.dtype)
-        settings = (first, activation)
+        settings = (first, activation, down.quantization)
         self._launch_parts(matmul.gated_matmul, settings, inputs, gate_up, gated, rows, self.fast)
         return self._matmul(second, gated, rows, down, (None, residual, None), next_norm)
 
@@ -143,6 +147,7 @@ class GpuOps(Ops):
         batch: RowInputs,
         tables: Tables,
         cache: Value,
+        read_by: Quantization,
     ) -> Value:
         rows, plan = shape_of(qkv)[0], attention.Plan(self.dialect, shape, self.max_rows)
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
@@ -151,7 +156,7 @@ class GpuOps(Ops):
         )
         inputs = [queries, batch.rows, batch.table, cache]
         partials = self._emit(attention.attend, (plan,), inputs, plan.partials_shape(rows))
-        form = Records.read_by(self.dialect, self.quantization, shape.out_width // TILE)
+        form = Records.read_by(self.dialect, read_by, shape.out_width // TILE)
         out = self.new((rows, shape.out_width))
         recorded = self._new_records(out) if form.quantized else None
         self.launch(attention.merge, (plan, form), partials, batch.rows, out, recorded)
