@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.fp8 import Fp8
 from mlcspec.loaders.spec import ModelSpec
 
 GROUP = 32
@@ -41,7 +42,7 @@ class Coded:
         return self.levels() * scales[:, : self.inputs]
 
 
-Array = NDArray[Any] | Coded
+Array = NDArray[Any] | Coded | Fp8
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class Tensors:
     def take_ids(self, name: str) -> NDArray[np.int64]:
         self._unused.discard(name)
         array = self.arrays[name]
-        if isinstance(array, Coded) or array.ndim != 1 or array.dtype.kind not in "iu":
+        if not isinstance(array, np.ndarray) or array.ndim != 1 or array.dtype.kind not in "iu":
             raise MlcspecError(f"In {self.origin}, {name} must be a list of integers.")
         return array.astype(np.int64)
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.decoder import FAMILIES
+from mlcspec.loaders.families import LANGUAGE_MODEL_TYPES
 from mlcspec.loaders.medusa import BLOCK_NAME
 from mlcspec.loaders.spec import Kind
 
-MODEL_TYPES = ("auto", *FAMILIES, "eagle", "eagle3", "medusa")
+MODEL_TYPES = ("auto", *LANGUAGE_MODEL_TYPES, "eagle", "eagle3", "medusa")
 _NAMES = {
     "llama": "a whole language model",
     "eagle": "an EAGLE head",
@@ -40,7 +40,7 @@ def kinds_in(names: Collection[str]) -> list[Kind]:
 
 
 def choose_kind(found: list[Kind], model_type: str, source_name: str) -> Kind:
-    stated = "llama" if model_type in FAMILIES else model_type
+    stated = "llama" if model_type in LANGUAGE_MODEL_TYPES else model_type
     for kind in found:
         if stated in ("auto", kind) or (stated, kind) == ("eagle", "eagle3"):
             return kind

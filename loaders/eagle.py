@@ -8,8 +8,10 @@ import numpy as np
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors, token_map
-from mlcspec.loaders.decoder import FAMILIES, read_decoder, take_layer, take_norm
+from mlcspec.loaders.decoder import take_layer, take_norm
+from mlcspec.loaders.families import Gemma2, Mistral, Qwen2, Qwen3
 from mlcspec.loaders.fields import LIMITS, Fields
+from mlcspec.loaders.llama import Llama
 from mlcspec.loaders.spec import Decoder, Eagle, ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -154,12 +156,12 @@ def _read_block(config: Fields, tensors: Tensors, layer: str, layers: int) -> De
     config.measured("num_hidden_layers", layers)
 
     # A head's model_type is often just its target's: the Mixtral head is a dense Llama layer.
-    family = FAMILIES.get(config.text("model_type") or "", FAMILIES["llama"])
+    with_windows = {family.model_type: family for family in (Mistral, Qwen2, Qwen3)}
+    family: type[Llama] = with_windows.get(config.text("model_type") or "", Llama)
     if f"{layer}pre_feedforward_layernorm.weight" in tensors:
-        family = FAMILIES["gemma2"]
-    elif family.gemma:
-        family = FAMILIES["llama"]
-    stated = read_decoder(config, family)
+        family = Gemma2
+    stated = family(config).decoder()
+    config.check()
     as_found = partial(
         replace,
         qkv_bias=any(f"{attention}{name}_proj.bias" in tensors for name in ("q", "k", "v", "qkv")),
@@ -173,7 +175,7 @@ def _read_block(config: Fields, tensors: Tensors, layer: str, layers: int) -> De
 def _measure_heads(config: Fields, tensors: Tensors, attention: str) -> None:
     """Given the number of heads, which no tensor shows, the other two sizes follow."""
     queries, keys = (tensors.matrix_shape(f"{attention}{x}_proj.weight")[0] for x in "qk")
-    probe = replace(config, problems=[])  # read_decoder reports what is wrong with these
+    probe = replace(config, problems=[])  # the family reports what is wrong with these
     hidden, heads = probe.size("hidden_size"), probe.size("num_attention_heads")
     if probe.problems:
         return

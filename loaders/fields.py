@@ -55,6 +55,17 @@ class Fields:
             self.reject(key, f"must be a positive number, not {_shown(value)}")
         return 1.0
 
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        values = self._value(key, None)
+        if isinstance(values, list) and len(values) == count:
+            return tuple(replace(self, values={key: value}).number(key) for value in values)
+        if values is not None:
+            self.reject(key, f"must be a list of {count} numbers")
+        return (1.0,) * count
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._value(key, default)
         if value not in (True, False):
@@ -68,6 +79,15 @@ class Fields:
             return value
         self.reject(key, f"{_shown(value)} is not supported (only {', '.join(supported)})")
         return default
+
+    def choices(self, key: str, supported: tuple[Any, ...], layers: int) -> list[Any]:
+        """One for each layer, or none if the config does not give them."""
+        values = self.values.get(key)
+        if isinstance(values, list) and sum(v in supported for v in values[:layers]) == layers:
+            return values
+        if values is not None:
+            self.reject(key, f"must give {' or '.join(map(str, supported))} for each layer")
+        return []
 
     def text(self, key: str) -> str | None:
         value = self.values.get(key)

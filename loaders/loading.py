@@ -3,8 +3,8 @@
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders import eagle, language_model, medusa, mlc
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
-from mlcspec.loaders.decoder import FAMILIES
 from mlcspec.loaders.detect import MODEL_TYPES, choose_kind, kinds_in
+from mlcspec.loaders.families import FAMILIES, LANGUAGE_MODEL_TYPES
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.source import SUPPORTED_WEIGHTS, Source
 from mlcspec.loaders.weight_files import MEDUSA_FILES, WeightFiles, find_weights, refuse_gguf
@@ -23,6 +23,7 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
     config = _read_config(source, model_type)
     if _is_whole_model(source, config, model_type):
         language_model.read_spec(config)  # a bad config should not cost a download
+    _check_quantization(source, config)
     files = WeightFiles(source, prefer_medusa=model_type == "medusa")
     names = files.names()
     if any(name.endswith(".qweight") for name in names):
@@ -32,6 +33,8 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
         )
     found = kinds_in(names)
     kind = choose_kind(found, model_type, source.name)
+    if kind == "llama":
+        language_model.read_spec(config)  # only the index of the shards may have shown the kind
     has_heads = "medusa" in found or not source.names().isdisjoint(MEDUSA_FILES)
     if kind == "llama" and has_heads and model_type == "auto":
         config.notes.append(
@@ -45,7 +48,9 @@ def describe(source: Source, model_type: str = "auto") -> Description:
     """Fetches no weights of a whole model. A head is known only by its tensors."""
     config = _read_config(source, model_type)
     if _is_whole_model(source, config, model_type):
-        return Description(language_model.read_spec(config))
+        spec = language_model.read_spec(config)
+        _check_quantization(source, config)
+        return Description(spec)
     return load(source, model_type)
 
 
@@ -65,12 +70,6 @@ def _read_config(source: Source, model_type: str) -> Fields:
             )
         raise MlcspecError(f"{source.name} has no config.json. Give the folder that holds it.")
     config = Fields(values, f"{source.name}/config.json")
-    if values.get("quantization_config"):
-        method = config.section("quantization_config").text("quant_method") or "another tool"
-        name = method.upper() if method in ("gptq", "awq", "fp8") else method
-        raise MlcspecError(
-            f"{source.name} is quantized with {name}, which is not supported. {SUPPORTED_WEIGHTS}"
-        )
     _check_family(config, model_type)
     return config
 
@@ -91,10 +90,22 @@ def _is_whole_model(source: Source, config: Fields, model_type: str) -> bool:
         return True
 
 
+def _check_quantization(source: Source, config: Fields) -> None:
+    """After the model's type, or the advice would lead to weights that are refused as well."""
+    if not config.values.get("quantization_config"):
+        return
+    method = config.section("quantization_config").text("quant_method") or "another tool"
+    if method != "fp8":
+        name = method.upper() if method in ("gptq", "awq") else method
+        raise MlcspecError(
+            f"{source.name} is quantized with {name}, which is not supported. {SUPPORTED_WEIGHTS}"
+        )
+
+
 def _check_family(config: Fields, model_type: str) -> None:
     """The type llama stands for any whole model; another family's name has to be the config's."""
     family = config.text("model_type")
-    if model_type in FAMILIES and model_type not in ("llama", family) and family:
+    if model_type in LANGUAGE_MODEL_TYPES and model_type not in ("llama", family) and family:
         raise MlcspecError(
             f"{config.origin} describes a {family} model, not {model_type}. Leave --model-type out."
         )

@@ -7,17 +7,16 @@ from mlcspec.loaders.spec import Rope
 
 
 def read_rope(config: Fields) -> Rope:
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
-    places = (rope, config.section("rope_parameters"), config)
-    theta = next((at.number("rope_theta") for at in places if at.has("rope_theta")), 10000.0)
+    return read_scaling(*_section_and_theta(config), config)
+
+
+def read_scaling(rope: Fields, theta: float, config: Fields) -> Rope:
+    """`rope` is a section of `config`."""
     for place in (rope, config):
         if place.number("partial_rotary_factor", 1.0) != 1:
             place.reject("partial_rotary_factor", "other than 1 is not supported")
 
-    key = "type" if rope.has("type") and not rope.has("rope_type") else "rope_type"
-    if rope.has("factor") and not rope.has(key):
-        rope.reject(key, "is missing")
-    match rope.choice(key, ("default", "linear", "llama3", "yarn"), "default"):
+    match _rope_type(rope, "linear", "llama3", "yarn"):
         case "linear":
             return Rope(theta, "linear", rope.number("factor"))
         case "llama3":
@@ -25,6 +24,45 @@ def read_rope(config: Fields) -> Rope:
         case "yarn":
             return _yarn(rope, theta, config)
     return Rope(theta)
+
+
+def read_phi_rope(config: Fields, head_dim: int) -> Rope:
+    """It may turn only a part of each head, and its one scaling has had three names."""
+    rope, theta = _section_and_theta(config)
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    pairs, odd = divmod(int(head_dim * share), 2)
+    if odd or not pairs or share > 1:
+        config.reject("partial_rotary_factor", f"must select an even number of {head_dim} values")
+        pairs = head_dim // 2
+    turning = pairs if 2 * pairs < head_dim else None
+    if _rope_type(rope, "longrope", "su", "yarn") == "default":
+        return Rope(theta, pairs=turning)
+
+    original = config.size("original_max_position_embeddings", least=2)
+    stretch = rope.number("factor", config.size("max_position_embeddings") / original)
+    magnitude = math.sqrt(1 + math.log(max(stretch, 1), max(original, 2)))
+    return Rope(
+        theta,
+        "longrope",
+        original_context=original,
+        attention_factor=rope.number("attention_factor", magnitude),
+        short_factors=rope.numbers("short_factor", pairs),
+        long_factors=rope.numbers("long_factor", pairs),
+        pairs=turning,
+    )
+
+
+def _section_and_theta(config: Fields) -> tuple[Fields, float]:
+    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    places = (rope, config.section("rope_parameters"), config)
+    return rope, next((at.number("rope_theta") for at in places if at.has("rope_theta")), 10000.0)
+
+
+def _rope_type(rope: Fields, *scalings: str) -> str:
+    key = "type" if rope.has("type") and not rope.has("rope_type") else "rope_type"
+    if rope.has("factor") and not rope.has(key):
+        rope.reject(key, "is missing")
+    return rope.choice(key, ("default", *scalings), "default")
 
 
 def _llama3(rope: Fields, theta: float) -> Rope:

@@ -1,12 +1,15 @@
 """Choosing one of a source's weight formats, and mapping its files."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders import mlc
 from mlcspec.loaders.checkpoint import Array, listed
+from mlcspec.loaders.fp8 import with_scales
 from mlcspec.loaders.safetensors_file import read_safetensors
 from mlcspec.loaders.source import SUPPORTED_WEIGHTS, Source
 from mlcspec.loaders.torch_file import read_torch_file
@@ -38,7 +41,7 @@ class WeightFiles:
         return self._shards or self.arrays
 
     @cached_property
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> Mapping[str, Array]:
         if self.entry in mlc.INDEX_NAMES:
             return mlc.read_tensors(self.source, self.entry)
         files = sorted(set(self._shards.values())) or [self.entry]
@@ -47,7 +50,7 @@ class WeightFiles:
                 f"{self.source.name} lacks {listed(missing)}, which {self.entry} lists. "
                 f"{self.source.advice_if_incomplete}"
             )
-        arrays: dict[str, Array] = {}
+        arrays: dict[str, NDArray[Any]] = {}
         for name in files:
             path = self.source.file(name)
             assert path
@@ -57,7 +60,7 @@ class WeightFiles:
                 f"No shard of {self.source.name} holds {listed(missing)}, which {self.entry} "
                 "lists. Download the model again."
             )
-        return arrays
+        return with_scales(arrays, self.source.name)
 
     @cached_property
     def _shards(self) -> dict[str, str]:

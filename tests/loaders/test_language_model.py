@@ -7,6 +7,8 @@ import pytest
 from checkpoints import FAMILIES, load, noise, read, refusal, renamed, save, without
 from mlcspec import loaders
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.fields import Fields
+from mlcspec.loaders.language_model import read_spec
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, Rope
 from support import VECTORS
@@ -101,8 +103,7 @@ def test_every_bad_tensor_is_named_at_once(tmp_path):
         ({"hidden_size": -64}, "hidden_size must be a whole number"),
         ({"hidden_size": True}, "hidden_size must be a whole number"),
         ({"rope_theta": math.nan}, "rope_theta must be a positive number"),
-        ({"model_type": "phi3"}, "phi3 model (LlamaForCausalLM), which is not supported"),
-        ({"model_type": "mixtral"}, "llama, mistral, qwen2, qwen3, gemma2"),
+        ({"model_type": "mixtral"}, "mixtral model, which is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with GPTQ"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with AWQ"),
     ],
@@ -111,16 +112,22 @@ def test_what_cannot_run_is_refused_by_name(spec_of, change, named):
     assert named in refusal(spec_of, CONFIG | change)
 
 
-def test_any_value_in_any_field_gives_a_spec_or_a_sentence(spec_of):
+def spoiled(config):
+    """Copies with one value replaced, at any depth."""
+    for key in (*config, "layer_types", "no_rope_layers", "rope_parameters"):
+        values = [None, 0, -1, 1, 3, 0.5, 1e300, "", "x", [], [[]] * 6, {}, {"type": []}, True]
+        values += spoiled(config[key]) if isinstance(config.get(key), dict) else []
+        yield from (config | {key: value} for value in values)
+
+
+def test_any_value_in_any_field_gives_a_spec_or_a_sentence():
     outcomes = set()
-    for family in ("gemma2", "yarn", "qwen2"):
-        config = json.loads((FAMILIES / family / "config.json").read_text())
-        for key in (*config, "layer_types"):
-            for value in (None, 0, -1, 3, 0.5, 1e300, "", "x", [], [[]], {}, {"type": []}, True):
-                try:
-                    outcomes.add(spec_of(config | {key: value}).kind)
-                except MlcspecError:
-                    outcomes.add("refused")
+    for path in FAMILIES.glob("*/config.json"):
+        for config in spoiled(json.loads(path.read_text())):
+            try:
+                outcomes.add(read_spec(Fields(config, path.name)).kind)
+            except MlcspecError:
+                outcomes.add("refused")
     assert outcomes == {"llama", "refused"}
 
 

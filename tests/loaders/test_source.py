@@ -84,10 +84,28 @@ def test_only_what_is_needed_is_downloaded(hub):
 
 def test_mistakes_are_found_before_the_long_download(hub):
     (hub.files / "model.safetensors").unlink()
-    save(hub.files, CONFIG | {"model_type": "phi3"}, TENSORS, shards=2)
-    assert "phi3" in refusal(load, "maker/model")
+    save(hub.files, CONFIG | {"model_type": "mixtral"}, TENSORS, shards=2)
+    assert "mixtral" in refusal(load, "maker/model")
     assert "whole language model" in refusal(load, "maker/model", "eagle")
     assert hub.downloads == ["config.json", "model.safetensors.index.json"]
+
+
+@pytest.mark.parametrize("read", [loaders.load, loaders.describe])
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "gpt2", "num_hidden_layers": None}, "gpt2"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "gpt_oss"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
+    ],
+)
+def test_an_unknown_type_is_refused_from_its_config_alone(hub, read, change, named):
+    save(hub.files, CONFIG | change, TENSORS)
+    message = refusal(read, Source.find("maker/model"))
+    assert f"a {named} model, which is not supported" in message
+    assert "gemma2, gemma3, gemma3_text, granite, llama, ministral3, mistral, mistral3" in message
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_head_on_the_hub_is_described_by_its_tensors(hub):

@@ -1,0 +1,103 @@
+"""Llama's config, read into a spec. Every other family overrides what it does differently."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from mlcspec.loaders.fields import LARGEST_SIZE, Fields
+from mlcspec.loaders.rope import read_rope
+from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec, Rope
+
+# Null switches these off, or derives them from the heads. In any other key it counts as absent.
+_NULLABLE = (
+    "sliding_window",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "num_key_value_heads",
+    "head_dim",
+)
+_ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh", "gelu_new")
+
+
+class Llama:
+    """Faults are only noted in the config, so nothing read here counts until `config.check()`."""
+
+    model_type: ClassVar[str] = "llama"
+    defaults: ClassVar[dict[str, Any]] = {}  # those of the family's config class in transformers
+    activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")  # the key and its default
+
+    def __init__(self, config: Fields) -> None:
+        stated = {k: v for k, v in config.values.items() if v is not None or k in _NULLABLE}
+        self.config = replace(config, values=self.defaults | stated)
+
+    def spec(self) -> ModelSpec:
+        decoder = self.decoder()
+        return ModelSpec(
+            kind="llama",
+            hidden_size=self.config.size("hidden_size"),
+            vocab_size=self.config.size("vocab_size"),
+            context_size=self._context(decoder),
+            family=self.model_type,
+            decoder=decoder,
+            tied_embeddings=self.config.flag("tie_word_embeddings"),
+        )
+
+    def decoder(self) -> Decoder:
+        self.config.refuse_variants({"mlp_bias": False, "use_bidirectional_attention": False})
+        layers = tuple(map(self.layer, range(self.layer_count)))
+        return Decoder(layers, self.config.number("rms_norm_eps"))
+
+    def layer(self, index: int) -> Layer:
+        key, default = self.activation
+        gelu = self.config.choice(key, _ACTIVATIONS, default).startswith("gelu")
+        mlp = Mlp(self.config.size("intermediate_size"), "gelu_tanh" if gelu else "silu")
+        return Layer(self.attention(index), mlp)
+
+    def attention(self, index: int) -> Attention:
+        biased = self.config.flag("attention_bias")
+        return Attention(*self.heads, self.rope(index), qkv_bias=biased, out_bias=biased)
+
+    def rope(self, index: int) -> Rope | None:
+        return read_rope(self.config)
+
+    def window(self, index: int, usually: bool = True) -> int:
+        """For families that have one. The config's layer_types overrule what is usual."""
+        config, kinds = self.config, ("full_attention", "sliding_attention")
+        if not config.has("sliding_window"):
+            return 0
+        types = config.choices("layer_types", kinds, self.layer_count)
+        windowed = types[index] == "sliding_attention" if types else usually
+        return config.size("sliding_window") * windowed
+
+    @cached_property
+    def layer_count(self) -> int:
+        return self.config.size("num_hidden_layers")
+
+    @cached_property
+    def heads(self) -> tuple[int, int, int]:
+        """Query heads, KV heads and the size of one."""
+        config, known_problems = self.config, len(self.config.problems)
+        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        kv_heads = config.size("num_key_value_heads", heads)
+        head_dim = config.size("head_dim", 2)
+        if len(config.problems) == known_problems:  # stand-ins would only add false complaints
+            if heads % kv_heads:
+                config.reject("num_key_value_heads", f"({kv_heads}) must divide the {heads} heads")
+            if hidden % heads and not config.has("head_dim"):
+                config.reject(
+                    "num_attention_heads", f"({heads}) must divide hidden_size ({hidden})"
+                )
+            else:
+                head_dim = config.size("head_dim", hidden // heads)
+        if head_dim % 2 and len(config.problems) == known_problems:
+            config.reject("head_dim", f"must be even, not {head_dim}")
+        return (heads, kv_heads, head_dim) if len(config.problems) == known_problems else (1, 1, 2)
+
+    def _context(self, decoder: Decoder) -> int:
+        # Early Llamas use the second name; long Vicunas give both, and mean the larger.
+        names = ("max_position_embeddings", "max_sequence_length")
+        sizes = [self.config.size(key) for key in [*filter(self.config.has, names)] or names[:1]]
+        for rope in {layer.mixer.rope for layer in decoder.layers}:
+            if rope and rope.scaling == "yarn":  # Qwen's recipe leaves the stated size unscaled
+                sizes.append(min(int(rope.factor * rope.original_context), LARGEST_SIZE))
+        return max(sizes)
