@@ -101,7 +101,7 @@ def _describe(kind: str, index: int) -> str:
 
 
 def _cxx() -> str:
-    from mlcspec.host.extension import cxx_command
+    from mlcspec.host.cxx import cxx_command
 
     return _version_lines(cxx_command(), "Run `apt install g++`, or name another in CXX.")[0]
 

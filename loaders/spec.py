@@ -94,7 +94,7 @@ class Eagle:
     target_hidden_size: int
     fc_bias: bool = False
     # The rest is EAGLE-3's.
-    feature_layers: tuple[int, ...] | None = None  # layer inputs; None: 2, L // 2, L - 3
+    feature_layers: tuple[int, ...] | None = None  # layer inputs; None: the usual ones
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     feed_back_normed: bool = False
@@ -102,6 +102,11 @@ class Eagle:
     @property
     def feature_count(self) -> int:
         return len(self.feature_layers) if self.feature_layers else 3
+
+
+def usual_feature_layers(count: int) -> tuple[int, int, int]:
+    """What EAGLE-3 reads of a target with `count` layers, unless its config says otherwise."""
+    return 2, count // 2, count - 3
 
 
 @dataclass(frozen=True)

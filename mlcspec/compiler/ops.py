@@ -7,6 +7,7 @@ Activations are float32 [rows, width], with the width padded to a multiple of 32
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from tvm import relax
@@ -80,6 +81,7 @@ class RowInputs:
 class Ops(ABC):
     max_rows: int
     max_buffer_bytes: int | None = None
+    rowwise: ModuleType  # the device's kernels for take, join, pointwise, norm and tap
 
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
@@ -103,24 +105,41 @@ class Ops(ABC):
         given = [i64(arg) if isinstance(arg, int) else arg for arg in args if arg is not None]
         self.builder.emit(relax.Call(self._kernels[body, settings], given))
 
+    def _emit(
+        self,
+        body: Callable[..., None],
+        settings: tuple[Any, ...],
+        inputs: Sequence[Value | None],
+        shape: Sequence[Expr],
+        dtype: str = "float32",
+    ) -> Value:
+        """Launch a kernel whose last argument is its new result."""
+        out = self.new(shape, dtype)
+        self.launch(body, settings, *inputs, out)
+        return out
+
     @abstractmethod
     def embed(self, tokens: Value, matrix: Matrix) -> Value:
         """The dequantized rows of `matrix`."""
 
-    @abstractmethod
     def take(self, source: Value, picks: Value) -> Value:
         """source[picks]"""
+        width = shape_of(source)[1]
+        return self._emit(self.rowwise.take, (width,), [source, picks], (shape_of(picks)[0], width))
 
-    @abstractmethod
     def join(self, left: Value, right: Value) -> Value:
         """Two activations of one width, side by side."""
+        rows, width = shape_of(left)
+        return self._emit(self.rowwise.join, (width,), [left, right], (rows, 2 * width))
 
-    @abstractmethod
     def pointwise(self, formula: Callable[..., Expr], *inputs: Value) -> Value:
         """formula(exp, *elements), from formulas.py. The width may vary from call to call."""
+        settings = (formula, len(inputs))
+        return self._emit(self.rowwise.pointwise, settings, inputs, shape_of(inputs[0]))
 
-    @abstractmethod
-    def norm(self, x: Value, norm: Norm) -> Value: ...
+    def norm(self, x: Value, norm: Norm) -> Value:
+        settings = (shape_of(x)[1], norm.size, norm.eps)
+        return self._emit(self.rowwise.norm, settings, [x, norm.weight], shape_of(x))
 
     @abstractmethod
     def linear(
@@ -169,11 +188,11 @@ class Ops(ABC):
         `read_by` is that of the matrix that will multiply the result.
         """
 
-    @abstractmethod
     def tap(
         self, x: Value, scale: float, layer: int, rows: Value, taps: Value, features: Value
     ) -> None:
         """For each j with taps[j] == layer, write scale * x to block j of `features`, by slot."""
+        self.launch(self.rowwise.tap, (shape_of(x)[1], scale), x, rows, taps, features, layer)
 
     @abstractmethod
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:

@@ -15,7 +15,7 @@ from mlcspec.engine.devices.choice import first_working
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.request import Evaluate, Request
 from mlcspec.engine.setup.assembly import assemble, tapped_layers
-from mlcspec.engine.setup.limits import MODES, Footprint, Limits, plan_limits
+from mlcspec.engine.setup.limits import MODES, Limits, plan_limits
 from mlcspec.engine.setup.options import Overrides, parse_additional_model, parse_speculative_mode
 from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.engine.types import Deliver, Sampling
@@ -25,7 +25,6 @@ from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
 from mlcspec.stages.prepare import convert, library_path, with_library
 from mlcspec.text.tokenizer import Tokenizer
-from mlcspec.text.vocabulary import Vocabulary
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 Location = str | os.PathLike[str]
@@ -68,7 +67,6 @@ class Core:
         self.name, config = target.name, target.config
         self.tokenizer = Tokenizer.open(target.folder, config, conv_template)
         self.vocab_size = config.spec.vocab_size or 0
-        self._vocabulary = Vocabulary(self.vocab_size, self.tokenizer.token_ids)
         self._defaults = config.sampling_defaults
 
         def start(device: Device, is_last: bool) -> tuple[Device, Limits, Worker]:
@@ -76,16 +74,15 @@ class Core:
             main = with_library(target, library, *built_for)
             guesser = with_library(draft, draft_library, *built_for) if draft else None
             taps = tapped_layers(config.spec, draft.config.spec if draft else None)
-            footprint = Footprint.of(device, [main, guesser] if guesser else [main], len(taps))
-            free, most = device.free_bytes(), device.max_buffer_bytes
-            limits = plan_limits(config, mode, settings, footprint, free, most)
+            models = [main, guesser] if guesser else [main]
+            limits = plan_limits(device, models, len(taps), mode, settings)
             build = partial(
                 assemble,
                 device,
                 main,
                 guesser,
                 lookup=joins or self.speculative_mode == "lookup",
-                vocabulary=self._vocabulary,
+                has_token=self.tokenizer.has_token,
                 limits=limits,
                 overrides=settings,
                 cache_prefixes=prefix_cache_mode == "radix",
@@ -120,7 +117,7 @@ class Core:
             given["logits_processor"] = [given["logits_processor"]]
         sampling = Sampling(**{**self._defaults, **given})
         for name in ("stop_token_ids", "logit_bias"):
-            self._vocabulary.check(getattr(sampling, name), name)
+            self.tokenizer.check_ids(getattr(sampling, name), name)
         return sampling
 
     def tokenize(self, prompt: Prompt) -> list[int]:
@@ -133,7 +130,7 @@ class Core:
             )
         if is_chat(prompt):
             return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
-        return self._vocabulary.check(prompt, "prompt")
+        return self.tokenizer.check_ids(prompt, "prompt")
 
     def request(
         self,
@@ -165,7 +162,6 @@ class Core:
             sampling,
             max_tokens,
             self.tokenizer,
-            self._vocabulary,
             deliver,
             is_chat=chat,
             index=index,

@@ -11,7 +11,6 @@ from mlcspec.engine.types import Deliver, FinishReason, Logits, Output, Sampling
 from mlcspec.text.grammar import Grammar
 from mlcspec.text.text_stream import TextStream
 from mlcspec.text.tokenizer import Tokenizer
-from mlcspec.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("mlcspec")
 
@@ -27,7 +26,6 @@ class Request:
         sampling: Sampling,
         max_tokens: int,
         tokenizer: Tokenizer,
-        vocabulary: Vocabulary,
         deliver: Deliver,
         *,
         is_chat: bool,
@@ -42,11 +40,11 @@ class Request:
         seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
         self.usage = Usage(seed, len(prompt))
         schema = sampling.json_schema
-        grammar = None if schema is None else Grammar(tokenizer, vocabulary.size, schema)
-        self.sampler = Sampler(sampling, seed, choice, vocabulary.has_token, grammar)
+        grammar = None if schema is None else Grammar(tokenizer, tokenizer.vocab_size, schema)
+        self.sampler = Sampler(sampling, seed, choice, tokenizer.has_token, grammar)
         self.submitted_at = self._first_token_at = time.perf_counter()
 
-        self._vocabulary, self._deliver, self._evaluate = vocabulary, deliver, evaluate
+        self._token_ids, self._deliver, self._evaluate = tokenizer.token_ids, deliver, evaluate
         self._output = Output(index)
         self._stop_ids = set(sampling.stop_token_ids)
         stop_strings = list(sampling.stop)
@@ -87,7 +85,7 @@ class Request:
             self._output.logits.append(logits)
         elif self.sampling.prompt_logprobs and position + 1 < self.usage.prompt_tokens:
             token, count = self.tokens[position + 1], self.sampling.logprobs or 0
-            entry = token_logprob(logits, token, count, self._vocabulary.ids)
+            entry = token_logprob(logits, token, count, self._token_ids)
             self._output.prompt_logprobs.append(entry)
 
     def commit(self, token: int, logits: Logits | None, drafted: bool) -> None:
@@ -105,7 +103,7 @@ class Request:
         if logits is not None and sampling.return_logits:
             output.logits.append(logits)
         if logits is not None and sampling.logprobs is not None:
-            entry = token_logprob(logits, token, sampling.logprobs, self._vocabulary.ids)
+            entry = token_logprob(logits, token, sampling.logprobs, self._token_ids)
             output.logprobs.append(entry)
 
         if token in self._stop_ids:

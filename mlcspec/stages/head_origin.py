@@ -9,7 +9,7 @@ from mlcspec import loaders
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.spec import ModelSpec, usual_feature_layers
 from mlcspec.text.tokenizer_files import TokenizerFiles
 
 # Published heads whose configs name no base model, by a pattern for the head's name.
@@ -69,7 +69,7 @@ def size_mismatch(head: ModelSpec, model: ModelSpec) -> str | None:
         )
     if head.kind == "eagle3" and head.eagle and model.layers:
         count = len(model.layers)
-        layers = head.eagle.feature_layers or (2, count // 2, count - 3)
+        layers = head.eagle.feature_layers or usual_feature_layers(count)
         # Layer `count` stands for the output of the final norm.
         if min(layers) < 0 or max(layers) > count:
             return (

@@ -47,11 +47,13 @@ class Tokenizer:
     ) -> None:
         self._backend = backend = files.load()
         self._named_tokens = files.named_tokens
-        self._rows = config.spec.vocab_size or backend.get_vocab_size()
+        self.vocab_size = config.spec.vocab_size or backend.get_vocab_size()
         self._added = backend.get_added_tokens_decoder()
         self._special = {index for index, token in self._added.items() if token.special}
         self._bytes: dict[int, bytes] = {}
-        self.token_ids = np.unique([i for i in backend.get_vocab().values() if i < self._rows])
+        self.token_ids = np.unique([i for i in backend.get_vocab().values() if i < self.vocab_size])
+        self.has_token = np.zeros(self.vocab_size, np.bool_)  # embeddings are often padded
+        self.has_token[self.token_ids] = True
 
         conversation = TemplateConfig(name=conv_template) if conv_template else config.conv_template
         self._template = find_template(conversation, files.chat_template)
@@ -60,7 +62,7 @@ class Tokenizer:
         else:
             logger.info(f"{config.source_name} has no chat template. To chat, pass {CHOICES}.")
         stops = {*config.stop_token_ids, *conversation.stop_token_ids}
-        self.stop_token_ids = tuple(sorted(token for token in stops if token < self._rows))
+        self.stop_token_ids = tuple(sorted(token for token in stops if token < self.vocab_size))
         self.stop_strings = conversation.stop_str
 
         self._bos, self._text_prefix = self._find_bos(files.settings.get("add_bos_token"))
@@ -108,6 +110,16 @@ class Tokenizer:
         text = render(self._template, veiled, self._named_tokens)
         return self._encode(self._chat_prefix, text, "messages", context_size)
 
+    def check_ids(self, ids: Iterable[object], param: str) -> list[int]:
+        checked = []
+        for token in ids:
+            whole = isinstance(token, int | np.integer) and not isinstance(token, bool)
+            if not (whole and 0 <= token < self.vocab_size):  # type: ignore[operator]
+                limit = f"token ids are integers from 0 to {self.vocab_size - 1}"
+                raise RequestError(f"{param} holds {token!r}, but this model's {limit}.", param)
+            checked.append(int(token))  # type: ignore[call-overload]
+        return checked
+
     def decode(self, ids: Iterable[int]) -> str:
         text = b"".join(map(self.text_bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_first_space else text
@@ -118,7 +130,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """How a token is spelled; empty for an id that has no token."""
-        if not 0 <= token < self._rows:
+        if not 0 <= token < self.vocab_size:
             return b""
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
@@ -129,7 +141,7 @@ class Tokenizer:
         """llguidance's index of the vocabulary, built for the first request with a schema."""
         from llguidance import LLTokenizer
 
-        size = max(self._rows, max(self._backend.get_vocab().values()) + 1)
+        size = max(self.vocab_size, max(self._backend.get_vocab().values()) + 1)
         try:
             return LLTokenizer(self._backend.to_str(), size, list(self.stop_token_ids) or None)
         except ValueError as error:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
+from mlcspec.loaders.spec import usual_feature_layers
 from mlcspec.training.batches import Minibatch
 from mlcspec.training.copying import Copying
 from mlcspec.training.head import (
@@ -194,7 +195,7 @@ class Eagle3(_Layer):
     def config(self) -> dict[str, Any]:
         config = super().config() | {"draft_vocab_size": len(self.vocabulary)}
         layers, count = self.target.inner_layers, self.target.layers
-        if layers != (2, count // 2, count - 3):
+        if layers != usual_feature_layers(count):
             config["eagle_aux_hidden_state_layer_ids"] = list(layers)
         return config
 

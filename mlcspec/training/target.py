@@ -12,6 +12,7 @@ from mlcspec.artifact.layout import unpack
 from mlcspec.engine.devices.choice import best_device
 from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.loaders.source import Source
+from mlcspec.loaders.spec import usual_feature_layers
 from mlcspec.runtime.device import Device
 from mlcspec.stages.prepare import Artifact, prepare
 from mlcspec.text.tokenizer import Tokenizer
@@ -52,7 +53,7 @@ class Target:
     def inner_layers(self) -> tuple[int, ...]:
         """EAGLE-3's choice, where the model is deep enough for it to be three different layers."""
         count = self.layers
-        return (2, count // 2, count - 3) if count >= 7 else (0, count // 2, count)
+        return usual_feature_layers(count) if count >= 7 else (0, count // 2, count)
 
     @property
     def published_name(self) -> str:

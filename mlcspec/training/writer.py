@@ -10,11 +10,10 @@ import numpy as np
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.setup.assembly import assemble
-from mlcspec.engine.setup.limits import Footprint, plan_limits
+from mlcspec.engine.setup.limits import plan_limits
 from mlcspec.engine.setup.options import Overrides
 from mlcspec.engine.types import Output, Sampling
 from mlcspec.errors import MlcspecError
-from mlcspec.text.vocabulary import Vocabulary
 from mlcspec.training.conversations import Ask, Conversation
 from mlcspec.training.corpus import Corpus, Record
 from mlcspec.training.target import Target
@@ -37,26 +36,23 @@ class _Running:
 class Writer:
     def __init__(self, target: Target, corpus: Corpus) -> None:
         self._target, self._corpus = target, corpus
-        artifact, device, spec = target.artifact, target.device, target.artifact.config.spec
+        artifact, device = target.artifact, target.device
         taps = (*target.inner_layers, target.layers)
         self._distinct_taps = sorted(set(taps))
         self._tap_order = [self._distinct_taps.index(layer) for layer in taps]
         overrides = Overrides(max_num_sequence=CONCURRENT, context_window_size=target.context)
-        footprint = Footprint.of(device, [artifact], len(taps))
-        free, most = device.free_bytes(), device.max_buffer_bytes
-        limits = plan_limits(artifact.config, "server", overrides, footprint, free, most)
+        limits = plan_limits(device, [artifact], len(taps), "server", overrides)
         if limits.context < target.context:
             raise MlcspecError(
                 f"There is memory for {limits.context} tokens, and training needs "
                 f"{target.context}. Free some, or use another --device."
             )
-        self._vocabulary = Vocabulary(spec.vocab_size or 0, target.tokenizer.token_ids)
         self._loop = assemble(
             device,
             artifact,
             None,
             lookup=False,
-            vocabulary=self._vocabulary,
+            has_token=target.tokenizer.has_token,
             limits=limits,
             overrides=Overrides(),  # the context that it is served with, which longrope heeds
             cache_prefixes=True,
@@ -137,7 +133,6 @@ class Writer:
             sampling,
             ask.max_tokens,
             self._target.tokenizer,
-            self._vocabulary,
             self._receive,
             is_chat=True,
             choice=len(ask.prompt),  # other noise for each turn

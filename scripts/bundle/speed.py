@@ -26,7 +26,6 @@ from mlcspec.runtime.rows import Rows
 from mlcspec.stages.gen_config import gen_config
 from mlcspec.stages.seeded import Q4, random_weights
 from mlcspec.text.tokenizer import Tokenizer
-from mlcspec.text.vocabulary import Vocabulary
 from support import VECTORS
 
 ROW_COUNTS = (1, 4, 8, 16)
@@ -63,15 +62,15 @@ class Bench:
 
         folder = cache_dir() / "timed"  # any tokenizer will do
         gen_config(VECTORS / "target", Q4.name, folder)
-        self.tokenizer = Tokenizer.open(folder, ChatConfig.open(folder))
-        self.vocabulary = Vocabulary(specs[0].vocab_size, self.tokenizer.token_ids)
-        self.columns = self.target.columns(self.target.column_ids(self.vocabulary.has_token))
+        config = ChatConfig.open(folder).model_copy(update={"spec": specs[0]})
+        self.tokenizer = Tokenizer.open(folder, config)
+        self.columns = self.target.columns(self.target.column_ids(self.tokenizer.has_token))
         self.prompt = np.random.default_rng(0).integers(0, 256, CONTEXT).tolist()
 
     def answer(self, draft_length=0, text=()):
         """Decode with the engine's loop: (prompt and answer, tokens a second, tokens a round)."""
         slots, rows = Slots(SLOTS, False), min(self.target.max_rows, self.head.max_rows)
-        shortlist = Shortlist(self.target, self.vocabulary.has_token, cut=True)
+        shortlist = Shortlist(self.target, self.tokenizer.has_token, cut=True)
         drafters = [EagleHead(self.head, self.target, slots, shortlist), Script(text)]
         policy = FixedShape(draft_length, 1, draft_length + 1)
         scheduler = Scheduler(slots, 1, rows, rows)
@@ -82,8 +81,7 @@ class Bench:
                 sys.exit(f"The request failed: {piece!r}")
 
         sampling = Sampling(temperature=1.0, seed=0, ignore_eos=True)
-        context = (self.tokenizer, self.vocabulary, deliver)
-        request = Request(self.prompt, sampling, ANSWER, *context, is_chat=False)
+        request = Request(self.prompt, sampling, ANSWER, self.tokenizer, deliver, is_chat=False)
         scheduler.waiting.append(request)
         while request.generated < 2:  # the prompt, and the head's reading of it
             loop.step()

@@ -8,7 +8,8 @@ import pytest
 
 from checkpoints import refusal
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
-from mlcspec.host.extension import cxx_command, load_extension
+from mlcspec.host.cxx import cxx_command
+from mlcspec.host.extension import load_extension
 from mlcspec.host.files import cache_dir, locked, replacing
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.encode import Encoder

@@ -58,23 +58,15 @@ def cpu_backend(arch: Sequence[str]) -> Backend:
 
 class CpuOps(Ops):
     max_rows = 256
+    rowwise = rowwise
 
     def __init__(self, isa: Isa, target: Any) -> None:
         super().__init__()
         self.isa, self.target = isa, target
 
-    def _emit(
-        self,
-        body: Callable[..., None],
-        settings: tuple[Any, ...],
-        inputs: Sequence[Value | None],
-        shape: Sequence[Expr],
-        dtype: str = "float32",
-    ) -> Value:
-        out = self.new(shape, dtype)
+    def launch(self, body: Callable[..., None], settings: tuple[Any, ...], *args: Any) -> None:
         with self.target:
-            self.launch(body, settings, *inputs, out)
-        return out
+            super().launch(body, settings, *args)
 
     def _product(self, matrix: Matrix) -> tuple[matmul.Product, Value]:
         ((_, tiles),) = matrix.parts
@@ -99,21 +91,6 @@ class CpuOps(Ops):
         product, tiles = self._product(matrix)
         shape = (shape_of(tokens)[0], matrix.groups * TILE)
         return self._emit(matmul.embed, (product,), [tokens, tiles], shape)
-
-    def take(self, source: Value, picks: Value) -> Value:
-        width = shape_of(source)[1]
-        return self._emit(rowwise.take, (width,), [source, picks], (shape_of(picks)[0], width))
-
-    def join(self, left: Value, right: Value) -> Value:
-        rows, width = shape_of(left)
-        return self._emit(rowwise.join, (width,), [left, right], (rows, 2 * width))
-
-    def pointwise(self, formula: Callable[..., Expr], *inputs: Value) -> Value:
-        return self._emit(rowwise.pointwise, (formula, len(inputs)), inputs, shape_of(inputs[0]))
-
-    def norm(self, x: Value, norm: Norm) -> Value:
-        settings = (shape_of(x)[1], norm.size, norm.eps)
-        return self._emit(rowwise.norm, settings, [x, norm.weight], shape_of(x))
 
     def linear(
         self,
@@ -161,11 +138,6 @@ class CpuOps(Ops):
         queries = self._emit(attention.rotate_and_cache, (shape, tables), inputs, by_head)
         inputs = [queries, batch.rows, batch.table, cache]
         return self._emit(attention.attend, (shape,), inputs, (rows, shape.out_width))
-
-    def tap(
-        self, x: Value, scale: float, layer: int, rows: Value, taps: Value, features: Value
-    ) -> None:
-        self.launch(rowwise.tap, (shape_of(x)[1], scale), x, rows, taps, features, layer)
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         shape = (shape_of(logits)[0], count, 2)

@@ -1,6 +1,6 @@
 """The graph's operations as GPU kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from mlcspec.artifact.layout import TILE, Quantization
@@ -15,6 +15,8 @@ from mlcspec.compiler.tir import Expr
 
 
 class GpuOps(Ops):
+    rowwise = rowwise
+
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self.dialect, self.max_buffer_bytes = dialect, dialect.max_buffer_bytes
@@ -25,18 +27,6 @@ class GpuOps(Ops):
     def fast_paths(self, precision: Precision) -> tuple[str, ...]:
         needs_them = any(map(self.dialect.has_tensor_cores_for, precision.quantizations))
         return (TENSOR_CORES if needs_them else WIDE,)
-
-    def _emit(
-        self,
-        body: Callable[..., None],
-        settings: tuple[Any, ...],
-        inputs: Sequence[Value],
-        shape: Sequence[Expr],
-        dtype: str = "float32",
-    ) -> Value:
-        out = self.new(shape, dtype)
-        self.launch(body, settings, *inputs, out)
-        return out
 
     def _product(self, matrix: Matrix, norm: Norm | None = None, gated: bool = False) -> Product:
         division = (norm.size, norm.eps) if norm and not matrix.quantization.float_type else None
@@ -90,21 +80,6 @@ class GpuOps(Ops):
         y = self.new((shape_of(tokens)[0], matrix.groups * TILE))
         self._launch_parts(rowwise.embed, (self._product(matrix),), tokens, matrix, y)
         return y
-
-    def take(self, source: Value, picks: Value) -> Value:
-        width = shape_of(source)[1]
-        return self._emit(rowwise.take, (width,), [source, picks], (shape_of(picks)[0], width))
-
-    def join(self, left: Value, right: Value) -> Value:
-        rows, width = shape_of(left)
-        return self._emit(rowwise.join, (width,), [left, right], (rows, 2 * width))
-
-    def pointwise(self, formula: Callable[..., Expr], *inputs: Value) -> Value:
-        return self._emit(rowwise.pointwise, (formula, len(inputs)), inputs, shape_of(inputs[0]))
-
-    def norm(self, x: Value, norm: Norm) -> Value:
-        settings = (shape_of(x)[1], norm.size, norm.eps)
-        return self._emit(rowwise.norm, settings, [x, norm.weight], shape_of(x))
 
     def linear(
         self,
@@ -161,11 +136,6 @@ class GpuOps(Ops):
         recorded = self._new_records(out) if form.quantized else None
         self.launch(attention.merge, (plan, form), partials, batch.rows, out, recorded)
         return out
-
-    def tap(
-        self, x: Value, scale: float, layer: int, rows: Value, taps: Value, features: Value
-    ) -> None:
-        self.launch(rowwise.tap, (shape_of(x)[1], scale), x, rows, taps, features, layer)
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         rows, columns = shape_of(logits)

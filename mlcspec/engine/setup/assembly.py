@@ -4,6 +4,9 @@ import logging
 import shlex
 import time
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mlcspec.engine.devices import self_check
 from mlcspec.engine.drafters.base import Drafter, ModelDrafter
 from mlcspec.engine.drafters.eagle import EagleHead
@@ -21,11 +24,10 @@ from mlcspec.engine.speculation.costs import CostCurve
 from mlcspec.engine.speculation.policy import FixedShape, Policy
 from mlcspec.engine.speculation.timing import measure_costs, pass_seconds
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.spec import ModelSpec, usual_feature_layers
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.model import Model
 from mlcspec.stages.prepare import Artifact
-from mlcspec.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("mlcspec")
 
@@ -43,7 +45,7 @@ def tapped_layers(target: ModelSpec, draft: ModelSpec | None) -> tuple[int, ...]
     if draft is None or not draft.is_head:
         return ()
     if draft.eagle and draft.kind == "eagle3":
-        return draft.eagle.feature_layers or (2, layers // 2, layers - 3)
+        return draft.eagle.feature_layers or usual_feature_layers(layers)
     return (layers,)
 
 
@@ -53,7 +55,7 @@ def assemble(
     draft: Artifact | None,
     *,
     lookup: bool,
-    vocabulary: Vocabulary,
+    has_token: NDArray[np.bool_],
     limits: Limits,
     overrides: Overrides,
     cache_prefixes: bool,
@@ -70,7 +72,7 @@ def assemble(
     if verdict.batches_differ:  # a guess would take a second row
         draft, lookup = None, False
     model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec if draft else None))
-    columns = model.columns(model.column_ids(vocabulary.has_token))
+    columns = model.columns(model.column_ids(has_token))
     pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
     slots, max_rows = Slots(limits.slots, cache_prefixes), model.max_rows
     length, width, nodes = (
@@ -85,7 +87,7 @@ def assemble(
         self_check.heed(verdict, guesser)
         guesser.allocate(limits.slots)
         output = guesser if guesser.has_output else model
-        shortlist = Shortlist(output, vocabulary.has_token, cut=not length)
+        shortlist = Shortlist(output, has_token, cut=not length)
         drafter = DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist)
         drafter.rehearse()
         drafters.append(drafter)

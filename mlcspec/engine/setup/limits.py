@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlcspec.artifact.config import ChatConfig
 from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import cache_shapes
 from mlcspec.engine.setup.options import Overrides
@@ -53,13 +52,11 @@ class Footprint:
 
 
 def plan_limits(
-    config: ChatConfig,
-    mode: str,
-    overrides: Overrides,
-    footprint: Footprint,
-    free_bytes: int,
-    max_buffer_bytes: int | None,
+    device: Device, models: Sequence[Artifact], taps: int, mode: str, overrides: Overrides
 ) -> Limits:
+    """For a target, then any draft. `taps` counts the target's states that are kept by slot."""
+    config, footprint = models[0].config, Footprint.of(device, models, taps)
+    free_bytes, max_buffer_bytes = device.free_bytes(), device.max_buffer_bytes
     context = overrides.context_window_size or config.context_window_size
     assert context, "only a head has no context of its own"
     if context > (trained := config.spec.context_size or context):
