@@ -41,7 +41,8 @@ def with_scales(arrays: Mapping[str, NDArray[Any]], origin: str) -> dict[str, ND
             continue
         scales = np.atleast_2d(arrays[f"{name}_scale_inv"])
         is_grid = values.ndim == scales.ndim == 2 and values.size and scales.size
-        if not is_grid or np.remainder(values.shape, scales.shape).any() or scales.itemsize < 2:
+        divides = is_grid and not np.remainder(values.shape, scales.shape).any()
+        if not divides or "float" not in scales.dtype.name:
             raise MlcspecError(
                 f"In {origin}, {name} is {list(values.shape)}, and its scales are "
                 f"{list(scales.shape)} of {scales.dtype}, not a float for each of its equal "

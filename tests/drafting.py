@@ -1,6 +1,7 @@
 """Engines on the tiny checkpoints, and drafters that tests can steer."""
 
 import random
+import shutil
 from dataclasses import dataclass, field
 
 from mlcspec import Engine
@@ -29,6 +30,13 @@ def tiny(draft=None, device="cpu", quantization="q0f32", mode="auto", **override
         speculative_mode=mode,
         overrides=overrides,
     )
+
+
+def with_tokenizer(family, folder):
+    """A copy of a family's checkpoint that can be served."""
+    for path in (*(VECTORS / "target").glob("[tc][oh]*"), *family.iterdir()):
+        shutil.copyfile(path, folder / path.name)
+    return folder
 
 
 def loop_of(engine):

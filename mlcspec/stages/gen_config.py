@@ -87,8 +87,9 @@ def gen_config(
 def _model_settings(source: Source, spec: ModelSpec) -> dict[str, Any]:
     """Sampling defaults and stop ids and, from a folder of MLC-LLM's, its template and sizes."""
     settings: dict[str, Any] = {"context_window_size": spec.context_size, "eos_token_id": []}
-    for file in ("config.json", "generation_config.json"):
-        fields = without_unset(source.json(file) or {})
+    config = source.json("config.json") or {}
+    for stated in (config.get("text_config"), config, source.json("generation_config.json")):
+        fields = without_unset(stated if isinstance(stated, dict) else {})
         settings |= {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
         eos = fields.get("eos_token_id", [])
         settings["eos_token_id"] += eos if isinstance(eos, list) else [eos]

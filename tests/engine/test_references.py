@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from drafting import GREEDY, TREE, Recorder, bits, loop_of, path_of, script, tiny
+from drafting import GREEDY, TREE, Recorder, bits, loop_of, path_of, script, tiny, with_tokenizer
 from safetensors.numpy import load_file
 
 from mlcspec import Engine
@@ -101,9 +101,7 @@ def test_medusa_tree_is_the_most_probable_rank_paths(unquantized):
 
 @pytest.mark.parametrize("folder", FAMILIES, ids=lambda folder: folder.name)
 def test_families_agree_with_transformers(device, folder, tmp_path):
-    for source in (*folder.iterdir(), *(VECTORS / "target").glob("[tc][oh]*")):
-        if source.name != "expected.safetensors" and not (tmp_path / source.name).exists():
-            (tmp_path / source.name).symlink_to(source)
+    with_tokenizer(folder, tmp_path)
     expected = load_file(folder / "expected.safetensors")
     tokens = expected["tokens"].tolist()
     with Engine(tmp_path, device, quantization="q0f32", overrides=TREE) as engine:

@@ -55,6 +55,23 @@ def test_smollm2(tokenizer_of):
     assert tokenizer_of(SMOL, "chatml").encode_chat(CHATS[1]) == ours.encode_chat(CHATS[1])
 
 
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [
+        ("HuggingFaceTB/SmolLM3-3B", "<|im_end|>"),
+        ("ibm-granite/granite-3.3-2b-instruct", "<|end_of_text|>"),
+    ],
+)
+def test_templates_that_tell_the_date(tokenizer_of, name, stop):
+    """Fetches no weights."""
+    from transformers import AutoTokenizer
+
+    ours, reference = tokenizer_of(name), AutoTokenizer.from_pretrained(name)
+    assert_same_chats(ours, reference)
+    assert [ours.encode(text) for text in QUESTIONS] == reference(QUESTIONS)["input_ids"]
+    assert ours.stop_token_ids == (reference.convert_tokens_to_ids(stop),)
+
+
 @pytest.mark.parametrize("legacy", [True, False])
 @pytest.mark.parametrize("saved", [False, True], ids=["tokenizer.model", "tokenizer.json"])
 def test_sentencepiece(checkpoint, tokenizer_of, legacy, saved):

@@ -98,6 +98,14 @@ def test_the_token_that_ends_a_turn_stops_even_if_no_config_lists_it(checkpoint,
     assert tokenizer_of(source).stop_token_ids == (257, 258)
 
 
+def test_a_multimodal_config_may_keep_its_stops_with_the_text_model(checkpoint, tokenizer_of):
+    text = json.loads((checkpoint() / "config.json").read_text())
+    text |= {"model_type": "mistral", "eos_token_id": 7}
+    config = {"model_type": "mistral3", "text_config": text, "eos_token_id": 9}
+    source = checkpoint({"config.json": config, "generation_config.json": None})
+    assert tokenizer_of(source).stop_token_ids == (7, 9, 257, 258)
+
+
 @pytest.mark.parametrize(
     "files",
     [
