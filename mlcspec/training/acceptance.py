@@ -53,8 +53,11 @@ def serve(engine: Engine, records: Sequence[Record]) -> tuple[Acceptance, int]:
         tokens = record.tokens.tolist()
         for answer in record.answers():
             sampling = {"temperature": 0, "repetition_penalty": 1, "max_tokens": len(answer)}
-            output = engine.generate(tokens[: answer.start], **sampling)
-            different += output.token_ids != tokens[answer.start : answer.stop]
+            given = engine.generate(tokens[: answer.start], **sampling).token_ids
+            recorded = tokens[answer.start : answer.stop]
+            if answer.stop < len(tokens) and given[-1] in engine.core.tokenizer.stop_token_ids:
+                recorded[-1] = given[-1]  # the next turn put the template's ending in its place
+            different += given != recorded
     stats = engine.core.stats
     accepted = tuple(stats.accepted_at_depth[depth + 1] for depth in range(DEPTH))
     return Acceptance(stats.verify_rounds, stats.decode_tokens, accepted), different
