@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec, Rope
 from mlcspec.stages.prepare import convert
+from mlcspec.training.corpus import Corpus
 from mlcspec.training.identity import settings_text, spec_text
 from mlcspec.training.target import Target
 from support import VECTORS
@@ -58,3 +59,19 @@ def test_every_newer_setting_changes_the_text():
     config = ChatConfig.open(FORMATS / "1" / "target")
     mixed = config.model_copy(update={"exceptions": {"output": "q8f16_1"}})
     assert settings_text(mixed) != settings_text(config)
+
+
+def test_a_corpus_keeps_the_name_that_the_first_release_gave_it():
+    assert Corpus.folder_for("digest", None, []).name == "d895123fa9e62caf"
+
+
+@pytest.mark.train
+def test_a_run_of_the_first_release_is_taken_up(tmp_path):
+    from mlcspec.training.run import Journal, Run
+
+    (tmp_path / "train_draft.json").write_text(
+        '{"model": "m", "model_type": "eagle", "corpus": "/old/key", "minutes": 9.0, '
+        '"seconds_spent": 12.5, "held_out": null, "held_out_conversations": 0, '
+        '"format": "mlcspec-training-1"}'
+    )
+    assert Run(tmp_path, Journal("m", "eagle", "/new/key", 9), 0).journal.seconds_spent == 12.5
