@@ -159,10 +159,11 @@ def attend(plan: Plan) -> None:
             with when(start + (item & (SPAN - RUN)) < end), unrolled(RUN // QUAD) as i:
                 a, b, c, d = scores.run(0, run * RUN + i * QUAD)
                 peak[0] = tirx.max(peak[0], tirx.max(tirx.max(a, b), tirx.max(c, d)))
-            weight = exp(scores[0, item] - peak[0])
-            weights[0, item] = tirx.Select(start + (item & (SPAN - 1)) < end, weight, real(0))
+            # Not last: if two conditions end at the barrier, PoCL 3.1 loses the outer one.
             with when(place < 1):
                 peaks[1 - parity, 0, run] = peak[0]
+            weight = exp(scores[0, item] - peak[0])
+            weights[0, item] = tirx.Select(start + (item & (SPAN - 1)) < end, weight, real(0))
 
     def rescale(h: Expr, factor: Expr) -> None:
         for i in range(2 * depth + 1):
