@@ -51,7 +51,9 @@ SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
 ROW_FIELDS = 5
 NO_TOKEN = -1
 MAX_RANKED = 32
-TENSOR_CORES, WIDE, GRAPHS = "tensor cores", "wide tiles", "graphs"  # the fast paths
+# The fast paths: two of the kernels, and two of their launches.
+TENSOR_CORES, WIDE = "tensor cores", "wide tiles"
+GRAPHS, OVERLAP = "graphs", "overlapped kernels"
 
 # The manifest follows the ELF image, so it is read without loading code, and a cut file lacks it.
 _TRAILER = struct.Struct("<II8s")  # length, format version, mark

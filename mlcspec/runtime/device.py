@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -23,9 +23,13 @@ ALLOCATE = "vm.builtin.alloc_storage"
 _starting_machine = threading.Lock()
 
 
+class CaptureError(MlcspecError):
+    """A pass could not be made into a graph. Nothing of it has run."""
+
+
 class Replayer(Protocol):
     def replay(
-        self, run: Pass, variant: Hashable, inputs: Sequence[Tensor | NDArray[Any]]
+        self, run: Pass, paths: tuple[str, ...], inputs: Sequence[Tensor | NDArray[Any]]
     ) -> Tensor | None:
         """What `run` would return, or None if the caller had better run it."""
 
@@ -77,7 +81,7 @@ class Device(ABC):
         """The ways, besides the plain one, in which this device can run the library."""
         return manifest.fast_paths
 
-    def graphs(self, library: Path, manifest: Manifest) -> Replayer | None:
+    def graphs(self, library: Path) -> Replayer | None:
         """A way to launch a whole pass at once, where the device has one."""
         return None
 

@@ -1,5 +1,6 @@
 """A library and its weights on a device. artifact/library.py describes the functions called."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,15 +15,18 @@ from mlcspec.artifact.layout import PADDING_ID, TILE, padded
 from mlcspec.artifact.library import (
     GRAPHS,
     NO_TOKEN,
+    OVERLAP,
     TENSOR_CORES,
     WIDE,
     Manifest,
     cache_shapes,
     rotary_tables,
 )
-from mlcspec.runtime.device import MOST_REPLAYED_ROWS, Device, Functions, Pass, Tensor
+from mlcspec.runtime.device import MOST_REPLAYED_ROWS, CaptureError, Device, Functions, Pass, Tensor
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
+
+logger = logging.getLogger("mlcspec")
 
 Noise = tuple[float, int, int]  # temperature and a 64-bit key, in halves
 _NOISE = np.dtype([("temperature", np.float32), ("low", np.uint32), ("high", np.uint32)])
@@ -72,7 +76,7 @@ class Model:
         self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(library).__getitem__)
         self._takes_fast = bool(manifest.fast_paths)
-        self._graphs = device.graphs(library, manifest) if GRAPHS in self.fast_paths else None
+        self._graphs = device.graphs(library) if GRAPHS in self.fast_paths else None
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
         self._weights = tvm_ffi.Array(device.place_all(parts))
         self.weight_bytes = sum(part.nbytes for part in parts)
@@ -167,8 +171,13 @@ class Model:
             longer = np.zeros(max(256, 1 << (len(table) - 1).bit_length()), np.int32)
             longer[: len(table)] = table
             inputs = (*first, fields, longer, rotations)
-            if (out := self._graphs.replay(run, self.fast_paths, inputs)) is not None:
-                return out
+            try:
+                if (out := self._graphs.replay(run, self.fast_paths, inputs)) is not None:
+                    return out
+            except CaptureError as error:
+                failed = OVERLAP if OVERLAP in self.fast_paths else GRAPHS
+                self.fast_paths = tuple(path for path in self.fast_paths if path != failed)
+                logger.warning(f"{self.device.name} will run without {failed}. {error}")
         inputs = (*first, fields, table, rotations)
         upload = self.device.upload
         return run(self.function, *(upload(x) if isinstance(x, np.ndarray) else x for x in inputs))

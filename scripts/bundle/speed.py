@@ -117,6 +117,7 @@ def main(kind, shape, libraries=Path(__file__).parent / "libraries"):
     seconds = {rows: bench.pass_seconds(rows) for rows in ROW_COUNTS}
     prefill = min(bench.prefill_seconds() for _ in range(10))
     print(f"\n{device.name}: {shape} at {Q4.name}, random weights, after {CONTEXT} tokens")
+    print(f"Fast paths: {', '.join(bench.target.fast_paths)}")
 
     bandwidth = baseline.bandwidth()
     theirs, their_prefill = baseline.pass_seconds(specs[0], ROW_COUNTS, CONTEXT)

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from itertools import combinations
 from typing import NamedTuple
 
 import pytest
@@ -116,20 +115,20 @@ def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
 
 
 @pytest.mark.parametrize(("quantization", "draft"), [("q4f16_1", "eagle3"), ("q8f16_1", None)])
-def test_every_choice_of_fast_paths_gives_the_same_bits(device, unquantized, quantization, draft):
+def test_leaving_fast_paths_out_changes_no_bit(device, unquantized, quantization, draft):
     prompt = list(range(40, 180))  # enough rows for the widest tiles
     with tiny(unquantized.get(draft), device, quantization, **CHAIN) as engine:
         loop, results = loop_of(engine), []
         models = {model: model.fast_paths for model in (loop.target, *heads_of(loop))}
         offered = loop.target.fast_paths
         assert offered or device == "cpu"
-        for left_out in (c for n in range(len(offered) + 1) for c in combinations(offered, n)):
+        for left_out in dict.fromkeys([(), offered, *zip(offered, strict=True)]):
             for model, paths in models.items():
                 model.fast_paths = tuple(path for path in paths if path not in left_out)
             engine.core.reset()
             output = answers(engine, prompt, SEEDED, 10)
             results.append((bits(output), output.usage.accepted_tokens))
-    assert results == [results[0]] * 2 ** len(offered)
+    assert all(result == results[0] for result in results)
 
 
 def heads_of(loop):

@@ -8,7 +8,7 @@ from drafting import loop_of, tiny
 import cuda_stand_in
 from cuda_stand_in import Card
 from hardware import apart, usable
-from mlcspec.artifact.library import GRAPHS, TENSOR_CORES
+from mlcspec.artifact.library import GRAPHS, OVERLAP, TENSOR_CORES
 from mlcspec.runtime.gpu import graphs
 from mlcspec.runtime.rows import Rows
 
@@ -58,6 +58,21 @@ def test_graphs_that_were_dropped_or_saw_an_earlier_cache_are_captured_again(mod
     assert first[0] == first[1] == first[-1]
 
 
+@pytest.mark.parametrize(
+    ("call", "left"),
+    [
+        ("cuGraphAddDependencies_v2", (TENSOR_CORES, GRAPHS)),
+        ("cuGraphInstantiateWithFlags", (TENSOR_CORES,)),
+    ],
+)
+def test_a_capture_that_fails_costs_a_fast_path_and_no_pass(model, monkeypatch, caplog, call, left):
+    out_of_memory = 2
+    monkeypatch.setattr(graphs._library(), call, lambda *arguments: out_of_memory)
+    model.fast_paths = (TENSOR_CORES, GRAPHS, OVERLAP)
+    assert len({states(model, [5, 6]) for _ in range(6)}) == 1
+    assert model.fast_paths == left and f"{call} failed" in caplog.text
+
+
 @apart(*map(Card, ARCHS))
 def test_each_card_takes_the_paths_that_it_has_and_that_are_chosen():
     for index, arch in enumerate(ARCHS):
@@ -67,8 +82,9 @@ def test_each_card_takes_the_paths_that_it_has_and_that_are_chosen():
 def check_launches(device, arch):
     with tiny(device=device, quantization="q4f16_1", mode="disable") as engine:
         model = loop_of(engine).target
-    assert model.fast_paths == (TENSOR_CORES, GRAPHS)[arch < 80 :]
-    for paths in [model.fast_paths, model.fast_paths[:-1], (GRAPHS,), ()]:
+    offered = {75: (GRAPHS,), 86: (TENSOR_CORES, GRAPHS), 90: (TENSOR_CORES, GRAPHS, OVERLAP)}[arch]
+    assert model.fast_paths == offered
+    for paths in [offered, offered[:-1], (GRAPHS,), ()]:
         model.allocate(16)
         model.fast_paths, before = paths, cuda_stand_in.counters()
         for _ in range(3):
@@ -76,7 +92,7 @@ def check_launches(device, arch):
         after = cuda_stand_in.counters()
         assert after.graph_launches - before.graph_launches == 2 * (GRAPHS in paths)
         overlapped = after.programmatic_launches > before.programmatic_launches
-        assert overlapped == (GRAPHS in paths and arch >= 90)
+        assert overlapped == (OVERLAP in paths)
         assert (after.mma_calls > before.mma_calls) == (TENSOR_CORES in paths)
         # Seven for each layer; then the embedding, its records and the final norm.
         assert after.kernel_launches - before.kernel_launches == 3 * (7 * 8 + 3)

@@ -201,6 +201,7 @@ def attend(plan: Plan) -> None:
     # No row sees more slots than the table lists, so further strands would be empty.
     strands = let(tirx.min(simt.pieces(table.shape[0], SPAN), plan.strands))
     with simt.launch(count * strands * (shape.heads // abreast), SPAN * team) as block:
+        plan.dialect.limit_registers(block.threads, 128)  # enough for all of a span's loads at once
         rest, row = divide(block.index, count)
         head_group, strand = divide(rest, strands)
         first_head = let(head_group * abreast)

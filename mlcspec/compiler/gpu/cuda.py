@@ -9,7 +9,7 @@ from typing import Any
 
 import tvm_ffi
 
-from mlcspec.artifact.library import GRAPHS
+from mlcspec.artifact.library import GRAPHS, OVERLAP
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.gpu.backend import gpu_backend
 from mlcspec.compiler.gpu.dialect import Cuda
@@ -35,7 +35,7 @@ def cuda_backend(arch: Sequence[str]) -> Backend:
     backend = gpu_backend({"kind": "cuda", "arch": "sm_80"}, Cuda())
     names = tuple(f"sm_{number}" for number in archs)
     return dataclasses.replace(
-        backend, arch=names, launch_paths=(GRAPHS,), finish=embed_machine_code
+        backend, arch=names, launch_paths=(GRAPHS, OVERLAP), finish=embed_machine_code
     )
 
 
@@ -45,7 +45,8 @@ def kernel_source(executable: Any) -> str:
     # A load that is known to be of constant memory could be moved ahead of the wait.
     _, *kernels = re.split(r'^(?=extern "C")', source.replace(" __restrict__", ""), flags=re.M)
     wait = "await_earlier_kernels();"
-    waiting = (k if wait in k else k.replace(" {\n", f" {{\n  {wait}\n", 1) for k in kernels)
+    waiting = [k if wait in k else k.replace(" {\n", f" {{\n  {wait}\n", 1) for k in kernels]
+    assert all(wait in kernel or kernel.rstrip().endswith(");") for kernel in waiting)
     return Path(__file__).with_name("ptx.h").read_text("utf-8") + "".join(waiting)
 
 

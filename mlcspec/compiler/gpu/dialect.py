@@ -66,11 +66,11 @@ def log(x: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Dialect:
-    """The defaults ask only for what every OpenCL and Vulkan GPU has. None needs float16."""
+    """The defaults ask little of an OpenCL or Vulkan GPU. None needs float16."""
 
     max_buffer_bytes: int = 128 << 20
     max_threads: int = 256
-    max_shared_bytes: int = 16 << 10
+    max_shared_bytes: int = 16 << 10  # for a matmul. Attention takes what its shape needs
     # Rows that share a weight load. With one size, a tile branches past the rows that it lacks.
     row_tiles: tuple[int, ...] = (8,)
     max_rows: int = 256
@@ -87,7 +87,7 @@ class Dialect:
         """Until this thread's have arrived."""
 
     def limit_registers(self, threads: int, most: int) -> None:
-        """For each thread of the kernel being written, so that enough blocks run together."""
+        """For each thread of the kernel being written, in place of the compiler's own choice."""
 
     def prefetch(self, source: Array, *index: Expr, words: Expr) -> None:
         """A hint that they will soon be read."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -45,7 +46,7 @@ def _outputs(sweep: Sweep, tiles: Array, panel: Expr, wanted: Expr = True) -> It
     for i in range(held_squares if product.norm else 0):
         memory[square(own_team, i * team.threads + team.lane)] = bits_as(sweep.squares[i], "int32")
 
-    def total(side: Expr) -> list[Expr]:
+    def total(down: Expr, turn: Expr, r: Expr, quad: Expr, side: Expr) -> list[Expr]:
         sums, first = simt.zeros(QUAD + 1), let(down * tiling.abreast + side)
         with unrolled(tiling.splits) as split:
             words = met.run(split * teams + first, r, quad * QUAD)
@@ -73,7 +74,8 @@ def _outputs(sweep: Sweep, tiles: Array, panel: Expr, wanted: Expr = True) -> It
             row, side = let(down * tiling.tile + turn * slice_rows + r), unit * product.pairing
             inside = tirx.all(item < items, row < sweep.rows, panel + side < tiles.shape[0])
             exists = let(tirx.all(wanted, inside))
-            yield Output(exists, let(sweep.first_row + row), let(side), quad * QUAD, total)
+            totals = partial(total, down, turn, r, quad)
+            yield Output(exists, let(sweep.first_row + row), let(side), quad * QUAD, totals)
             simt.barrier()
 
 
@@ -130,9 +132,10 @@ def matmul(
                 terms += [residual.run(*at)] if residual else []
                 for i, value in enumerate(output.total(output.side)):
                     values[i] = sum((term[i] for term in terms), value)
-                y.store_run(*at, values=[values[i] for i in range(QUAD)])
-            if recorder:
+            if recorder:  # before the store, which would hold up its load of the gain
                 recorder.store(output.exists, *at, values)
+            with when(output.exists):
+                y.store_run(*at, values=[values[i] for i in range(QUAD)])
 
     _for_each_block(product, records, panels or tiles, work)
 

@@ -67,11 +67,13 @@ class Recorder:
             with when(wanted):
                 self.out.store_run(row, column, values=quad)
             return
+        gained = simt.zeros(QUAD) if self.gain else values
         with when(wanted):
             if self.gain and self.squares:
-                self.squares[self.thread] = reduce(lambda sum, x: fma(x, x, sum), quad, real(0))
                 for i, gain in enumerate(self.gain.run(column)):
-                    values[i] = values[i] * gain
+                    gained[i] = quad[i] * gain
+                self.squares[self.thread] = reduce(lambda sum, x: fma(x, x, sum), quad, real(0))
+            quad = [gained[i] for i in range(QUAD)]
             self.peaks[self.thread] = reduce(tirx.max, map(magnitude, quad))
         simt.barrier()
         with when(wanted):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from tvm import tirx
+from tvm import sym, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
@@ -90,8 +90,13 @@ class Array:
         T.buffer_store(self._words(), vector[0], [self._ramp(index, words)])
 
     def _ramp(self, index: Any, words: int) -> Expr:
+        # Kept outside the shift, a constant costs the device no instruction.
+        offset, constant = sym.Analyzer().simplify(self._offset(index)), 0
+        if isinstance(offset, tirx.Add) and isinstance(offset.b, tirx.IntImm):
+            constant = offset.b.value // words * words
+            offset = offset.a + (offset.b.value - constant)
         # TVM moves word by word unless it sees a plain multiple.
-        return tirx.Ramp(let(self._offset(index) >> (words.bit_length() - 1)) * words, 1, words)
+        return tirx.Ramp(let(offset >> (words.bit_length() - 1)) * words + constant, 1, words)
 
     def address(self, *index: Expr) -> Expr:
         return tirx.address_of(self[index])

@@ -2,6 +2,7 @@
 
 import time
 
+from mlcspec.artifact.library import GRAPHS
 from mlcspec.engine.speculation.costs import KNOTS
 from mlcspec.runtime.model import Columns, Model
 from mlcspec.runtime.rows import Rows
@@ -21,9 +22,12 @@ def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -
 
 def measure_costs(model: Model, columns: Columns, most_rows: int) -> dict[int, float]:
     """Seconds by row count: the best of a few sweeps, since noise only adds."""
+    counts = [knot for knot in KNOTS if knot <= min(most_rows, 16)]
+    for count in counts * 2 if GRAPHS in model.fast_paths else ():  # the second pass makes one
+        pass_seconds(model, columns, count)
     deadline = time.perf_counter() + START_UP_SECONDS
     best: dict[int, float] = {}
-    for count in [knot for knot in KNOTS if knot <= min(most_rows, 16)] * 3:
+    for count in counts * 3:
         if len(best) >= 3 and time.perf_counter() > deadline:
             break
         best[count] = min(pass_seconds(model, columns, count), best.get(count, float("inf")))

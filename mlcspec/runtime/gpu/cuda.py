@@ -10,7 +10,7 @@ import psutil
 import tvm_ffi
 from numpy.typing import NDArray
 
-from mlcspec.artifact.library import TENSOR_CORES, Manifest
+from mlcspec.artifact.library import OVERLAP, TENSOR_CORES, Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.host import nvidia
 from mlcspec.host.extension import package_folder
@@ -65,11 +65,11 @@ class Cuda(Gpu):
         super().check_library(manifest)
 
     def fast_paths(self, manifest: Manifest) -> tuple[str, ...]:
-        lacking = () if code_for(manifest.arch, self.arch) >= 80 else (TENSOR_CORES,)
-        return tuple(path for path in manifest.fast_paths if path not in lacking)
+        code, oldest = code_for(manifest.arch, self.arch), {TENSOR_CORES: 80, OVERLAP: 90}
+        return tuple(path for path in manifest.fast_paths if code >= oldest.get(path, 0))
 
-    def graphs(self, library: Path, manifest: Manifest) -> Graphs:
-        return Graphs(self, library, overlap=code_for(manifest.arch, self.arch) >= 90)
+    def graphs(self, library: Path) -> Graphs:
+        return Graphs(self, library)
 
     def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
         # A card that can reach the host's memory reads it only when the copy's turn comes.

@@ -8,8 +8,9 @@ import ctypes
 import itertools
 import math
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from ctypes import byref, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -20,9 +21,10 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
+from mlcspec.artifact.library import OVERLAP
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
-from mlcspec.runtime.device import ALLOCATE, Pass, Tensor
+from mlcspec.runtime.device import ALLOCATE, CaptureError, Pass, Tensor
 from mlcspec.runtime.gpu.base import Gpu, view
 
 MOST_SHAPES = 128
@@ -38,24 +40,29 @@ class Captured:
 
 
 class Graphs:
-    def __init__(self, gpu: Gpu, library: Path, overlap: bool) -> None:
-        """With `overlap`, a kernel starts before the last has ended: see compiler/gpu/ptx.h."""
-        self._gpu, self._overlap = gpu, overlap
-        self._captured: OrderedDict[Hashable, Captured | None] = OrderedDict()
+    def __init__(self, gpu: Gpu, library: Path) -> None:
+        self._gpu = gpu
+        self._seen: deque[Hashable] = deque(maxlen=MOST_SHAPES)
+        self._captured: OrderedDict[Hashable, Captured] = OrderedDict()
         self._workspace = _Workspace(gpu)
         self._function = cache(gpu.load(library, self._workspace.allocate).__getitem__)
 
     def replay(
-        self, run: Pass, variant: Hashable, inputs: Sequence[Tensor | NDArray[Any]]
+        self, run: Pass, paths: tuple[str, ...], inputs: Sequence[Tensor | NDArray[Any]]
     ) -> Tensor | None:
-        key = (variant, *(tuple(x.shape) for x in inputs))
-        if key not in self._captured:  # capturing costs several passes, and some shapes come once
-            self._captured[key] = None
-            if len(self._captured) > MOST_SHAPES:
+        key = (paths, *(tuple(x.shape) for x in inputs))
+        if key not in self._captured:
+            if key not in self._seen:  # capturing costs several passes, and some shapes come once
+                self._seen.append(key)
+                return None
+            if len(self._captured) == MOST_SHAPES:
                 self._captured.popitem(last=False)
-            return None
+            try:
+                self._captured[key] = self._capture(run, inputs, OVERLAP in paths)
+            except (MlcspecError, RuntimeError) as error:
+                raise CaptureError(str(error)) from error
         self._captured.move_to_end(key)
-        graph = self._captured[key] = self._captured[key] or self._capture(run, inputs)
+        graph = self._captured[key]
         for given, own in zip(inputs, graph.inputs, strict=True):
             if isinstance(given, np.ndarray):
                 self._gpu.fill(own, given)
@@ -65,25 +72,29 @@ class Graphs:
         return _copy(graph.output, self._gpu.borrow(tuple(graph.output.shape), "float32"))
 
     def clear(self) -> None:
+        self._seen.clear()
         self._captured.clear()
 
-    def _capture(self, run: Pass, given: Sequence[Tensor | NDArray[Any]]) -> Captured:
+    def _capture(
+        self, run: Pass, given: Sequence[Tensor | NDArray[Any]], overlap: bool
+    ) -> Captured:
         inputs = self._workspace.begin_pass(given)
         stream, graph, executable = c_void_p(), c_void_p(), c_void_p()
         card = self._gpu.handle  # the driver's calls go to the thread's current one
         native.function("__tvm_set_device")(card.dlpack_device_type(), card.index)
-        _driver("cuStreamCreate", byref(stream), _NON_BLOCKING)
-        _driver("cuStreamBeginCapture_v2", stream, _RELAXED)
-        try:
-            with tvm_ffi.use_raw_stream(card, stream.value or 0):
-                output = run(self._function, *inputs)
-        finally:
-            _driver("cuStreamEndCapture", stream, byref(graph))
-            _driver("cuStreamDestroy_v2", stream)
-        if self._overlap:
-            _overlap_kernels(graph)
-        _driver("cuGraphInstantiateWithFlags", byref(executable), graph, ctypes.c_ulonglong(0))
-        _driver("cuGraphDestroy", graph)
+        with ExitStack() as cleanup:
+            _driver("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            cleanup.callback(_library().cuStreamDestroy_v2, stream)
+            cleanup.callback(lambda: graph and _library().cuGraphDestroy(graph))
+            _driver("cuStreamBeginCapture_v2", stream, _RELAXED)
+            try:
+                with tvm_ffi.use_raw_stream(card, stream.value or 0):
+                    output = run(self._function, *inputs)
+            finally:
+                _driver("cuStreamEndCapture", stream, byref(graph))
+            if overlap:
+                _overlap_kernels(graph)
+            _driver("cuGraphInstantiateWithFlags", byref(executable), graph, ctypes.c_ulonglong(0))
         captured = Captured(executable, inputs, output)
         weakref.finalize(captured, _library().cuGraphExecDestroy, executable).atexit = False
         return captured
@@ -115,6 +126,7 @@ class _Workspace:
 
 
 def _overlap_kernels(graph: c_void_p) -> None:
+    """Each may then start before the last has ended: see compiler/gpu/ptx.h."""
     count = c_size_t()
     _driver("cuGraphGetEdges_v2", graph, None, None, None, byref(count))
     before, after = ((c_void_p * count.value)() for _ in range(2))
