@@ -90,6 +90,12 @@ def test_auto_goes_on_to_the_next_card_after_a_kernels_fault():
         assert engine.core.device.label == "cuda:1" and answers(engine)
 
 
+@apart(Card(memory=1 << 20), Card(memory=1 << 30))
+def test_each_card_reports_its_own_memory():
+    small, large = open_device("cuda:0"), open_device("cuda:1")
+    assert small.free_bytes() <= 1 << 20 < large.free_bytes()
+
+
 @apart(Card())
 def test_closing_an_engine_frees_a_healthy_card():
     with tiny(device="cuda", mode="disable", max_total_seq_length=100_000) as engine:

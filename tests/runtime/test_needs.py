@@ -24,9 +24,10 @@ def test_the_recorded_needs_are_those_of_the_printed_kernels(tmp_path):
     compile_model(*inputs, "vulkan", tmp_path / "head.so", debug_dump=tmp_path)
     printed = []
     for source in (tmp_path / "kernels.wgsl").read_text().split("@group(0) @binding(0)")[1:]:
-        words = re.findall(r"var<workgroup> \w+ : array<[fiu]32, (\d+)>", source)
+        arrays = re.findall(r"var<workgroup> \w+ : array<(?:vec(\d)<)?[fiu]32>?, (\d+)>", source)
+        words = [int(lanes or 1) * int(count) for lanes, count in arrays]
         threads = re.search(r"@workgroup_size\((\d+), 1, 1\)", source)[1]
-        printed.append((int(threads), 4 * sum(map(int, words))))
+        printed.append((int(threads), 4 * sum(words)))
     recorded = [(k.threads, k.shared_bytes) for k in Manifest.read(tmp_path / "head.so").kernels]
     assert sorted(recorded) == sorted(printed) and any(shared for _, shared in printed)
 

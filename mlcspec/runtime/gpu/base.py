@@ -140,7 +140,12 @@ class Gpu(Device):
     def enter_thread(self, threads: int | None) -> None:
         """Each kernel selects its own device."""
 
+    def select(self) -> None:
+        """For the calls that go to a thread's current device, whichever was asked for."""
+        native.function("__tvm_set_device")(self.handle.dlpack_device_type(), self.handle.index)
+
     def _attribute(self, kind: int) -> Any:
+        self.select()
         ask = native.function("runtime.GetDeviceAttr")
         return ask(self.handle.dlpack_device_type(), self.handle.index, kind)
 

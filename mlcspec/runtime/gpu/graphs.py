@@ -80,15 +80,14 @@ class Graphs:
     ) -> Captured:
         inputs = self._workspace.begin_pass(given)
         stream, graph, executable = c_void_p(), c_void_p(), c_void_p()
-        card = self._gpu.handle  # the driver's calls go to the thread's current one
-        native.function("__tvm_set_device")(card.dlpack_device_type(), card.index)
+        self._gpu.select()
         with ExitStack() as cleanup:
             _driver("cuStreamCreate", byref(stream), _NON_BLOCKING)
             cleanup.callback(_library().cuStreamDestroy_v2, stream)
             cleanup.callback(lambda: graph and _library().cuGraphDestroy(graph))
             _driver("cuStreamBeginCapture_v2", stream, _RELAXED)
             try:
-                with tvm_ffi.use_raw_stream(card, stream.value or 0):
+                with tvm_ffi.use_raw_stream(self._gpu.handle, stream.value or 0):
                     output = run(self._function, *inputs)
             finally:
                 _driver("cuStreamEndCapture", stream, byref(graph))
