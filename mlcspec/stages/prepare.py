@@ -187,16 +187,24 @@ def _cached_conversion(source: Source, quantization: str) -> Path:
     """A source has one entry for each quantization, which holds only its latest version."""
     place = source.name if source.revision else Path(source.name).resolve()
     entry = cache_dir() / "models" / _entry_name(place, quantization)
-    folder = entry / f"{source.fingerprint()}-{WEIGHTS_VERSION}.{CONFIG_VERSION}"
-    if not _is_whole(folder):
-        with locked(entry):
-            if not _is_whole(folder):
-                logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
-                shutil.rmtree(folder, ignore_errors=True)
-                gen_config(source, quantization, folder, standalone=False)
-                convert_weight(source, quantization, folder)
-                for older in set(entry.iterdir()) - {folder}:
-                    shutil.rmtree(older, ignore_errors=True)
+    fingerprint = source.fingerprint()
+    # An earlier release's conversion still serves, and its source's weights may be gone.
+    readable = [
+        entry / f"{fingerprint}-{weights}.{config}"
+        for weights in range(WEIGHTS_VERSION, 0, -1)
+        for config in range(CONFIG_VERSION, 0, -1)
+    ]
+    if whole := next(filter(_is_whole, readable), None):
+        return whole
+    folder = readable[0]
+    with locked(entry):
+        if not _is_whole(folder):
+            logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
+            shutil.rmtree(folder, ignore_errors=True)
+            gen_config(source, quantization, folder, standalone=False)
+            convert_weight(source, quantization, folder)
+            for older in set(entry.iterdir()) - {folder}:
+                shutil.rmtree(older, ignore_errors=True)
     return folder
 
 

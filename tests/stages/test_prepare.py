@@ -74,6 +74,17 @@ def test_a_changed_source_replaces_its_entry(copy_of, edit):
     assert not old.folder.exists()
 
 
+def test_the_first_releases_cache_serves_without_the_sources_weights(hub_models, copy_of):
+    hub_models["org/model"] = source = copy_of("target")
+    current = prepare("HF://org/model", None, "cpu").folder
+    first = current.with_name(f"{current.name.partition('-')[0]}-1.1")
+    shutil.copytree(VECTORS.parent / "formats/1/target", first)
+    (source / "model.safetensors").unlink()
+    assert prepare("HF://org/model", None, "cpu").folder == current
+    current.rename(f"{current}99")  # a later release's
+    assert prepare("HF://org/model", None, "cpu").folder == first
+
+
 def test_an_interrupted_build_is_not_taken_for_whole(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
