@@ -3,23 +3,25 @@
 from dataclasses import replace
 
 from mlcspec.loaders.checkpoint import Tensor, Tensors
-from mlcspec.loaders.spec import Attention, Decoder, ModelSpec
+from mlcspec.loaders.llama import Llama
+from mlcspec.loaders.spec import Attention, ModelSpec
 
 
-def take_norm(tensors: Tensors, name: str, size: int, block: Decoder) -> Tensor:
+def take_norm(tensors: Tensors, name: str, size: int, family: type[Llama]) -> Tensor:
     weight = tensors.take(name, size)
-    from_one = block.layers[0].out_norms  # as in Gemma 2 and 3
-    return Tensor((1 + weight.floats(),), name) if from_one and weight.parts else weight
+    return (
+        Tensor((1 + weight.floats(),), name) if family.norms_from_one and weight.parts else weight
+    )
 
 
-def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> dict[str, Tensor]:
+def take_layer(
+    tensors: Tensors, prefix: str, spec: ModelSpec, index: int, family: type[Llama]
+) -> dict[str, Tensor]:
     """The tensors that `spec` lists for one layer, whose published names start with `prefix`."""
-    block = spec.decoder
-    assert block
-    attention, out_norms = block.layers[index].mixer, block.layers[index].out_norms
+    attention, out_norms = spec.layers[index].mixer, spec.layers[index].out_norms
     queries, keys = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), block.layers[index].feed.size)
+    gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), spec.layers[index].feed.size)
     if f"{prefix}self_attn.qkv_proj.weight" in tensors:  # Phi and MLC-LLM join them already
         qkv = {"self_attn.qkv_proj": sum(qkv.values())}
         gate_up = {"mlp.gate_up_proj": sum(gate_up.values())}
@@ -41,7 +43,7 @@ def take_layer(tensors: Tensors, prefix: str, spec: ModelSpec, index: int) -> di
         part = name.rpartition(".")[2]
         rows, *columns = tensor.shape
         if part in norms:
-            layer[name] = take_norm(tensors, f"{prefix}{norms[part]}.weight", rows, block)
+            layer[name] = take_norm(tensors, f"{prefix}{norms[part]}.weight", rows, family)
             continue
         linear, suffix = part.removesuffix("_bias"), "weight" if columns else "bias"
         pieces = joined.get(linear) or {single[linear]: rows}

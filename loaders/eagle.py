@@ -41,8 +41,9 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
     taken = {"fc": tensors.take(f"{root}fc.weight", hidden, 2 * hidden)}
     if fc_bias:
         taken["fc_bias"] = tensors.take(f"{root}fc.bias", hidden)
+    family = _family(config, tensors, f"{root}layers.0.")
     for index in range(layers):
-        taken |= take_layer(tensors, f"{root}layers.{index}.", spec, index)
+        taken |= take_layer(tensors, f"{root}layers.{index}.", spec, index, family)
     return _finish(spec, config, tensors, taken, embedding)
 
 
@@ -89,9 +90,10 @@ def load_eagle3(config: Fields, tensors: Tensors) -> Checkpoint:
     if eagle.norm_before_fc:
         taken["fc_norm"] = tensors.take(f"{root}input_norm.weight", features)
     taken["fc"] = tensors.take(f"{root}fc.weight", hidden, features)
-    taken["hidden_norm"] = take_norm(tensors, f"{layer}hidden_norm.weight", hidden, decoder)
-    taken |= take_layer(tensors, layer, spec, 0)
-    taken["final_norm"] = take_norm(tensors, f"{root}norm.weight", hidden, decoder)
+    family = _family(block, tensors, layer)
+    taken["hidden_norm"] = take_norm(tensors, f"{layer}hidden_norm.weight", hidden, family)
+    taken |= take_layer(tensors, layer, spec, 0, family)
+    taken["final_norm"] = take_norm(tensors, f"{root}norm.weight", hidden, family)
     taken["output"] = tensors.take("lm_head.weight", outputs, hidden)
     if "d2t" in tensors:
         offsets = tensors.take_ids("d2t")
@@ -147,6 +149,14 @@ def _layer_ids(config: Fields) -> tuple[int, ...]:
     return ()
 
 
+def _family(config: Fields, tensors: Tensors, layer: str) -> type[Llama]:
+    if f"{layer}pre_feedforward_layernorm.weight" in tensors:
+        return Gemma2
+    # A head's model_type is often just its target's: the Mixtral head is a dense Llama layer.
+    with_windows = {family.model_type: family for family in (Mistral, Qwen2, Qwen3)}
+    return with_windows.get(config.text("model_type") or "", Llama)
+
+
 def _read_block(config: Fields, tensors: Tensors, layer: str, layers: int) -> Decoder:
     """The head's own settings: its RoPE and epsilon often differ from its target's."""
     attention = f"{layer}self_attn."
@@ -155,12 +165,7 @@ def _read_block(config: Fields, tensors: Tensors, layer: str, layers: int) -> De
         _measure_heads(config, tensors, attention)
     config.measured("num_hidden_layers", layers)
 
-    # A head's model_type is often just its target's: the Mixtral head is a dense Llama layer.
-    with_windows = {family.model_type: family for family in (Mistral, Qwen2, Qwen3)}
-    family: type[Llama] = with_windows.get(config.text("model_type") or "", Llama)
-    if f"{layer}pre_feedforward_layernorm.weight" in tensors:
-        family = Gemma2
-    stated = family(config).decoder()
+    stated = _family(config, tensors, layer)(config).decoder()
     config.check()
     as_found = partial(
         replace,

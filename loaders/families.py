@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from mlcspec.loaders.llama import Llama
-from mlcspec.loaders.rope import read_phi_rope, read_rope, read_scaling
+from mlcspec.loaders.rope import read_phi_rope, read_rope, read_scaling, rope_key
 from mlcspec.loaders.spec import Attention, Decoder, Layer, ModelSpec, Rope
 
 
 def _sizes(
-    layers: int, hidden: int, mlp: int, heads: int, vocab: int, context: int, eps: float
+    *, layers: int, hidden: int, mlp: int, heads: int, vocab: int, context: int, eps: float
 ) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
@@ -35,7 +35,9 @@ class Mistral(Llama):
 
 class Ministral3(Mistral):
     model_type = "ministral3"
-    defaults = _sizes(34, 4096, 14336, 32, 131072, 262144, 1e-5) | {
+    defaults = _sizes(
+        layers=34, hidden=4096, mlp=14336, heads=32, vocab=131072, context=262144, eps=1e-5
+    ) | {
         "num_key_value_heads": 8,
         "head_dim": 128,
     }
@@ -50,7 +52,7 @@ class Ministral3(Mistral):
     }
 
     def rope(self, index: int) -> Rope:
-        key = "rope_scaling" if self.config.has("rope_scaling") else "rope_parameters"
+        key = rope_key(self.config)
         config = replace(self.config, values={key: self.usual_rope} | self.config.values)
         rope, stated = read_rope(config), config.section(key)
         if not stated.values.get("llama_4_scaling_beta"):
@@ -90,6 +92,7 @@ class Qwen3(_Qwen):
 class _Gemma(Llama):
     defaults = {"sliding_window": 4096, "tie_word_embeddings": True}
     activation = ("hidden_activation", "gelu_pytorch_tanh")
+    norms_from_one = True
 
     def spec(self) -> ModelSpec:
         spec, cap = super().spec(), self.config.optional_number("final_logit_softcapping")
@@ -117,19 +120,22 @@ class Gemma2(_Gemma):
 
 class Gemma3(_Gemma):
     model_type = "gemma3_text"
-    defaults = _sizes(26, 2304, 9216, 8, 262208, 131072, 1e-6) | {
+    defaults = _sizes(
+        layers=26, hidden=2304, mlp=9216, heads=8, vocab=262208, context=131072, eps=1e-6
+    ) | {
         **_Gemma.defaults,
         "num_key_value_heads": 4,
         "head_dim": 256,
     }
 
     def attention(self, index: int) -> Attention:
-        return replace(super().attention(index), window=self._window(index), qk_norm=True)
+        window = self.window(index, self._usually_local(index))
+        return replace(super().attention(index), window=window, qk_norm=True)
 
     def rope(self, index: int) -> Rope:
         """transformers 5 writes one for each type of layer; 4 wrote them at the top level."""
         config, by_type = self.config, self.config.section("rope_parameters")
-        if self._window(index):
+        if self.is_local(index, self._usually_local(index)):
             stated, theta = by_type.section("sliding_attention"), ("rope_local_base_freq", 1e4)
         else:
             stated, theta = by_type.section("full_attention"), ("rope_theta", 1e6)
@@ -138,16 +144,15 @@ class Gemma3(_Gemma):
                 stated = replace(scaling, values=stated.values | scaling.values)
         return read_scaling(stated, stated.number("rope_theta", config.number(*theta)), config)
 
-    def _window(self, index: int) -> int:
-        period = self.config.size("sliding_window_pattern", 6)
-        return self.window(index, usually=(index + 1) % period > 0)
+    def _usually_local(self, index: int) -> bool:
+        return (index + 1) % self.config.size("sliding_window_pattern", 6) > 0
 
 
 class Phi3(Mistral):
     model_type = "phi3"
-    defaults = _sizes(32, 3072, 8192, 32, 32064, 4096, 1e-5) | {
-        "original_max_position_embeddings": 4096
-    }
+    defaults = _sizes(
+        layers=32, hidden=3072, mlp=8192, heads=32, vocab=32064, context=4096, eps=1e-5
+    ) | {"original_max_position_embeddings": 4096}
 
     def rope(self, index: int) -> Rope:
         return read_phi_rope(self.config, head_dim=self.heads[2])
@@ -155,7 +160,9 @@ class Phi3(Mistral):
 
 class Granite(Llama):
     model_type = "granite"
-    defaults = _sizes(32, 4096, 11008, 32, 32000, 2048, 1e-6)
+    defaults = _sizes(
+        layers=32, hidden=4096, mlp=11008, heads=32, vocab=32000, context=2048, eps=1e-6
+    )
 
     def spec(self) -> ModelSpec:
         return replace(
@@ -174,7 +181,9 @@ class Granite(Llama):
 
 class SmolLM3(Llama):
     model_type = "smollm3"
-    defaults = _sizes(36, 2048, 11008, 16, 128256, 32768, 1e-6) | {
+    defaults = _sizes(
+        layers=36, hidden=2048, mlp=11008, heads=16, vocab=128256, context=32768, eps=1e-6
+    ) | {
         "num_key_value_heads": 4,
         "rope_theta": 2e6,
         "tie_word_embeddings": True,

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.checkpoint import Checkpoint, Tensors
+from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors
 from mlcspec.loaders.decoder import take_layer, take_norm
 from mlcspec.loaders.families import FAMILIES, LANGUAGE_MODEL_TYPES, MULTIMODAL
 from mlcspec.loaders.fields import Fields
@@ -11,15 +13,22 @@ from mlcspec.loaders.spec import ModelSpec
 
 _PREFIXES = ("model.", "", "language_model.model.", "model.language_model.")
 _TOWERS = r"(model\.)?(vision_tower|multi_modal_projector)\..*"
+_ROWS_AT_ONCE = 256
+
+
+def text_model(config: Fields) -> tuple[str, Fields]:
+    """Its type and its settings, which a multimodal config holds in a section."""
+    name = _model_type(config)
+    if name not in MULTIMODAL:
+        return name, config
+    text = config.section("text_config")
+    name = text.text("model_type") or name
+    return MULTIMODAL.get(name, name), text
 
 
 def read_spec(config: Fields) -> ModelSpec:
     """From the config alone, so that configuring a model never needs its weights."""
-    name, text = _model_type(config), config
-    if name in MULTIMODAL:
-        text = config.section("text_config")
-        name = text.text("model_type") or name
-        name = MULTIMODAL.get(name, name)
+    name, text = text_model(config)
     if name not in FAMILIES:
         raise MlcspecError(
             f"{config.origin} describes a {name} model, which is not supported. The types that "
@@ -34,7 +43,8 @@ def read_spec(config: Fields) -> ModelSpec:
 
 def load(config: Fields, tensors: Tensors) -> Checkpoint:
     spec = read_spec(config)
-    assert spec.decoder and spec.vocab_size
+    assert spec.vocab_size
+    family = FAMILIES[spec.family]
     prefix = tensors.prefix_of("norm.weight", *_PREFIXES)
     table = spec.vocab_size, spec.hidden_size
     embedding = f"{prefix}embed_tokens.weight"
@@ -47,13 +57,27 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
             output = embedding
     taken = {"embedding": tensors.take(embedding, *table)}
     for index in range(len(spec.layers)):
-        taken |= take_layer(tensors, f"{prefix}layers.{index}.", spec, index)
-    taken["final_norm"] = take_norm(tensors, f"{prefix}norm.weight", table[1], spec.decoder)
+        taken |= take_layer(tensors, f"{prefix}layers.{index}.", spec, index, family)
+    taken["final_norm"] = take_norm(tensors, f"{prefix}norm.weight", table[1], family)
     if not spec.tied_embeddings:
         taken["output"] = tensors.take(output, *table)
-    tensors.ignore(r"(language_model\.)?lm_head\.weight", r"medusa_heads?\..*")
+    twin = spec.tied_embeddings and output != embedding and output in tensors
+    copy = tensors.take(output, *table) if twin else None
+    tensors.ignore(r"medusa_heads?\..*")
     tensors.check()
+    # The spec cannot follow the tensors here: gen_config and compile never fetch them.
+    if copy and not _equal(copy, taken["embedding"], spec.vocab_size):
+        raise MlcspecError(
+            f"In {tensors.origin}, {output} differs from {embedding}, but the config ties them. "
+            'To use both, as transformers does, set "tie_word_embeddings": false in config.json '
+            "(of a local copy, if the model is on the hub)."
+        )
     return Checkpoint(spec, tuple(config.notes), None, taken, taken["embedding"].parts[0])
+
+
+def _equal(one: Tensor, other: Tensor, rows: int) -> bool:
+    spans = ((start, start + _ROWS_AT_ONCE) for start in range(0, rows, _ROWS_AT_ONCE))
+    return all(np.array_equal(one.floats(*at), other.floats(*at), equal_nan=True) for at in spans)
 
 
 def _model_type(config: Fields) -> str:

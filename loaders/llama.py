@@ -25,6 +25,7 @@ class Llama:
     model_type: ClassVar[str] = "llama"
     defaults: ClassVar[dict[str, Any]] = {}  # those of the family's config class in transformers
     activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")  # the key and its default
+    norms_from_one: ClassVar[bool] = False  # a norm's published weight w stands for 1 + w
 
     def __init__(self, config: Fields) -> None:
         stated = {k: v for k, v in config.values.items() if v is not None or k in _NULLABLE}
@@ -61,13 +62,16 @@ class Llama:
         return read_rope(self.config)
 
     def window(self, index: int, usually: bool = True) -> int:
-        """For families that have one. The config's layer_types overrule what is usual."""
-        config, kinds = self.config, ("full_attention", "sliding_attention")
-        if not config.has("sliding_window"):
+        """For families that have one."""
+        if not self.config.has("sliding_window"):
             return 0
-        types = config.choices("layer_types", kinds, self.layer_count)
-        windowed = types[index] == "sliding_attention" if types else usually
-        return config.size("sliding_window") * windowed
+        return self.config.size("sliding_window") * self.is_local(index, usually)
+
+    def is_local(self, index: int, usually: bool) -> bool:
+        """The config's layer_types overrule what is usual."""
+        kinds = ("full_attention", "sliding_attention")
+        types = self.config.choices("layer_types", kinds, self.layer_count)
+        return types[index] == "sliding_attention" if types else usually
 
     @cached_property
     def layer_count(self) -> int:

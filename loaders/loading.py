@@ -1,7 +1,7 @@
 """From a source to a checkpoint: read the config, identify the tensors, run the right loader."""
 
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders import eagle, language_model, medusa, mlc
+from mlcspec.loaders import eagle, fp8, language_model, medusa, mlc
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
 from mlcspec.loaders.detect import MODEL_TYPES, choose_kind, kinds_in
 from mlcspec.loaders.families import FAMILIES, LANGUAGE_MODEL_TYPES
@@ -24,7 +24,9 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
     if _is_whole_model(source, config, model_type):
         language_model.read_spec(config)  # a bad config should not cost a download
     _check_quantization(source, config)
-    files = WeightFiles(source, prefer_medusa=model_type == "medusa")
+    files = WeightFiles(
+        source, prefer_medusa=model_type == "medusa", fp8_block=fp8.read_block(config)
+    )
     names = files.names()
     if any(name.endswith(".qweight") for name in names):
         raise MlcspecError(
@@ -77,7 +79,9 @@ def _read_config(source: Source, model_type: str) -> Fields:
 def _is_whole_model(source: Source, config: Fields, model_type: str) -> bool:
     """Whether that much is plain without downloading weights."""
     family, layers = config.text("model_type"), config.values.get("num_hidden_layers")
-    if model_type in _HEAD_TYPES or family is None or family in _HEAD_TYPES or layers == 1:
+    if model_type in _HEAD_TYPES or family in _HEAD_TYPES or layers == 1:
+        return False
+    if family is None and (layers in (None, 2) or config.has("medusa_num_heads")):
         return False
     entry = find_weights(source)
     if entry is None or mlc.is_mlc_folder(source):
@@ -85,7 +89,7 @@ def _is_whole_model(source: Source, config: Fields, model_type: str) -> bool:
     if not source.at_hand(entry):
         return entry not in MEDUSA_FILES and not (family in FAMILIES and layers in (None, 2))
     try:
-        return "llama" in kinds_in(WeightFiles(source).names())
+        return "llama" in kinds_in(WeightFiles(source, fp8_block=fp8.read_block(config)).names())
     except MlcspecError:  # a clone without Git LFS still has a config and a tokenizer to give
         return True
 
@@ -105,7 +109,9 @@ def _check_quantization(source: Source, config: Fields) -> None:
 def _check_family(config: Fields, model_type: str) -> None:
     """The type llama stands for any whole model; another family's name has to be the config's."""
     family = config.text("model_type")
-    if model_type in LANGUAGE_MODEL_TYPES and model_type not in ("llama", family) and family:
+    if not family or model_type not in LANGUAGE_MODEL_TYPES:
+        return
+    if model_type not in ("llama", family, language_model.text_model(config)[0]):
         raise MlcspecError(
             f"{config.origin} describes a {family} model, not {model_type}. Leave --model-type out."
         )

@@ -6,6 +6,11 @@ from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.spec import Rope
 
 
+def rope_key(config: Fields) -> str:
+    """The section that counts: that of transformers 4, unless it is empty."""
+    return "rope_parameters" if config.values.get("rope_scaling") in (None, {}) else "rope_scaling"
+
+
 def read_rope(config: Fields) -> Rope:
     return read_scaling(*_section_and_theta(config), config)
 
@@ -53,7 +58,7 @@ def read_phi_rope(config: Fields, head_dim: int) -> Rope:
 
 
 def _section_and_theta(config: Fields) -> tuple[Fields, float]:
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    rope = config.section(rope_key(config))
     places = (rope, config.section("rope_parameters"), config)
     return rope, next((at.number("rope_theta") for at in places if at.has("rope_theta")), 10000.0)
 
@@ -74,6 +79,8 @@ def _llama3(rope: Fields, theta: float) -> Rope:
 
 
 def _yarn(rope: Fields, theta: float, config: Fields) -> Rope:
+    if theta == 1:  # yarn divides by its logarithm
+        config.reject("rope_theta", "of 1 cannot be scaled with yarn")
     factor = rope.number("factor")
     if rope.has("original_max_position_embeddings"):
         original = rope.size("original_max_position_embeddings")

@@ -29,7 +29,8 @@ class Rope:
     truncate: bool = True
     attention_factor: float = 1.0  # multiplies cos and sin of the pairs that turn
     # longrope divides each frequency by its factor. The long ones serve at every position if the
-    # engine's context exceeds original_context, so that no row depends on how long its text gets.
+    # engine's context_window_size exceeds original_context, so that no row depends on how long its
+    # text gets.
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
     pairs: int | None = None  # only this many turn, as if they were the whole head; None: all

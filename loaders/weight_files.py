@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders import mlc
 from mlcspec.loaders.checkpoint import Array, listed
-from mlcspec.loaders.fp8 import with_scales
+from mlcspec.loaders.fp8 import USUAL_BLOCK, with_scales
 from mlcspec.loaders.safetensors_file import read_safetensors
 from mlcspec.loaders.source import SUPPORTED_WEIGHTS, Source
 from mlcspec.loaders.torch_file import read_torch_file
@@ -32,8 +32,11 @@ def find_weights(source: Source, prefer_medusa: bool = False) -> str | None:
 
 
 class WeightFiles:
-    def __init__(self, source: Source, prefer_medusa: bool = False) -> None:
+    def __init__(
+        self, source: Source, prefer_medusa: bool = False, fp8_block: tuple[int, int] = USUAL_BLOCK
+    ) -> None:
         self.source = source
+        self.fp8_block = fp8_block
         self.entry = find_weights(source, prefer_medusa) or self._refuse()
 
     def names(self) -> Collection[str]:
@@ -60,7 +63,7 @@ class WeightFiles:
                 f"No shard of {self.source.name} holds {listed(missing)}, which {self.entry} "
                 "lists. Download the model again."
             )
-        return with_scales(arrays, self.source.name)
+        return with_scales(arrays, self.fp8_block, self.source.name)
 
     @cached_property
     def _shards(self) -> dict[str, str]:

@@ -44,7 +44,9 @@ def test_a_text_model_is_the_same_in_every_layout(tmp_path, name):
 
     inside = {f"model.{key}": t for key, t in renamed(tensors, "_model.model.", "_model.").items()}
     assert_same(load(save(tmp_path / "inside", config, inside, shards=3)), name)
-    assert_same(load(FAMILIES / name, config["model_type"]), name)
+    for model_type in (config["model_type"], config["text_config"]["model_type"]):
+        assert_same(load(FAMILIES / name, model_type), name)
+    assert "not mistral." in refusal(load, FAMILIES / name, "mistral")
 
 
 def test_only_towers_are_skipped(tmp_path):
@@ -74,11 +76,15 @@ def test_mistral_small_holds_a_plain_mistral():
     assert spec_of({"model_type": "mistral3", "text_config": text}) == spec_of(text)
 
 
-def test_fp8_scales_may_be_by_block(tmp_path):
-    tensors, scales = stored("ministral3"), np.abs(noise(4, 2))
+@pytest.mark.parametrize("block", [(16, 16), (48, 24), (128, 8)])
+def test_fp8_scales_may_be_by_block(tmp_path, block):
+    config, tensors = config_of("ministral3"), stored("ministral3")
+    config["quantization_config"]["weight_block_size"] = block
+    scales = np.abs(noise(-(-64 // block[0]), -(-32 // block[1])))
     tensors[f"{QUERIES}_scale_inv"] = scales
-    qkv = load(save(tmp_path, config_of("ministral3"), tensors)).tensors["layers.0.qkv"]
-    weights = tensors[QUERIES].astype(np.float32) * np.kron(scales, np.ones((16, 16), np.float32))
+    qkv = load(save(tmp_path, config, tensors)).tensors["layers.0.qkv"]
+    spread = np.kron(scales, np.ones(block, np.float32))[:64, :32]
+    weights = tensors[QUERIES].astype(np.float32) * spread
     assert np.array_equal(qkv.floats(0, 64), weights)
     assert np.array_equal(qkv.floats(21, 50), weights[21:50])
 
@@ -87,7 +93,7 @@ def test_fp8_scales_may_be_by_block(tmp_path):
     ("scales", "named"),
     [
         (None, "holds float8_e4m3fn"),
-        (noise(3, 2), "scales are [3, 2]"),
+        (noise(4, 2), "one for each block of [128, 128]"),
         (noise(0), "scales are [1, 0]"),
         (np.ones((1, 1), np.uint8), "of uint8"),
         (np.ones((1, 1), np.int32), "of int32"),
@@ -119,6 +125,14 @@ def test_longrope_under_its_older_names(spelling):
 def test_smollm3_has_windows_where_it_has_no_rotation(change, windows):
     layers = spec_of(config_of("smollm3") | {"sliding_window": 12} | change).layers
     assert [layer.mixer.window for layer in layers] == windows
+
+
+@pytest.mark.parametrize("name", ["gemma3", "ministral3"])
+@pytest.mark.parametrize("change", [{"sliding_window": None}, {"rope_scaling": {}}])
+def test_ropes_outlast_settings_that_are_switched_off(name, change):
+    text = without(config_of(name)["text_config"], "rope_scaling")
+    before, after = ([each.mixer.rope for each in spec_of(c).layers] for c in (text, text | change))
+    assert after == before
 
 
 def test_gemma3_from_the_few_keys_that_its_4b_states():

@@ -59,6 +59,14 @@ def test_tied_embeddings_are_stored_once(tmp_path, dropped):
     assert np.array_equal(tied.tensors["embedding"].floats(), tensors["lm_head.weight"])
 
 
+def test_a_tied_config_does_not_lose_an_output_matrix_that_differs(tmp_path):
+    output = TENSORS["model.embed_tokens.weight"].copy()
+    output[-1, -1] += 1
+    tensors = TENSORS | {"lm_head.weight": output}
+    folder = save(tmp_path, CONFIG | {"tie_word_embeddings": True}, tensors)
+    assert 'set "tie_word_embeddings": false' in refusal(load, folder)
+
+
 def test_a_bare_backbone_with_rotary_buffers_loads(tmp_path):
     tensors = renamed(TENSORS, "model.", "") | {"layers.0.self_attn.rotary_emb.inv_freq": noise(8)}
     assert load(save(tmp_path, CONFIG, tensors)).spec == load(VECTORS / "target").spec
@@ -103,6 +111,7 @@ def test_every_bad_tensor_is_named_at_once(tmp_path):
         ({"hidden_size": -64}, "hidden_size must be a whole number"),
         ({"hidden_size": True}, "hidden_size must be a whole number"),
         ({"rope_theta": math.nan}, "rope_theta must be a positive number"),
+        ({"rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 4}}, "rope_theta of 1"),
         ({"model_type": "mixtral"}, "mixtral model, which is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with GPTQ"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with AWQ"),
@@ -139,6 +148,10 @@ def test_any_value_in_any_field_gives_a_spec_or_a_sentence():
         ({"rope_scaling": {"type": "linear", "factor": 2}}, Rope(1e4, "linear", 2)),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2}}, Rope(1e4, "linear", 2)),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 5}}, Rope(5)),
+        (
+            {"rope_scaling": {}, "rope_parameters": CONFIG["rope_scaling"], "rope_theta": 5e5},
+            LLAMA3,
+        ),
         ({"rope_parameters": CONFIG["rope_scaling"] | {"rope_theta": 5e5}}, LLAMA3),
         (
             {"rope_scaling": {"type": "yarn", "factor": 4}},

@@ -95,6 +95,7 @@ def test_mistakes_are_found_before_the_long_download(hub):
     ("change", "named"),
     [
         ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": None, "architectures": ["FalconForCausalLM"]}, "falcon"),
         ({"model_type": "gpt2", "num_hidden_layers": None}, "gpt2"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "gpt_oss"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),

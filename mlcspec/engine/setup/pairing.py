@@ -52,7 +52,7 @@ def resolve_mode(
             f"Pass --speculative-mode {fitting}, or give a draft that converts with "
             f"--model-type {'llama' if mode == 'small_draft' else mode}."
         )
-    is_head = fitting != "small_draft"
+    is_head = draft.config.spec.is_head
     fault = size_mismatch(draft.config.spec, target.config.spec) if is_head else None
     if fault := fault or _token_mismatch(target, draft):
         fix = "a head trained for that model" if is_head else "a draft with the same tokenizer"
@@ -66,13 +66,13 @@ def resolve_mode(
 
 
 def _refuse_head_as_target(target: Converted, draft: Converted | None) -> None:
-    if (kind := target.config.spec.kind) == "llama":
+    if not (spec := target.config.spec).is_head:
         return
     swapped = draft.name if draft and not draft.config.spec.is_head else None
     model = swapped or target.config.base_model or "MODEL"
     command = shlex.join(["mlcspec", "serve", model, "--additional-models", target.name])
     raise MlcspecError(
-        f"{target.name} is {_MODES[kind][1]}, which drafts for a model and cannot run alone. "
+        f"{target.name} is {_MODES[spec.kind][1]}, which drafts for a model and cannot run alone. "
         f"Name the model first: {command}"
     )
 
