@@ -103,8 +103,9 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
         Attention(8, 2, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
         Attention(2, 1, 150, 0.1, cap=None, window=1100, norm_eps=None),
         Attention(3, 1, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
+        Attention(2, 2, 96, 96**-0.5, cap=None, window=0, norm_eps=None),
     ],
-    ids=["llama-3", "wide-and-windowed", "fewer-scores-than-threads"],
+    ids=["llama-3", "wide-and-windowed", "fewer-scores-than-threads", "phi-3"],
 )
 def test_long_contexts_of_several_sequences(build, device, shape):
     """Past 1,024 positions a GPU's blocks take several turns."""
