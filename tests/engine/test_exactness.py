@@ -21,6 +21,7 @@ from drafting import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hardware import uses_stand_in
 from mlcspec.engine.speculation.policy import FixedShape
 
 SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
@@ -34,7 +35,8 @@ def answers(engine, prompts, sampling, max_tokens=24, **more):
 @pytest.fixture(scope="module")
 def solo(device):
     """Each prompt's answer from a plain engine that runs nothing else and caches nothing."""
-    prompts = PROMPTS[:3] if device == "vulkan" else PROMPTS  # its software driver is slow
+    slow = device == "vulkan" or (device == "cuda" and uses_stand_in())
+    prompts = PROMPTS[:3] if slow else PROMPTS
     with tiny(device=device, mode="disable") as engine:
         results = []
         for sampling in SAMPLINGS:

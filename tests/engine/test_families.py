@@ -14,6 +14,8 @@ from mlcspec.runtime import model
 from mlcspec.runtime.rope import Rotations
 from support import VECTORS
 
+pytestmark = pytest.mark.families
+
 FAMILIES = VECTORS.parent / "families"
 NAMES = ["smollm3", "granite", "ministral3", "phi3", "gemma3"]
 PLAINLY_WRONG = 0.5  # fifty times what test_references.py allows
