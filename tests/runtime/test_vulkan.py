@@ -64,7 +64,7 @@ model, submits = Model(device, library, random_weights(SEEDED)), ctypes.c_int.in
 for rows in (1, 256):
     tokens, submits.value = model.indices([0] * rows), 0
     for _ in range(640):
-        hidden = model.function("embed")(tokens, model._weights)
+        hidden = model.function("embed")(tokens, *model._last_arguments)
     device.download(hidden)
     print(submits.value)
 """
