@@ -97,7 +97,7 @@ def check_products(build, device, quantization, arch=(), width=1056):
 
     chain = (tiles[: N // 64], gain[: N // 2], down_tiles)
     unhinted = call("unhinted", x, *chain, fast=False)
-    for turn, count in enumerate([1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 65, 129]):
+    for turn, count in enumerate([1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 129]):
         pick = rng.permutation(ROWS)[:count]
         for fast in (True, False) if device != "cpu" and count in (1, 5, 33) else (True,):
             way = {"threads": 1 + turn % 3, "fast": fast}
