@@ -2,12 +2,14 @@
 
 import fcntl
 import glob
+import hashlib
 import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,14 @@ def cache_dir() -> Path:
     if home := os.environ.get("MLCSPEC_HOME"):
         return Path(home).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mlcspec"
+
+
+@cache
+def source_digest(package: str) -> str:
+    """Of one of mlcspec's packages, to key what the cache holds of its work."""
+    files = sorted((Path(__file__).parents[1] / package).rglob("*"))
+    sources = (path.read_bytes() for path in files if path.suffix in (".py", ".cc", ".h"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from mlcspec.artifact.weights import FORMAT_VERSION as WEIGHTS_VERSION
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import host_cpu_path
-from mlcspec.host.files import cache_dir, locked
+from mlcspec.host.files import cache_dir, locked, source_digest
 from mlcspec.host.nvidia import default_archs
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
@@ -270,10 +270,7 @@ def _command(*words: str | Path) -> str:
 @cache
 def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
     """Changes whenever compiling the same model on this machine could give another library."""
-    package = Path(__file__).parents[1]
-    files = (package / "compiler").rglob("*")
-    sources = (path for path in files if path.suffix in (".py", ".cc", ".h"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+    digest = source_digest("compiler")
     if device_kind == "cuda":
         arch = arch or tuple(f"sm_{number}" for number in default_archs())
     processors = "+".join(arch) or host_cpu_path()

@@ -2,7 +2,6 @@
 
 import hashlib
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -10,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import host_features
-from mlcspec.host.files import cache_dir, replacing
+from mlcspec.host.files import cache_dir, replacing, source_digest
 from mlcspec.runtime.device import Device
 
 Value = TypeVar("Value")
@@ -22,7 +21,8 @@ class Finding(Generic[Value]):
     def __init__(self, kind: type[Value], device: Device, library: Path, *conditions: str) -> None:
         # Machines may share a cache, and a CPU's name says little.
         hardware = device.label, device.name, device.driver, sorted(host_features())
-        circumstances = ascii((hardware, _runtime_digest(), conditions))
+        # Kernels are launched by our own code, so a fault may come or go with it.
+        circumstances = ascii((hardware, source_digest("runtime"), conditions))
         digest = hashlib.sha256(library.read_bytes() + circumstances.encode())
         name = f"{kind.__name__.lower()}-{device.kind}-{digest.hexdigest()[:16]}.json"
         self._path, self._json = cache_dir() / "findings" / name, TypeAdapter(kind)
@@ -36,11 +36,3 @@ class Finding(Generic[Value]):
     def keep(self, value: Value) -> None:
         with suppress(MlcspecError), replacing(self._path) as temporary:
             temporary.write_bytes(self._json.dump_json(value))
-
-
-@cache
-def _runtime_digest() -> str:
-    """Kernels are launched by our own code, so a fault may come or go with it."""
-    files = sorted((Path(__file__).parents[2] / "runtime").rglob("*"))
-    sources = (path.read_bytes() for path in files if path.suffix in (".py", ".cc", ".h"))
-    return hashlib.sha256(b"".join(sources)).hexdigest()
