@@ -114,7 +114,8 @@ class Model:
         """A language model's final states."""
 
         def run(function: Functions, tokens: Tensor, *batch: Tensor) -> Tensor:
-            x, last = function("embed")(tokens, *self._last_arguments), self._last_arguments
+            last = self._last_arguments
+            x = function("embed")(tokens, *last)
             return function("forward")(x, *batch, self._taps, self.features, self.caches, *last)
 
         return self._run(run, rows, self._known(rows.tokens))
