@@ -24,11 +24,14 @@ from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
 from mlcspec.stages.prepare import convert, library_path, with_library
+from mlcspec.text.grammar import Grammar
 from mlcspec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 Location = str | os.PathLike[str]
 AdditionalModel = Location | Sequence[Location | None]
+
+_CHARACTERS_PER_TOKEN = 8  # twice what is usual
 
 
 class Core:
@@ -115,6 +118,11 @@ class Core:
             given["stop"] = [given["stop"]]
         if callable(given.get("logits_processor")):
             given["logits_processor"] = [given["logits_processor"]]
+        if isinstance(predicted := given.get("prediction"), str):
+            most = _CHARACTERS_PER_TOKEN * self.context_size  # no answer could reach the rest
+            given["prediction"] = self.tokenizer.encode(predicted[:most]) if predicted else ()
+        elif is_list(predicted):
+            given["prediction"] = self.tokenizer.check_ids(given["prediction"], "prediction")
         sampling = Sampling(**{**self._defaults, **given})
         for name in ("stop_token_ids", "logit_bias"):
             self.tokenizer.check_ids(getattr(sampling, name), name)
@@ -132,6 +140,11 @@ class Core:
             return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
         return self.tokenizer.check_ids(prompt, "prompt")
 
+    def grammar(self, sampling: Sampling) -> Grammar | None:
+        """Preparing one may be slow, so do it once for all the answers."""
+        schema = sampling.json_schema
+        return None if schema is None else Grammar(self.tokenizer, self.vocab_size, schema)
+
     def request(
         self,
         prompt: Prompt,
@@ -141,37 +154,45 @@ class Core:
         index: int = 0,
         choice: int = 0,
         chat: bool = False,
+        grammar: Grammar | None = None,
         evaluate: Evaluate | None = None,
     ) -> Request:
-        """`chat`: the prompt is a conversation, though it may already be token ids."""
+        """`chat`: the prompt is a conversation, though it may already be token ids.
+
+        A copy of `grammar`, if one is given, holds the answer instead of `sampling.json_schema`.
+        """
         tokens, chat = self.tokenize(prompt), chat or is_chat(prompt)
         param = "messages" if chat else "prompt"
         if not tokens:
             raise RequestError("The prompt is empty. Give at least one token.", param)
         room = self.context_size - len(tokens)
-        max_tokens = max(room, 1) if sampling.max_tokens is None else sampling.max_tokens
-        if max_tokens > room:
+        wanted = self.context_size if sampling.max_tokens is None else sampling.max_tokens
+        if room < min(wanted, 1):
             raise ContextLengthError(
-                f"The prompt's {len(tokens)} tokens and {max_tokens} to generate exceed the "
-                f"context of {self.context_size}. Shorten the prompt or lower max_tokens, or start "
-                "with a larger context_window_size and max_total_seq_length.",
-                param if room <= 0 else "max_tokens",
+                f"The prompt's {len(tokens)} tokens leave no room for an answer in the context of "
+                f"{self.context_size}. Shorten the prompt, or start with a larger "
+                "context_window_size and max_total_seq_length.",
+                param,
             )
         return Request(
             tokens,
             sampling,
-            max_tokens,
+            min(wanted, room),
             self.tokenizer,
             deliver,
             is_chat=chat,
             index=index,
             choice=choice,
+            grammar=grammar.copy() if grammar else self.grammar(sampling),  # type: ignore[attr-defined]
             evaluate=evaluate,
         )
 
-    def submit(self, request: Request) -> None:
-        request.submitted_at = time.perf_counter()
-        self.worker.submit(request)
+    def submit(self, *requests: Request) -> None:
+        """Those submitted together are a group, and groups take turns."""
+        group, now = object(), time.perf_counter()
+        for request in requests:
+            request.group, request.submitted_at = group, now
+        self.worker.submit(requests)
 
     def cancel(self, request: Request) -> None:
         self.worker.cancel(request)

@@ -117,8 +117,7 @@ class Engine:
     ) -> Generator[Output, None, None]:
         unfinished = dict(enumerate(requests))
         try:
-            for request in requests:
-                self.core.submit(request)
+            self.core.submit(*requests)
             while unfinished:
                 piece = inbox.get()
                 if isinstance(piece, Exception):

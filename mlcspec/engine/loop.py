@@ -176,9 +176,10 @@ class Loop:
             self.policy.observe(node, token)
             self._watch.observe(node, token)
             child = node.children.get(token)
-            request.commit(token, logits, drafted=child in verdicts.row_of)
             if child is None or child not in verdicts.row_of:
+                request.commit(token, logits, None)
                 break
+            request.commit(token, logits, child.guesser)
             assert child.slot is not None
             request.slots.append(child.slot)  # no KV moves
             request.computed += 1

@@ -7,7 +7,7 @@ from array import array
 from typing import Literal
 
 from mlcspec.engine.sampler import Sampler, token_logprob
-from mlcspec.engine.types import Deliver, FinishReason, Logits, Output, Sampling, Usage
+from mlcspec.engine.types import Deliver, FinishReason, Guesser, Logits, Output, Sampling, Usage
 from mlcspec.text.grammar import Grammar
 from mlcspec.text.text_stream import TextStream
 from mlcspec.text.tokenizer import Tokenizer
@@ -31,27 +31,27 @@ class Request:
         is_chat: bool,
         index: int = 0,
         choice: int = 0,
+        grammar: Grammar | None = None,
         evaluate: Evaluate | None = None,
     ) -> None:
+        """The request advances `grammar`, so it must be its own."""
         assert prompt and max_tokens >= 0
         self.tokens, self.sampling, self.max_tokens = list(prompt), sampling, max_tokens
         self.slots, self.computed = array("i"), 0
         self.done = False
+        self.group = object()  # shared by the answers to one call, which take one turn together
         seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
         self.usage = Usage(seed, len(prompt))
-        schema = sampling.json_schema
-        grammar = None if schema is None else Grammar(tokenizer, tokenizer.vocab_size, schema)
         self.sampler = Sampler(sampling, seed, choice, tokenizer.has_token, grammar)
         self.submitted_at = self._first_token_at = time.perf_counter()
 
         self._token_ids, self._deliver, self._evaluate = tokenizer.token_ids, deliver, evaluate
         self._output = Output(index)
-        self._stop_ids = set(sampling.stop_token_ids)
-        stop_strings = list(sampling.stop)
+        self.stop_ids, self.stop_strings = set(sampling.stop_token_ids), list(sampling.stop)
         if not sampling.ignore_eos:
-            self._stop_ids.update(tokenizer.stop_token_ids)
-            stop_strings += tokenizer.stop_strings if is_chat and not grammar else ()
-        self._text = TextStream(tokenizer, prompt, stop_strings, continues_prompt=not is_chat)
+            self.stop_ids.update(tokenizer.stop_token_ids)
+            self.stop_strings += tokenizer.stop_strings if is_chat and not grammar else ()
+        self._text = TextStream(tokenizer, prompt, self.stop_strings, continues_prompt=not is_chat)
         # The first position whose logits the caller still waits for.
         every_row = sampling.prompt_logprobs or evaluate == "all"
         self._unreported = 0 if every_row else len(prompt) - 1
@@ -88,25 +88,26 @@ class Request:
             entry = token_logprob(logits, token, count, self._token_ids)
             self._output.prompt_logprobs.append(entry)
 
-    def commit(self, token: int, logits: Logits | None, drafted: bool) -> None:
+    def commit(self, token: int, logits: Logits | None, guessed_by: Guesser | None) -> None:
         """Every output token passes through here, one at a time. It alone ends an answer."""
         assert not self.done and self.remaining > 0
         output, sampling = self._output, self.sampling
         self.tokens.append(token)
         self.usage.completion_tokens += 1
-        self.usage.accepted_tokens += drafted
+        self.usage.accepted_tokens += guessed_by is not None
         if self.generated == 1:
             self._first_token_at = time.perf_counter()
             self.usage.ttft_s = self._first_token_at - self.submitted_at
         output.token_ids.append(token)
-        output.drafted.append(drafted)
+        output.drafted.append(guessed_by is not None)
+        output.guessed_by.append(guessed_by)
         if logits is not None and sampling.return_logits:
             output.logits.append(logits)
         if logits is not None and sampling.logprobs is not None:
             entry = token_logprob(logits, token, sampling.logprobs, self._token_ids)
             output.logprobs.append(entry)
 
-        if token in self._stop_ids:
+        if token in self.stop_ids:
             return self.finish("stop")
         output.text += self._text.push(token)
         if self._text.stopped or (self.sampler.grammar and self.sampler.grammar.finished):

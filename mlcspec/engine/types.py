@@ -14,10 +14,11 @@ from mlcspec.errors import RequestError
 Logits = NDArray[np.float32]
 LogitsProcessor = Callable[[list[int], Logits], Any]  # (prompt and output so far, logits)
 FinishReason = Literal["stop", "length"]
+Guesser = Literal["draft", "lookup"]  # a draft model or head; or text that was seen before
 
 MAX_LOGPROBS = 20
 _RANGES = {
-    "max_tokens": (0, math.inf),
+    "max_tokens": (-1, math.inf),
     "temperature": (0, 100),
     "top_p": (0, 1),
     "top_k": (-1, math.inf),
@@ -36,7 +37,9 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "logit_bias": (Mapping, "a dict from token ids to numbers"),
     "json_schema": (Mapping | None, "a dict"),
     "logits_processor": (Collection, "a callable or a list of them"),
+    "prediction": (Collection, "text or a list of token ids"),
     "ignore_eos": _FLAG,
+    "skip_special_tokens": _FLAG,
     "prompt_logprobs": _FLAG,
     "return_logits": _FLAG,
     "speculative": _FLAG,
@@ -47,15 +50,16 @@ _TYPES: dict[str, tuple[Any, str]] = {
 class Sampling:
     """One request's settings. With the prompt, they alone determine its tokens."""
 
-    max_tokens: int | None = None  # None: until a stop or the end of the context
+    max_tokens: int | None = None  # a ceiling, as is the context. None or -1: no other
     temperature: float = 1.0
     top_p: float = 1.0  # 0 keeps the top token
     top_k: int = 0  # 0 or -1 keeps all
     min_p: float = 0.0
-    seed: int | None = None  # None: a random one, reported in the usage
+    seed: int | None = None  # None or -1: a random one, reported in the usage
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True  # in the text
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -66,6 +70,7 @@ class Sampling:
     prompt_logprobs: bool = False
     return_logits: bool = False
     speculative: bool = True
+    prediction: Sequence[int] = ()  # what the answer may be like. It changes only the speed
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -86,6 +91,9 @@ class Sampling:
             raise RequestError("Every stop string must be text, and not empty.", "stop")
         if not all(_is_number(bias) and -100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be from -100 to 100.", "logit_bias")
+        for name in ("max_tokens", "seed"):
+            if getattr(self, name) == -1:
+                object.__setattr__(self, name, None)
 
     @property
     def greedy(self) -> bool:
@@ -114,6 +122,8 @@ class Usage:
     verify_rounds: int = 0  # target passes after the one that gave the first token
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0  # of the two above, the guesses from the prediction
+    rejected_prediction_tokens: int = 0
     ttft_s: float = 0.0  # from submission, so waiting is included
     prefill_s: float = 0.0
     decode_s: float = 0.0  # from the first token to the last, draft catch-up included
@@ -139,6 +149,7 @@ class Output:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     drafted: list[bool] = field(default_factory=list)  # whether a draft supplied each token
+    guessed_by: list[Guesser | None] = field(default_factory=list)  # None where it is not drafted
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on
     logits: list[Logits] = field(default_factory=list)
@@ -149,6 +160,7 @@ class Output:
         self.text += piece.text
         self.token_ids += piece.token_ids
         self.drafted += piece.drafted
+        self.guessed_by += piece.guessed_by
         self.logprobs += piece.logprobs
         self.prompt_logprobs += piece.prompt_logprobs
         self.logits += piece.logits

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
@@ -38,8 +38,12 @@ class Worker:
     def alive(self) -> bool:
         return self._stopped is None
 
-    def submit(self, request: Request) -> None:
-        self._post(lambda loop: loop.scheduler.waiting.append(request), request.fail)
+    def submit(self, requests: Sequence[Request]) -> None:
+        def fail(error: Exception) -> None:
+            for request in requests:
+                request.fail(error)
+
+        self._post(lambda loop: loop.scheduler.waiting.extend(requests), fail)
 
     def cancel(self, request: Request) -> None:
         self._inbox.put((lambda loop: loop.scheduler.remove(request), lambda error: None))

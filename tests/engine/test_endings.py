@@ -126,10 +126,20 @@ def test_the_context_ends_an_unlimited_answer_and_refuses_what_cannot_fit():
     with tiny("target", context_window_size=30, **TREE) as engine:
         output = engine.generate([1] * 10, **GREEDY)
         assert (len(output.token_ids), output.finish_reason) == (20, "length")
-        with pytest.raises(RequestError, match=r"10 tokens and 21 to generate .* context of 30"):
-            engine.generate([1] * 10, max_tokens=21)
-        with pytest.raises(RequestError, match=r"30 tokens and 1 to generate"):
-            engine.generate([1] * 30)
+        for ceiling in (-1, 21, 65535):
+            again = engine.generate([1] * 10, max_tokens=ceiling, **GREEDY)
+            assert (again.token_ids, again.finish_reason) == (output.token_ids, "length")
+        assert engine.generate([1] * 30, max_tokens=0).finish_reason == "length"
+        for length, ceiling in ((30, None), (30, 1), (31, 0)):
+            with pytest.raises(RequestError, match=rf"{length} tokens leave no room .* of 30"):
+                engine.generate([1] * length, max_tokens=ceiling)
+
+
+def test_a_seed_of_minus_one_is_drawn_afresh_and_reported(plain):
+    settings = {"temperature": 2, "max_tokens": 12, "ignore_eos": True}
+    first, second = (plain.generate("a", seed=-1, **settings) for _ in range(2))
+    assert first.token_ids != second.token_ids
+    assert plain.generate("a", seed=first.usage.seed, **settings).token_ids == first.token_ids
 
 
 def test_a_draft_with_a_shorter_context_ends_nothing(plain):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mlcspec.engine.request import Request
+from mlcspec.engine.types import Guesser
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +26,11 @@ class Node:
     def reach(self) -> float:
         """The chance that it is accepted. Never above its parent's."""
         return self.chance * self.parent.reach if self.parent else 1.0
+
+    @property
+    def guesser(self) -> Guesser:
+        """Where both guessed it, the draft model has the credit."""
+        return "draft" if self.confidence else "lookup"
 
     def child(self, token: int) -> "Node":
         if token not in self.children:
