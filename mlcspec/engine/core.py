@@ -1,6 +1,7 @@
 """One loaded model and its draft: checks requests, and hands them to the loop's thread."""
 
 import dataclasses
+import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,8 @@ from mlcspec.runtime.discovery import open_device
 from mlcspec.stages.prepare import convert, library_path, with_library
 from mlcspec.text.grammar import Grammar
 from mlcspec.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("mlcspec")
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 Location = str | os.PathLike[str]
@@ -55,6 +58,11 @@ class Core:
         drafts = [parse_additional_model(entry) for entry in additional_models]
         if len(drafts) > 1:
             raise MlcspecError(f"A model takes one draft, not {len(drafts)}. Keep one of them.")
+        if drafts and asked in ("disable", "lookup"):
+            logger.warning(
+                f"{drafts.pop()[0]} will not be used, because --speculative-mode is {asked}. "
+                "Leave that flag out to draft with it."
+            )
         library = library_path(model_lib)
         draft_library = library_path(drafts[0][1]) if drafts else None
         if device != "auto":
@@ -63,8 +71,6 @@ class Core:
         target = convert(os.fspath(model), library, quantization, conv_template)
         draft = convert(drafts[0][0], draft_library) if drafts else None
         self.speculative_mode = resolve_mode(target, draft, asked)
-        if self.speculative_mode in ("disable", "lookup"):
-            draft = None
         joins = asked == "auto" and not settings.spec_draft_length  # a fixed shape is the draft's
 
         self.name, config = target.name, target.config
@@ -93,7 +99,7 @@ class Core:
             )
             return device, limits, Worker(build)
 
-        given = library or (draft_library if draft else None)
+        given = library or draft_library
         kind = Manifest.read(given).device if given else None
         self.device, limits, self.worker = first_working(device, start, kind)
         self.context_size, self.max_requests = limits.context, limits.requests

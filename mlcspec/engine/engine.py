@@ -119,6 +119,7 @@ class Engine:
         try:
             self.core.submit(*requests)
             while unfinished:
+                self.core.worker.check_caller()
                 piece = inbox.get()
                 if isinstance(piece, Exception):
                     raise piece

@@ -1,7 +1,9 @@
 """The one loop: schedule, draft, run the target once, and commit what it agrees with."""
 
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlcspec.artifact.library import NO_TOKEN
@@ -15,6 +17,8 @@ from mlcspec.engine.speculation.tree import Node, root_of
 from mlcspec.engine.stats import Stats
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.model import Columns, DeviceLogits, Model
+
+logger = logging.getLogger("mlcspec")
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,8 @@ class Loop:
         if not roots or rows == self.scheduler.max_rows:
             return []
         for drafter in self.drafters:
-            drafter.propose(roots, self.policy)
+            with self._dispensable(drafter):
+                drafter.propose(roots, self.policy)
         guesses = []
         for node in self.policy.select(roots)[: self.scheduler.max_rows - rows]:
             if node.slot is None and self.slots.available:
@@ -109,6 +114,19 @@ class Loop:
             if node.slot is not None:  # so has its parent, which came earlier
                 guesses.append(node)
         return guesses
+
+    @contextmanager
+    def _dispensable(self, drafter: Drafter) -> Iterator[None]:
+        """No answer needs a drafter. If the device has failed, the target's next pass says so."""
+        try:
+            yield
+        except Exception as error:
+            self.drafters = [other for other in self.drafters if other is not drafter]
+            logger.debug("A drafter has failed.", exc_info=True)
+            logger.warning(
+                f"Going on without the drafter {type(drafter).__name__}, which failed with "
+                f"{error!r}. Answers are unaffected. That is a bug in mlcspec: please report it."
+            )
 
     def _run(
         self, plan: dict[Request, int], roots: dict[Request, Node], guesses: list[Node]
@@ -134,8 +152,10 @@ class Loop:
     def _advance(
         self, request: Request, count: int, root: Node | None, verdicts: Verdicts | None
     ) -> None:
-        was_decoding = request.decoding
+        was_decoding, start = request.decoding, request.computed
         request.computed += count
+        if not was_decoding:
+            self.slots.publish(request.tokens[start : request.computed], request.slots, start)
         if verdicts is None:
             return
         if not was_decoding:
@@ -147,8 +167,6 @@ class Loop:
                 )
         if root is None:
             return
-        if not was_decoding:
-            self.slots.publish(request.tokens, request.slots)
         if not request.max_tokens:
             request.score_prompt(request.computed - 1, verdicts.logits.row(verdicts.row_of[root]))
             return request.finish("length")

@@ -3,10 +3,13 @@
 The oldest request is never preempted and fits in the pool by itself, so the engine cannot stall.
 """
 
-from collections import deque
+from collections import Counter
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
+from mlcspec.engine.waiting import Waiting
+
+_WORTH_A_WAIT = 8  # rows of a prompt, which cost about as much as waiting a round for them
 
 
 class Scheduler:
@@ -14,7 +17,7 @@ class Scheduler:
         assert 1 <= max_running <= max_rows and prefill_chunk >= 1
         self.slots, self.max_rows = slots, max_rows
         self.max_running, self.prefill_chunk = max_running, prefill_chunk
-        self.waiting: deque[Request] = deque()
+        self.waiting = Waiting()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
 
@@ -26,47 +29,86 @@ class Scheduler:
         """Token counts, with their slots taken: one for every decoding request, then prefill."""
         for request in self.running:  # preempting shortens the list, from its far end
             self._give_slot(request)
+        while (request := self._next_in_turn()) and self._admit(request):
+            pass
         plan = {request: 1 for request in self.running if request.decoding}
-        room = min(self.prefill_chunk, self.max_rows - len(plan))
-        prefilling = deque(request for request in self.running if not request.decoding)
-        while room and (reader := prefilling.popleft() if prefilling else self._admit()):
-            plan[reader] = min(room, len(reader.tokens) - reader.computed)
-            room -= plan[reader]
-        return plan
+        readers = [request for request in self.running if not request.decoding]
+        return plan | _share_rows(readers, min(self.prefill_chunk, self.max_rows - len(plan)))
 
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
+            self.waiting.end_turn(request.group)
             self.slots.publish(request.tokens[: request.computed], request.slots)
             self.slots.release(request.slots)
             del request.slots[:]
             request.computed = 0
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        else:
+            self.waiting.discard(request)
 
     def _give_slot(self, request: Request) -> None:
         while request.slots and len(request.slots) < len(request.tokens):
             if self.slots.available:
                 request.slots.append(self.slots.take())
             else:
-                newest = self.running[-1]
-                self.remove(newest)
-                self.waiting.appendleft(newest)
-                self.preemptions += 1
+                self._preempt(self.running[-1])
 
-    def _admit(self) -> Request | None:
-        if not self.waiting or len(self.running) == self.max_running:
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.put_first(request)
+        self.preemptions += 1
+
+    def _next_in_turn(self) -> Request | None:
+        """From the group with the fewest places. If none is free, the largest gives one up."""
+        if not self.waiting:
             return None
-        request, slots = self.waiting[0], self.slots
+        places = Counter(request.group for request in self.running)
+        largest, most = max(places.items(), key=lambda item: item[1], default=(None, 0))
+        is_full = len(self.running) == self.max_running
+        for request in sorted(self.waiting.firsts(), key=lambda request: places[request.group]):
+            if is_full and places[request.group] + 1 >= most:
+                break
+            if not self._is_being_read(request):
+                if is_full:
+                    self._preempt(next(r for r in reversed(self.running) if r.group is largest))
+                return request
+        return None
+
+    def _is_being_read(self, request: Request) -> bool:
+        """Whether a running request is about to put more of this one's prompt in the cache."""
+        for reader in self.running if self.slots.caches_prefixes else ():
+            end = min(reader.computed + _WORTH_A_WAIT, request.first_scored)
+            ahead = not reader.decoding and reader.computed < end
+            if ahead and reader.tokens[:end] == request.tokens[:end]:
+                return True
+        return False
+
+    def _admit(self, request: Request) -> bool:
+        slots = self.slots
         cached = slots.match(request.tokens[: request.first_scored])
         missing = len(request.tokens) - len(cached)
         # Leave the others a slot each, or the newcomer would be preempted at once.
         if missing + slots.count_idle(cached) + len(self.running) > slots.available:
-            return None
+            return False
         slots.hold(cached)
         request.computed = len(cached)
         request.slots.extend([*cached, *(slots.take() for _ in range(missing))])
         if not request.usage.prefill_s:
             request.usage.cached_tokens = len(cached)
-        self.running.append(self.waiting.popleft())
-        return request
+        self.waiting.discard(request)
+        self.waiting.end_turn(request.group)
+        self.running.append(request)
+        return True
+
+
+def _share_rows(readers: list[Request], room: int) -> dict[Request, int]:
+    """Half go to the oldest, and the rest to the shortest: a long prompt holds up no short one."""
+    unread = {reader: len(reader.tokens) - reader.computed for reader in readers}
+    turns = [(reader, (room + 1) // 2) for reader in readers[:1]]
+    turns += [(reader, room) for reader in sorted(readers, key=unread.__getitem__)]
+    shares: Counter[Request] = Counter()
+    for reader, most in turns:
+        if count := min(most, room, unread[reader] - shares[reader]):
+            shares[reader] += count
+            room -= count
+    return dict(shares)

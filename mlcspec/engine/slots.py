@@ -17,7 +17,7 @@ Edge = tuple[int, int]  # the slot before, and a token
 
 class Slots:
     def __init__(self, capacity: int, cache_prefixes: bool) -> None:
-        self.capacity, self._cache_prefixes = capacity, cache_prefixes
+        self.capacity, self.caches_prefixes = capacity, cache_prefixes
         self.draft_has_read = np.zeros(capacity, np.bool_)  # the draft's KV is there too
         self._holders: dict[int, int] = {}
         self._untouched = 0  # memory is taken when first written, so the lowest slots go first
@@ -79,10 +79,13 @@ class Slots:
             self._idle.pop(slot, None)
             self._holders[slot] = self._holders.get(slot, 0) + 1
 
-    def publish(self, tokens: Sequence[int], slots: MutableSequence[int]) -> None:
-        """Cache the filled slots of `tokens`. Where a twin is cached, it takes the slot's place."""
-        parent = _ROOT
-        for position, token in enumerate(tokens if self._cache_prefixes else ()):
+    def publish(self, tokens: Sequence[int], slots: MutableSequence[int], start: int = 0) -> None:
+        """Cache the filled slots of `tokens`, which follow `start` cached ones.
+
+        Where a twin is cached, it takes the slot's place.
+        """
+        parent = slots[start - 1] if start else _ROOT
+        for position, token in enumerate(tokens if self.caches_prefixes else (), start):
             own = slots[position]
             cached = self._trie.setdefault((parent, token), own)
             self._edges[cached] = (parent, token)

@@ -66,8 +66,8 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _post(self, *job: Callable[..., None]) -> None:
-        # In these two cases nobody would read the inbox, and the caller would wait for ever.
+    def check_caller(self) -> None:
+        """Call before waiting for the engine. In these two cases the wait would never end."""
         if os.getpid() != self._process:
             raise EngineStoppedError(
                 "An engine cannot be used in a forked process. Open another one there."
@@ -77,6 +77,9 @@ class Worker:
                 "A logits processor cannot call the engine that is waiting for it. "
                 "Open a second engine for it."
             )
+
+    def _post(self, *job: Callable[..., None]) -> None:
+        self.check_caller()
         with self._lock:
             if self._stopped:
                 raise EngineStoppedError(self._stopped)

@@ -29,14 +29,17 @@ def test_a_forked_child_is_refused_its_parents_engine_and_can_open_its_own():
     run("""
 parent = engine(3)
 expected = answer(parent)
+stream = parent.stream("a", max_tokens=250, ignore_eos=True)
+next(stream)
 if os.fork() == 0:
     signal.alarm(60)
-    try:
-        answer(parent)
-    except MlcspecError as error:
-        assert "forked process" in str(error)
-    else:
-        raise AssertionError
+    for use in (lambda: answer(parent), lambda: list(stream)):
+        try:
+            use()
+        except MlcspecError as error:
+            assert "forked process" in str(error)
+        else:
+            raise AssertionError
     own = engine(3)
     assert answer(own) == expected
     assert psutil.Process().num_threads() >= 4  # this one, the engine's and two workers

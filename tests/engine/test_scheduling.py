@@ -182,6 +182,17 @@ def test_a_failing_request_ends_alone(unquantized, expected, mistake, error, mes
         raise broken[-1]
 
 
+@pytest.mark.parametrize("sound_calls", [0, 2])
+def test_a_failing_drafter_is_dropped_with_a_warning(unquantized, expected, caplog, sound_calls):
+    with tiny(unquantized["target"], **TREE) as engine:
+        (drafter,) = loop_of(engine).drafters
+        calls = iter([drafter.guess] * sound_calls)
+        drafter.guess = lambda *arguments: next(calls)(*arguments)
+        assert [*map(bits, engine.generate(PROMPTS[:2], **REQUEST))] == expected[:2]
+        assert loop_of(engine).slots.in_use == 0
+    assert caplog.text.count("without the drafter SmallDraft") == 1
+
+
 def test_a_dead_engine_fails_every_request():
     with tiny(max_num_sequence=1) as engine:
         loop_of(engine).target.forward = None

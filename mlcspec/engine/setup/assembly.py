@@ -3,6 +3,7 @@
 import logging
 import shlex
 import time
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,8 +61,12 @@ def assemble(
     overrides: Overrides,
     cache_prefixes: bool,
     needs_batches: bool = False,
+    taps: Sequence[int] = (),
 ) -> Loop:
-    """Call on the thread that will run the loop. Each model runs once, so as to fail here."""
+    """Call on the thread that will run the loop. Each model runs once, so as to fail here.
+
+    `taps` are the layers whose states are kept by slot, where no draft decides that.
+    """
     # Not limits.context: longrope's answers would then depend on how much memory is free.
     context = overrides.context_window_size or target.config.context_window_size
     model = Model(device, target.library, target.weights.tensors, context)
@@ -71,7 +76,7 @@ def assemble(
     self_check.heed(verdict, model)
     if verdict.batches_differ:  # a guess would take a second row
         draft, lookup = None, False
-    model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec if draft else None))
+    model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec) if draft else taps)
     columns = model.columns(model.column_ids(has_token))
     pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
     slots, max_rows = Slots(limits.slots, cache_prefixes), model.max_rows

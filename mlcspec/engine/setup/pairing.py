@@ -28,15 +28,10 @@ _SPARE_TOKEN = re.compile(r"reserved|unused|control_\d", re.IGNORECASE)
 def resolve_mode(
     target: Converted, draft: Converted | None, speculative_mode: str
 ) -> SpeculativeMode:
-    """The mode to run in, which is never "auto". Under "disable" and "lookup" a draft is unused."""
+    """The mode to run in, which is never "auto"."""
     mode = parse_speculative_mode(speculative_mode)
     _refuse_head_as_target(target, draft)
     if mode in ("disable", "lookup"):
-        if draft:
-            logger.warning(
-                f"{draft.name} will not be used, because --speculative-mode is {mode}. "
-                "Leave that flag out to draft with it."
-            )
         return mode
     if draft is None:
         if mode == "auto":

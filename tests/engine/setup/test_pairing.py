@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from drafting import tiny
 
 from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.errors import MlcspecError
@@ -67,9 +68,10 @@ def test_without_a_draft(model, caplog):
 
 
 @pytest.mark.parametrize("mode", ["disable", "lookup"])
-def test_an_unused_draft_gets_a_warning(model, mode, caplog):
-    assert resolve_mode(model("target"), model("eagle"), mode) == mode
-    assert "eagle will not be used" in caplog.text
+def test_an_unused_draft_gets_a_warning_and_is_never_opened(mode, caplog):
+    with tiny("no-such-draft", mode=mode) as engine:
+        assert engine.core.speculative_mode == mode
+    assert "no-such-draft will not be used" in caplog.text
 
 
 @pytest.mark.parametrize("head", ["eagle", "eagle3", "medusa"])
