@@ -30,6 +30,7 @@ _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
+    "X-DNS-Prefetch-Control": "off",  # or a link in an answer is looked up without a click
     "Cache-Control": "no-cache",  # scripts from before an upgrade must not meet those from after
 }
 

@@ -1,0 +1,58 @@
+// Text that remembers who guessed each of its characters, however Markdown cuts it up.
+
+import { h } from "./dom.js";
+
+export const GUESSERS = { d: "draft", l: "lookup", m: "model" };
+
+/** One letter of GUESSERS for each character of a token. A capital starts the token. */
+export function marksOf({ text, guessed_by }) {
+  const letter = (guessed_by ?? "model")[0];
+  return text && letter.toUpperCase().padEnd(text.length, letter);
+}
+
+export class Passage {
+  /** `marks` is as long as `text`, or empty. `growing`: the model is still writing its end. */
+  constructor(text, marks = "", growing = false) {
+    this.text = text;
+    this.marks = marks;
+    this.growing = growing;
+  }
+
+  static fromLines(lines) {
+    const marks = lines.some((line) => line.marks) ? lines.map((line) => line.marks) : [];
+    const text = lines.map((line) => line.text).join("\n");
+    return new Passage(text, marks.join(" "), lines.at(-1)?.growing);
+  }
+
+  slice(start, end = this.text.length) {
+    const growing = this.growing && end >= this.text.length;
+    return new Passage(this.text.slice(start, end), this.marks.slice(start, end), growing);
+  }
+
+  trim() {
+    const start = this.text.length - this.text.trimStart().length;
+    const { text, marks } = this.slice(start, this.text.trimEnd().length);
+    return new Passage(text, marks, this.growing);
+  }
+
+  /** `separator` is a global regular expression. */
+  split(separator) {
+    const parts = [];
+    let start = 0;
+    for (const match of this.text.matchAll(separator)) {
+      parts.push(this.slice(start, match.index));
+      start = match.index + match[0].length;
+    }
+    return [...parts, this.slice(start)];
+  }
+
+  /** The text as it stands, with a span for each token if it has marks. */
+  verbatim() {
+    if (!this.marks) return this.text;
+    return Array.from(this.marks.matchAll(/.[a-z]*/g), ({ 0: marks, index }) => {
+      const text = this.text.slice(index, index + marks.length);
+      const guesser = GUESSERS[marks[0].toLowerCase()];
+      return guesser ? h("span", { class: `token ${guesser}`, title: guesser }, text) : text;
+    });
+  }
+}
