@@ -18,7 +18,7 @@ from starlette.routing import Mount, Route
 from mlcspec.server.chat_page import page_routes
 from serving import model_flags, serve, wait_until
 
-KEY = "sésame"
+KEY = "sesame"
 TIMEOUT_MS = 30_000  # reached only by a failure
 
 

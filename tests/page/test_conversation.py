@@ -187,8 +187,9 @@ def test_a_phone_in_the_dark(visit, script, expect):
 
         for control in (chat.switch, chat.button("New chat"), chat.message, chat.button("Stop")):
             expect(control).to_be_in_viewport(ratio=1)
-        widths = chat.page.locator("html, main").evaluate_all("all => all.map(e => e.scrollWidth)")
-        assert widths == [320, 320]
+        frame = chat.page.locator("html, header, main, footer")
+        widths = frame.evaluate_all("parts => parts.map(part => part.scrollWidth)")
+        assert widths == [320] * 4
         expect(chat.page.locator("body")).to_have_css("background-color", "rgb(25, 26, 26)")
         chat.button("Stop").tap()
         expect(chat.turn).to_contain_text("Stopped.")

@@ -7,7 +7,9 @@ import { load, save } from "./storage.js";
 import { fill, messagesOf, newTurn } from "./turn.js";
 import { ENDINGS, turnView } from "./view.js";
 
-const FRAME_MS = 50; // the browser often shares its cores with the model
+// The browser often shares its cores with the model, so a long answer is drawn less often.
+const SHORTEST_PAUSE_MS = 50;
+const PAUSE_PER_DRAW = 10;
 
 const $ = (id) => document.getElementById(id);
 const touch = matchMedia("(pointer: coarse)");
@@ -15,7 +17,8 @@ const touch = matchMedia("(pointer: coarse)");
 let turns = load("turns") ?? [];
 let views = []; // one for each turn
 let running = null; // the AbortController of the answer that is being written
-let frame = null;
+let frame = null; // the timer of the next draw
+let drawMs = 0;
 
 async function ask(question) {
   const turn = newTurn(question);
@@ -69,10 +72,13 @@ function draw(from = 0) {
 }
 
 function drawLastSoon() {
+  const pause = Math.max(SHORTEST_PAUSE_MS, PAUSE_PER_DRAW * drawMs);
   frame ??= setTimeout(() => {
     frame = null;
+    const start = performance.now();
     draw(turns.length - 1);
-  }, FRAME_MS);
+    drawMs = performance.now() - start;
+  }, pause);
 }
 
 function scrollToEnd() {
