@@ -3,16 +3,16 @@
 import hashlib
 import json
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.address import Address, HubError
 
 CONFIG_NAMES = ("config.json", "mlc-chat-config.json")
 SUPPORTED_WEIGHTS = "Use the model's original float weights, in safetensors or PyTorch files."
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", ".txt")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -21,17 +21,17 @@ _LFS_POINTER = b"version https://git-lfs"
 class Source:
     name: str  # as the user knows it: the folder's path, or the hub id
     folder: Path | None  # None while on the hub
-    revision: str | None = None  # the commit, for a hub id
-    hub_files: frozenset[str] = frozenset()
+    revision: str | None = None  # the commit, for a hub id. Every file comes from it
+    hub_files: Mapping[str, str] = field(default_factory=dict)  # each with its contents' hash
 
     @classmethod
     def find(cls, name: "str | Path | Source") -> "Source":
-        """A folder, its config file, a hub id or HF://id. A folder wins over a hub id."""
+        """A folder, its config file, a hub id or a hub address. A folder wins over a hub id."""
         if isinstance(name, Source):
             return name
         text = str(name)
-        if prefix := re.match(r"(?i)hf:/+|https?:/+huggingface\.co/", text):
-            return cls._on_hub(text[prefix.end() :].rstrip("/"))
+        if not os.path.isdir(text) and (address := Address.from_link(text)):
+            return cls._on_hub(address)
         path = Path(os.path.expanduser(text))
         if os.path.isdir(path):  # unlike Path.is_dir, false for a name that cannot be looked up
             return cls(str(path), path.absolute())
@@ -44,34 +44,44 @@ class Source:
                 raise MlcspecError(f"{path} is a file. Give the model's folder, {path.parent}.")
             return cls(str(path.parent), path.parent.absolute())
         advice = "Give a model's folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        if _HUB_ID.fullmatch(text.rstrip("/")) and path.name not in CONFIG_NAMES:
-            if not os.path.isdir(path.parent):
-                return cls._on_hub(text.rstrip("/"))
+        if (address := Address.from_id(text)) and path.name not in CONFIG_NAMES:
+            if not os.path.isdir(Path(address.repo).parent):
+                return cls._on_hub(address)
             advice = f"Check the spelling; if it is a hub id, write HF://{path}."
         raise MlcspecError(f"{path} does not exist. {advice}")
 
     @classmethod
-    def _on_hub(cls, repo: str) -> "Source":
+    def _on_hub(cls, address: Address) -> "Source":
         from mlcspec.loaders import hub  # slow to import, and a folder does not need it
 
         try:
-            revision, files = hub.list_files(repo)
-        except MlcspecError:
-            for config in filter(None, (hub.cached(repo, name) for name in CONFIG_NAMES)):
-                return cls(repo, config.parent, revision=config.parent.name)
+            commit, files = hub.list_files(address)
+        except HubError:
+            for config in filter(None, (hub.cached(address, name) for name in CONFIG_NAMES)):
+                return cls(str(address), config.parent, revision=config.parent.name)
             raise
-        return cls(repo, None, revision, files)
+        return cls(str(address), None, commit, files)
+
+    @property
+    def place(self) -> str | Path:
+        """The same however the source was named."""
+        return self.name if self.revision else Path(self.name).resolve()
+
+    @property
+    def is_offline(self) -> bool:
+        """The hub did not answer, so this is whatever its cache has."""
+        return bool(self.folder and self.revision)
 
     @property
     def advice_if_incomplete(self) -> str:
-        if self.folder and self.revision:
+        if self.is_offline:
             return "The hub cannot be reached and the cached copy is incomplete: check the network."
         return "Download the model again."
 
     def names(self) -> frozenset[str]:
         """The files that it has, fetched or not."""
         if self.folder is None:
-            return self.hub_files
+            return frozenset(self.hub_files)
         try:
             return frozenset(path.name for path in self.folder.iterdir() if path.is_file())
         except OSError as error:
@@ -83,15 +93,17 @@ class Source:
             return self.folder / name if name in self.names() else None
         from mlcspec.loaders import hub
 
-        return hub.cached(self.name, name, self.revision) if name in self.hub_files else None
+        pinned = Address(self._address.repo, self.revision)
+        return hub.cached(pinned, name) if name in self.hub_files else None
 
     def file(self, name: str) -> Path | None:
         """The file, fetched if need be; None if the source has no such file."""
-        path = self.at_hand(name)
-        if path is None and name in self.hub_files:
+        if self.revision and name in self.hub_files:
             from mlcspec.loaders import hub
 
-            path = hub.download(self.name, name)
+            path: Path | None = hub.download(self._address, self.revision, name)
+        else:
+            path = self.at_hand(name)
         if path:
             _check_readable(path)
         return path
@@ -110,14 +122,20 @@ class Source:
         return value
 
     def fingerprint(self) -> str:
-        """Changes when the source does."""
-        state: list[object] = [self.name, self.revision]
-        if self.folder and not self.revision:
-            state = [self.folder.resolve()]
-            for name in sorted(name for name in self.names() if name.endswith(_MODEL_SUFFIXES)):
+        """Changes when the model's files do."""
+        state: list[object] = [self.place]
+        for name in sorted(name for name in self.names() if name.endswith(_MODEL_SUFFIXES)):
+            if self.folder:
                 stat = (self.folder / name).stat()
                 state.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+            else:
+                state.append((name, self.hub_files[name]))
         return hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
+
+    @property
+    def _address(self) -> Address:
+        repo, _, revision = self.name.partition("@")
+        return Address(repo, revision or None)
 
 
 def _check_readable(path: Path) -> None:

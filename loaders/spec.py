@@ -4,7 +4,7 @@ Loaders produce a spec and the compiler reads one. It is stored in every artifac
 raises the formats' versions, and needs a default that keeps the old meaning.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, WrapSerializer, with_config
@@ -94,7 +94,10 @@ class Decoder:
 class Eagle:
     target_hidden_size: int
     fc_bias: bool = False
+    own_embedding: bool = False  # though it is as wide as its target, whose embedding would fit
+    own_output: bool = False  # EAGLE's, which otherwise scores with its target's
     # The rest is EAGLE-3's.
+    borrows_output: bool = False
     feature_layers: tuple[int, ...] | None = None  # layer inputs; None: the usual ones
     norm_before_fc: bool = False
     norm_before_residual: bool = False
@@ -160,6 +163,11 @@ class ModelSpec:
     def layers(self) -> tuple[Layer, ...]:
         return self.decoder.layers if self.decoder else ()
 
+    def borrowing(self) -> "ModelSpec":
+        """As format 1 had it: a head with its target's tables wherever they would do."""
+        eagle = self.eagle and replace(self.eagle, own_embedding=False, own_output=False)
+        return replace(self, eagle=eagle)
+
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by its canonical name, in the order in which a forward pass reads them."""
         hidden, vocab = self.hidden_size, self.vocab_size or 0
@@ -167,6 +175,8 @@ class ModelSpec:
         output = TensorSpec("matrix", (self.draft_vocab_size or vocab, hidden))
         vector = TensorSpec("vector", (hidden,))
         tensors: dict[str, TensorSpec] = {}
+        if self.eagle and (self.eagle.own_embedding or self.eagle.target_hidden_size != hidden):
+            tensors["embedding"] = embedding
         if self.medusa:
             for head in range(self.medusa.heads):
                 for layer in range(self.medusa.layers):
@@ -183,10 +193,10 @@ class ModelSpec:
                 tensors["fc_bias"] = vector
             tensors |= self._layer_tensors()
             del tensors["layers.0.attention_norm"]
+            if self.eagle.own_output:
+                tensors["output"] = output
         elif self.eagle:
             count, width = self.eagle.feature_count, self.eagle.target_hidden_size
-            if width != hidden:  # otherwise the target's embedding serves
-                tensors["embedding"] = embedding
             if self.eagle.norm_before_fc:
                 tensors["fc_norm"] = TensorSpec("vector", (count * width,), blocks=count)
             tensors["fc"] = TensorSpec("matrix", (hidden, count * width), blocks=count)
@@ -194,7 +204,9 @@ class ModelSpec:
             tensors |= self._layer_tensors()
             rows = tensors["layers.0.qkv"].shape[0]
             tensors["layers.0.qkv"] = TensorSpec("matrix", (rows, 2 * hidden), blocks=2)
-            tensors |= {"final_norm": vector, "output": output}
+            tensors["final_norm"] = vector
+            if not self.eagle.borrows_output:
+                tensors["output"] = output
         else:
             tensors = {"embedding": embedding, **self._layer_tensors(), "final_norm": vector}
             if not self.tied_embeddings:

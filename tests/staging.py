@@ -9,9 +9,9 @@ import types
 import pytest
 
 from mlcspec.artifact.library import Manifest
-from mlcspec.errors import MlcspecError
 from mlcspec.host.files import replacing
 from mlcspec.loaders import hub
+from mlcspec.loaders.address import HubError
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.gen_config import gen_config
 from support import VECTORS
@@ -22,14 +22,14 @@ def hub_models(monkeypatch):
     """Stands in for the hub: ids map to folders. Downloads are listed under "fetched"."""
     models = {"fetched": []}
 
-    def list_files(repo):
-        if repo not in models:
-            raise MlcspecError(f"{repo} is gated.")
-        return "commit", frozenset(path.name for path in models[repo].iterdir())
+    def list_files(address):
+        if address.repo not in models:
+            raise HubError(f"{address} is gated.", address)
+        return "commit", {path.name: "hash" for path in models[address.repo].iterdir()}
 
-    def download(repo, name):
+    def download(address, commit, name):
         models["fetched"].append(name)
-        return models[repo] / name
+        return models[address.repo] / name
 
     monkeypatch.setattr(hub, "list_files", list_files)
     monkeypatch.setattr(hub, "download", download)

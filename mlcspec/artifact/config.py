@@ -233,7 +233,7 @@ def _read_fields(path: Path) -> dict[str, Any]:
         fields = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise MlcspecError(f"{path} does not exist. `mlcspec gen_config` writes it.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise MlcspecError(
             f"{path} is not valid JSON ({error}). Mend it, or run `mlcspec gen_config` again."
         ) from None

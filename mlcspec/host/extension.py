@@ -4,14 +4,17 @@ import ctypes
 import hashlib
 import logging
 import platform
+import zlib
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 from mlcspec.errors import MlcspecError
+from mlcspec.host.builds import build_once
 from mlcspec.host.cxx import build_shared
-from mlcspec.host.files import cache_dir, locked, replacing
+from mlcspec.host.files import cache_dir, replacing, source_digest
 
 
 def package_folder(name: str) -> Path:
@@ -26,12 +29,15 @@ def load_extension(
     """`packages` are those besides TVM whose `headers` folders the source includes from."""
     versions = [version(name) for name in ("apache-tvm", "apache-tvm-ffi", *packages)]
     texts = [path.read_text("utf-8") for path in (source, *sorted(source.parent.glob("*.h")))]
-    key = hashlib.sha256(ascii((texts, versions, platform.machine())).encode()).hexdigest()[:16]
+    shaped_by = (
+        texts,
+        versions,
+        platform.machine(),
+        source_digest("host/cxx.py", "host/extension.py"),
+    )
+    key = hashlib.sha256(ascii(shaped_by).encode()).hexdigest()[:16]
     library = cache_dir() / "extensions" / f"{source.stem}-{key}.so"
-    if not library.is_file():
-        with locked(library):
-            if not library.is_file():
-                _build(source, headers, library)
+    build_once(library, partial(_build, source, headers, library), _check)
     try:
         ctypes.CDLL(str(library))
     except OSError as error:
@@ -42,6 +48,14 @@ def _build(source: Path, headers: Sequence[Path], library: Path) -> None:
     logging.getLogger("mlcspec").info(f"Building {source.name}, once, into {library.parent}.")
     folders = [*headers, *(package_folder(name) / "include" for name in ("tvm", "tvm_ffi"))]
     includes = (f"-isystem{folder}" for folder in folders)
-    with replacing(library) as partial:
+    with replacing(library) as temporary:
         # Nothing is linked: symbols resolve against the libraries that the process has opened.
-        build_shared(source.name, ["-O1", "-s", *includes, str(source)], partial)
+        build_shared(source.name, ["-O1", "-s", *includes, str(source)], temporary)
+        image = temporary.read_bytes()
+        temporary.write_bytes(image + zlib.crc32(image).to_bytes(4))
+
+
+def _check(library: Path) -> None:
+    data = library.read_bytes()
+    if data[-4:] != zlib.crc32(data[:-4]).to_bytes(4) or len(data) <= 4:
+        raise MlcspecError(f"{library} is damaged.")

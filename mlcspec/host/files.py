@@ -1,4 +1,7 @@
-"""Writing files so that nothing half-written is ever taken for whole."""
+"""Files that processes share: none is taken for whole too early, or removed while it is in use.
+
+Every lock here is an flock, which ends with its process, however that ends.
+"""
 
 import fcntl
 import glob
@@ -7,61 +10,100 @@ import logging
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-
-import psutil
 
 from mlcspec.errors import MlcspecError
 
 
 def cache_dir() -> Path:
-    if home := os.environ.get("MLCSPEC_HOME"):
-        return Path(home).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mlcspec"
+    variable = "MLCSPEC_HOME" if os.environ.get("MLCSPEC_HOME") else "XDG_CACHE_HOME"
+    place = Path(os.environ.get(variable) or "~/.cache")
+    try:
+        place = place.expanduser()
+    except RuntimeError:
+        raise MlcspecError(
+            f"The cache cannot be in {place}, because {place.parts[0]} is nobody's home folder: "
+            "set MLCSPEC_HOME to a folder that you can write."
+        ) from None
+    return place if variable == "MLCSPEC_HOME" else place / "mlcspec"
 
 
 @cache
-def source_digest(package: str) -> str:
-    """Of one of mlcspec's packages, to key what the cache holds of its work."""
-    files = sorted((Path(__file__).parents[1] / package).rglob("*"))
+def source_digest(*parts: str) -> str:
+    """Of some of mlcspec's packages or files, to key what the cache holds of their work."""
+    places = (Path(__file__).parents[1] / part for part in parts)
+    files = (path for place in places for path in (place, *sorted(place.rglob("*"))))
     sources = (path.read_bytes() for path in files if path.suffix in (".py", ".cc", ".h"))
     return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+class Hold:
+    """Keeps a file or a folder from `remove`, for as long as this object lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        weakref.finalize(self, os.close, _lock(path, os.O_RDONLY, fcntl.LOCK_SH))
+
+
+def remove(path: Path) -> bool:
+    """False if a process holds it, or it cannot be removed."""
+    try:
+        is_folder = path.is_dir()
+        # NFS locks a file for one process only if it is open for writing.
+        lock = _lock(path, os.O_RDONLY if is_folder else os.O_RDWR, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            shutil.rmtree(path) if is_folder else path.unlink()
+        finally:
+            os.close(lock)
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path with the same name, which replaces `path` if the block succeeds."""
-    with _explaining_failure(path):
+    with explaining_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         prefix = f".{path.name}.partial-"
-        _remove_abandoned(path.parent, prefix)
-        with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=path.parent) as work:
-            temporary = Path(work, path.name)
+        # A process that was killed could not remove its own work, which may be gigabytes.
+        for abandoned in path.parent.glob(f"{glob.escape(prefix)}*"):
+            remove(abandoned)
+        work = _new_folder(path.parent, prefix)
+        try:
+            temporary = work.path / path.name
             yield temporary
             _flush(temporary)
             temporary.replace(path)
+        finally:
+            shutil.rmtree(work.path, ignore_errors=True)
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Admit one builder of `path` at a time. The lock ends with its process, however that ends."""
-    with ExitStack() as stack:
-        with _explaining_failure(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(path.with_name(f".{path.name}.lock").open("w"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                logging.getLogger("mlcspec").info(f"Waiting for another build of {path}.")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+    """Admit one builder of `path` at a time."""
+    marker, flags = path.with_name(f".{path.name}.lock"), os.O_RDWR | os.O_CREAT
+    with explaining_failure(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = _lock(marker, flags, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            logging.getLogger("mlcspec").info(f"Waiting for another build of {path}.")
+            lock = _lock(marker, flags, fcntl.LOCK_EX)
+    try:
         yield
+    finally:
+        with suppress(OSError):
+            marker.unlink()
+        os.close(lock)
 
 
 @contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
+def explaining_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -71,12 +113,27 @@ def _explaining_failure(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """A process that was killed could not remove its own work, which may be gigabytes."""
-    for work in folder.glob(f"{glob.escape(prefix)}*"):
-        writer = work.name.removeprefix(prefix).partition("-")[0]
-        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
-            shutil.rmtree(work, ignore_errors=True)
+def _lock(path: Path, flags: int, kind: int) -> int:
+    """A descriptor of what is at `path` once the lock is granted: it may be replaced meanwhile."""
+    while True:
+        descriptor = os.open(path, flags, 0o666)
+        try:
+            fcntl.flock(descriptor, kind)
+        except OSError:
+            if kind != fcntl.LOCK_SH:  # where there are no locks, `remove` gets none either
+                os.close(descriptor)
+                raise
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+        os.close(descriptor)
+
+
+def _new_folder(parent: Path, prefix: str) -> Hold:
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        with suppress(FileNotFoundError):  # until it is held, it passes for abandoned
+            return Hold(folder)
 
 
 def _flush(path: Path) -> None:

@@ -1,48 +1,35 @@
 """From a model's name to its config, weights and library, running missing stages into the cache."""
 
-import hashlib
 import logging
 import os
 import platform
-import re
-import shlex
-import shutil
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from mlcspec import loaders, templates
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
-from mlcspec.artifact.config import FORMAT_VERSION as CONFIG_VERSION
 from mlcspec.artifact.layout import find_quantization
-from mlcspec.artifact.library import FORMAT_VERSION as LIBRARY_VERSION
 from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.precision import Precision
-from mlcspec.artifact.weights import FORMAT_VERSION as WEIGHTS_VERSION
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
+from mlcspec.host.builds import build_once
 from mlcspec.host.cpu import host_cpu_path
-from mlcspec.host.files import cache_dir, locked, source_digest
+from mlcspec.host.files import cache_dir, source_digest
 from mlcspec.host.nvidia import default_archs
+from mlcspec.loaders.address import HubError
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
-from mlcspec.stages.convert import convert_weight
-from mlcspec.stages.gen_config import gen_config
+from mlcspec.stages.conversions import cached_conversion, last_conversion, short_digest
+from mlcspec.stages.converted import Converted as Converted
+from mlcspec.stages.converted import command_line, difference, stage_command, with_stored_tables
 
 logger = logging.getLogger("mlcspec")
 
 DEFAULT_QUANTIZATION = "q4f16_1"
-
-
-@dataclass(frozen=True)
-class Converted:
-    """A model's config and weights, which serve every device."""
-
-    name: str
-    folder: Path
-    config: ChatConfig
-    weights: Weights
 
 
 @dataclass(frozen=True)
@@ -82,18 +69,24 @@ def convert(
     if conv_template:
         templates.named(conv_template)
     default = Manifest.read(library).quantization if library else DEFAULT_QUANTIZATION
-    source = Source.find(model)
-    if _is_converted(source):
-        config, folder = _open_config(source)
-        _check_quantization(source, config.quantization, quantization, config.source_name)
-        source.file(WEIGHTS_NAME)  # on the hub, this fetches it to the config's side
-        if missing := [name for name in config.tokenizer_files if not source.file(name)]:
-            command = _stage("gen_config", config.source_name, config.quantization, folder)
-            raise MlcspecError(f"{source.name} has lost its {missing[0]}. Run: {command}")
-    else:
-        folder = _cached_conversion(source, _source_quantization(source, quantization, default))
-        config = ChatConfig.open(folder)
-    return Converted(source.name, folder, config, _open_weights(folder, config))
+    or_another = not (quantization or library)
+    try:
+        source = Source.find(model)
+    except HubError as error:
+        name = find_quantization(quantization or default).name
+        if last := last_conversion(str(error.address), name, or_another):
+            return last
+        raise
+    if not _is_converted(source):
+        name = _source_quantization(source, quantization, default)
+        return cached_conversion(source, name, or_another)
+    config, folder = _open_config(source)
+    _check_quantization(source, config.quantization, quantization, config.source_name)
+    source.file(WEIGHTS_NAME)  # on the hub, this fetches it to the config's side
+    if missing := [name for name in config.tokenizer_files if not source.file(name)]:
+        command = stage_command("gen_config", config.source_name, config.quantization, folder)
+        raise MlcspecError(f"{source.name} has lost its {missing[0]}. Run: {command}")
+    return Converted.open(source.name, folder, config)
 
 
 def with_library(
@@ -103,13 +96,13 @@ def with_library(
     library = library or cached_library(name, config.spec, config.precision, device_kind, arch)
     manifest = Manifest.read(library)
     if fault := _library_mismatch(manifest, config, device_kind):
-        command = _command("compile", name, "--device", device_kind, "-o", library)
+        command = command_line("compile", name, "--device", device_kind, "-o", library)
         raise MlcspecError(
             f"{library} was compiled for {fault}. "
             f"Leave the library out to have one built, or run: {command}"
         )
     manifest.check_host()
-    return Artifact(name, model.folder, config, model.weights, library, manifest)
+    return Artifact(name, model.folder, config, model.weights, library, manifest, hold=model.hold)
 
 
 def compile_inputs(
@@ -118,7 +111,9 @@ def compile_inputs(
     """What `compile` builds for."""
     source = Source.find(model)
     if _is_converted(source):
-        config, _ = _open_config(source)
+        config, folder = _open_config(source)
+        with suppress(MlcspecError):  # they may be converted later
+            config = with_stored_tables(config, Weights.open(folder).spec)
         chosen = find_quantization(quantization or config.quantization).name
         if chosen == config.quantization:
             return config.spec, config.precision
@@ -139,23 +134,10 @@ def _open_config(source: Source) -> tuple[ChatConfig, Path]:
     if path := source.file(CONFIG_NAME):
         return ChatConfig.open(path), path.parent
     weights = Weights.open(Path(source.name))
-    command = _stage("gen_config", weights.source_name, weights.precision.usual.name, source.name)
+    command = stage_command(
+        "gen_config", weights.source_name, weights.precision.usual.name, source.name
+    )
     raise MlcspecError(f"{source.name} has weights but no {CONFIG_NAME}. Run: {command}")
-
-
-def _open_weights(folder: Path, config: ChatConfig) -> Weights:
-    if not (folder / WEIGHTS_NAME).is_file():
-        command = _stage("convert_weight", config.source_name, config.quantization, folder)
-        raise MlcspecError(f"{folder} has a config but no weights. Run: {command}")
-    weights = Weights.open(folder, config.source_name, config.quantization)
-    if weights.precision != config.precision:
-        fault = f"are {weights.precision}, but the config says {config.precision}"
-    elif weights.spec != config.spec:
-        fault = f"are of another model than the config ({_difference(weights.spec, config.spec)})"
-    else:
-        return weights
-    command = _stage("gen_config", weights.source_name, weights.precision.usual.name, folder)
-    raise MlcspecError(f"The weights in {folder} {fault}. For a config that fits, run: {command}")
 
 
 def _source_quantization(source: Source, wanted: str | None, default: str) -> str:
@@ -166,7 +148,7 @@ def _source_quantization(source: Source, wanted: str | None, default: str) -> st
 
 def _check_quantization(source: Source, actual: str, wanted: str | None, original: str) -> None:
     if wanted and find_quantization(wanted) != find_quantization(actual):
-        command = _command("serve", original, "--quantization", wanted)
+        command = command_line("serve", original, "--quantization", wanted)
         raise MlcspecError(
             f"{source.name} is already converted to {actual}, not {wanted}. "
             f"Leave --quantization out, or start from the original: {command}"
@@ -174,46 +156,13 @@ def _check_quantization(source: Source, actual: str, wanted: str | None, origina
 
 
 def _library_mismatch(manifest: Manifest, config: ChatConfig, device_kind: str) -> str | None:
-    if manifest.spec != config.spec:
-        return f"another model ({_difference(manifest.spec, config.spec)})"
+    if manifest.spec not in (config.spec, config.spec.borrowing()):
+        return f"another model ({difference(manifest.spec, config.spec)})"
     if manifest.precision != config.precision:
         return f"{manifest.precision} weights, not {config.precision}"
     if manifest.device != device_kind:
         return f"--device {manifest.device}, not {device_kind}"
     return None
-
-
-def _cached_conversion(source: Source, quantization: str) -> Path:
-    """A source has one entry for each quantization, which holds only its latest version."""
-    place = source.name if source.revision else Path(source.name).resolve()
-    entry = cache_dir() / "models" / _entry_name(place, quantization)
-    fingerprint = source.fingerprint()
-    # An earlier release's conversion still serves, and its source's weights may be gone.
-    readable = [
-        entry / f"{fingerprint}-{weights}.{config}"
-        for weights in range(WEIGHTS_VERSION, 0, -1)
-        for config in range(CONFIG_VERSION, 0, -1)
-    ]
-    if whole := next(filter(_is_whole, readable), None):
-        return whole
-    folder = readable[0]
-    with locked(entry):
-        if not _is_whole(folder):
-            logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
-            shutil.rmtree(folder, ignore_errors=True)
-            gen_config(source, quantization, folder, standalone=False)
-            convert_weight(source, quantization, folder)
-            for older in set(entry.iterdir()) - {folder}:
-                shutil.rmtree(older, ignore_errors=True)
-    return folder
-
-
-def _is_whole(folder: Path) -> bool:
-    """Each file appears in one step, so it is enough that none is absent."""
-    if not (folder / CONFIG_NAME).is_file():
-        return False
-    names = (WEIGHTS_NAME, *ChatConfig.open(folder).tokenizer_files)
-    return all((folder / name).is_file() for name in names)
 
 
 def cached_library(
@@ -224,54 +173,32 @@ def cached_library(
     arch: tuple[str, ...],
 ) -> Path:
     precision = Precision.find(quantization)
-    key = _digest((spec, precision, build_key(device_kind, arch)))
-    library = cache_dir() / "libraries" / f"{precision.usual.name}-{device_kind}-{key}.so"
-    if not library.is_file():
-        with locked(library):
-            if not library.is_file():
-                from mlcspec.compiler.build import compile_model
+    key = short_digest((spec, precision, build_key(device_kind, arch)))
+    file_name = f"{precision.usual.name}-{device_kind}-{compiler_key()}-{key}.so"
+    library = cache_dir() / "libraries" / file_name
 
-                logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
-                compile_model(spec, precision, device_kind, library, arch=arch)
-    return library
+    def build() -> None:
+        from mlcspec.compiler.build import compile_model
 
+        logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
+        compile_model(spec, precision, device_kind, library, arch=arch)
 
-def _entry_name(place: str | Path, quantization: str) -> str:
-    readable = re.sub(r"[^A-Za-z0-9.]+", "-", Path(place).name)[:60]
-    return f"{readable}-{quantization}-{_digest(place)}"
-
-
-def _digest(key: object) -> str:
-    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
-
-
-def _difference(one: ModelSpec, other: ModelSpec) -> str:
-    """The first setting in which two specs differ."""
-    name = ""
-    ours: Any = asdict(one)
-    theirs: Any = asdict(other)
-    while isinstance(ours, dict) and isinstance(theirs, dict):
-        name = next(key for key in ours if ours[key] != theirs[key])
-        ours, theirs = ours[name], theirs[name]
-        if name == "layers" and isinstance(ours, tuple):
-            pairs = [pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1]]
-            ours, theirs = pairs[0] if len(ours) == len(theirs) else (len(ours), len(theirs))
-    return f"{name} is {ours}, not {theirs}"
-
-
-def _stage(name: str, source: str, quantization: str, output: str | Path) -> str:
-    return _command(name, source or "MODEL", "--quantization", quantization, "-o", output)
-
-
-def _command(*words: str | Path) -> str:
-    return shlex.join(["mlcspec", *map(str, words)])
+    return build_once(library, build, Manifest.read)
 
 
 @cache
 def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
     """Changes whenever compiling the same model on this machine could give another library."""
-    digest = source_digest("compiler")
     if device_kind == "cuda":
         arch = arch or tuple(f"sm_{number}" for number in default_archs())
     processors = "+".join(arch) or host_cpu_path()
-    return f"{device_kind}-{platform.machine()}-{processors}-{LIBRARY_VERSION}-{digest[:12]}"
+    return f"{device_kind}-{platform.machine()}-{processors}-{compiler_key()}"
+
+
+@cache
+def compiler_key() -> str:
+    """Of all the code that shapes a library."""
+    formats = (f"artifact/{name}.py" for name in ("layout", "library", "precision"))
+    ours = source_digest("compiler", *formats, "host/cxx.py")
+    specs = Path(loaders.__file__).with_name("spec.py").read_bytes()
+    return short_digest((ours, specs, version("apache-tvm"), version("apache-tvm-ffi")))[:8]

@@ -58,8 +58,7 @@ class Target:
     @property
     def published_name(self) -> str:
         """A hub id, or a path that holds from anywhere."""
-        local = self.source.folder and not self.source.revision
-        return str(self.source.folder) if local else self.source.name
+        return self.source.name if self.source.revision else str(self.source.folder)
 
     def digest(self) -> str:
         """Of its contents, so that a run outlives a copy, or a hub commit that edits the card."""

@@ -56,8 +56,8 @@ class Writer:
             limits=limits,
             overrides=Overrides(),  # the context that it is served with, which longrope heeds
             cache_prefixes=True,
+            taps=self._distinct_taps,
         )
-        self._loop.target.allocate(limits.slots, self._distinct_taps)
         self._running: dict[Request, _Running] = {}
         self._errors: list[Exception] = []
 

@@ -1,3 +1,4 @@
+import os
 import resource
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from checkpoints import refusal
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from mlcspec.host.cxx import cxx_command
 from mlcspec.host.extension import load_extension
-from mlcspec.host.files import cache_dir, locked, replacing
+from mlcspec.host.files import Hold, cache_dir, locked, remove, replacing
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.encode import Encoder
 from serving import wait_until
@@ -67,6 +68,37 @@ def test_running_out_of_room_is_named(earlier_output):
     assert_intact_and_repeatable(earlier_output)
 
 
+def test_an_abandoned_file_is_known_by_its_lock_and_not_by_a_process_id(tmp_path):
+    """In a container, each run is process 1."""
+    (tmp_path / f".out.partial-{os.getpid()}-x").mkdir()
+    with replacing(tmp_path / "out") as temporary:
+        temporary.touch()
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_what_is_held_is_not_removed(tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    (file := folder / "file").touch()
+    for path in (file, folder):
+        holds = [Hold(path), Hold(path)]
+        while holds:
+            assert not remove(path) and path.exists()
+            holds.pop()
+        assert remove(path) and not path.exists()
+
+
+def test_a_damaged_extension_is_built_again_and_never_loaded(monkeypatch, tmp_path, caplog):
+    (source := tmp_path / "empty.cc").touch()
+    monkeypatch.setenv("MLCSPEC_HOME", str(tmp_path))
+    monkeypatch.setattr("ctypes.CDLL", lambda path: loaded.append(Path(path).read_bytes()))
+    loaded = []
+    load_extension(source)
+    (library,) = tmp_path.glob("extensions/*")
+    library.write_bytes(loaded[0][:64] + bytes(4096) + loaded[0][64 + 4096 :])
+    load_extension(source)
+    assert loaded[0] == loaded[1] and "is damaged" in caplog.text
+
+
 def test_two_writers_do_not_disturb_each_other(tmp_path):
     path = tmp_path / "lib[1].so"
     with replacing(path) as first:
@@ -101,6 +133,9 @@ def test_where_the_cache_is(monkeypatch):
     assert cache_dir() == Path("/caches/mlcspec")
     monkeypatch.delenv("XDG_CACHE_HOME")
     assert cache_dir() == Path("/home/user/.cache/mlcspec")
+    for variable in ("XDG_CACHE_HOME", "MLCSPEC_HOME"):
+        monkeypatch.setenv(variable, "~nobodyx/cache")
+        assert "~nobodyx is nobody's home folder" in refusal(cache_dir)
 
 
 def test_a_compiler_that_cannot_run_is_named(monkeypatch, tmp_path):

@@ -1,11 +1,10 @@
 import errno
-import os
 import shutil
-from types import SimpleNamespace
+from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
-from huggingface_hub import constants, errors
 
 from checkpoints import load, read, refusal, save
 from mlcspec import loaders
@@ -15,44 +14,6 @@ from support import VECTORS
 CONFIG, TENSORS = read(VECTORS / "target")
 SPEC = load(VECTORS / "target").spec
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
-
-
-class Hub:
-    """Stands in for the hub: one repository, and a cache with the real one's links."""
-
-    def __init__(self, folder, monkeypatch):
-        self.files = shutil.copytree(VECTORS / "target", folder / "remote")
-        self.cache = folder / "cache" / "models--maker--model"
-        self.commit, self.failure, self.downloads = "a" * 40, None, []
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(self.cache.parent))
-        monkeypatch.setattr(huggingface_hub, "model_info", self.model_info)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self.download)
-
-    def model_info(self, repo, timeout):
-        if self.failure:
-            raise self.failure
-        siblings = [SimpleNamespace(rfilename=path.name) for path in self.files.iterdir()]
-        return SimpleNamespace(sha=self.commit, siblings=siblings)
-
-    def download(self, repo, name):
-        if self.failure:
-            raise self.failure
-        self.downloads.append(name)
-        link, branch = self.cache / "snapshots" / self.commit / name, self.cache / "refs" / "main"
-        for path in (link, branch):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        branch.write_text(self.commit)
-        link.symlink_to(shutil.copy(self.files / name, self.cache / f"blob{len(self.downloads)}"))
-        return str(link)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    return Hub(tmp_path, monkeypatch)
-
-
-def http_error(kind, status):
-    return kind("", response=SimpleNamespace(status_code=status, headers={}, request=None))
 
 
 def test_paths_as_people_type_them(tmp_path, monkeypatch):
@@ -117,31 +78,86 @@ def test_a_head_on_the_hub_is_described_by_its_tensors(hub):
 def test_without_a_network_the_cached_copy_serves(hub):
     online = Source.find("maker/model")
     loaders.describe(online)
-    hub.failure = ConnectionError()
+    hub.unplug()
     assert "cached copy is incomplete" in refusal(load, "maker/model")
-    hub.failure = None
+    hub.plug_in()
     loaders.load(online)
-    hub.failure = ConnectionError()
+    hub.unplug()
     assert load("maker/model").spec == SPEC
-    assert Source.find("maker/model").fingerprint() == online.fingerprint()
     assert load(online.file("config.json")).spec == SPEC  # a link into the cache's blobs
+
+
+@pytest.mark.parametrize(
+    ("spelling", "eps"),
+    [
+        ("https://huggingface.co/maker/model/tree/v1", 0.25),
+        ("https://www.huggingface.co/maker/model/tree/v1/?library=transformers#use", 0.25),
+        ("https://hf.co/maker/model/blob/v1/config.json", 0.25),
+        ("huggingface.co/maker/model/tree/refs%2Fpr%2F1", 0.25),
+        ("https://huggingface.co/maker/model/tree/refs/pr/1", 0.25),
+        ("https://huggingface.co/maker/model/commit/{commit}", 0.25),
+        ("HF://maker/model@v1", 0.25),
+        ("hf://maker/model@{commit}", 0.25),
+        ("maker/model@refs/pr/1", 0.25),
+        ("https://huggingface.co/maker/model/tree/main", 0.5),
+        ("https://huggingface.co/maker/model.git", 0.5),
+        ("maker/model@main", 0.5),
+    ],
+)
+def test_revisions_and_addresses(hub, spelling, eps):
+    save(hub.files, CONFIG | {"rms_norm_eps": 0.25}, TENSORS)
+    hub.tags["v1"] = hub.tags["refs/pr/1"] = commit = hub.commit()
+    save(hub.files, CONFIG | {"rms_norm_eps": 0.5}, TENSORS)
+    name = spelling.format(commit=commit)
+    for _ in ("online", "offline"):
+        source = Source.find(Source.find(Path(name)).name)  # as a suggested command would
+        assert loaders.describe(source).spec.decoder.norm_eps == eps
+        assert (source.name == "maker/model") == (eps == 0.5)
+        hub.unplug()
+
+
+def test_addresses_that_name_no_model(hub):
+    assert "has no branch, tag or commit v9" in refusal(load, "HF://maker/model@v9")
+    assert "part of a repository" in refusal(load, "https://hf.co/maker/model/tree/main/onnx")
+
+
+def test_a_push_during_a_download_does_not_mix_two_commits(hub):
+    def push(name):
+        if "00001-of" in name:
+            save(hub.files, CONFIG, {key: 2 * value for key, value in TENSORS.items()}, shards=2)
+
+    (hub.files / "model.safetensors").unlink()
+    save(hub.files, CONFIG, TENSORS, shards=2)
+    hub.after_download = push
+    for _ in ("online", "offline"):
+        fetched = read("maker/model")[1]
+        assert all(np.array_equal(fetched[name], TENSORS[name]) for name in TENSORS)
+        hub.unplug()
+    assert len(hub.commits) == 1 and hub.commit() and len(hub.commits) == 2
 
 
 @pytest.mark.parametrize(
     ("failure", "named"),
     [
-        (http_error(errors.GatedRepoError, 403), "is gated"),
-        (http_error(errors.RepositoryNotFoundError, 401), "Check the spelling"),
-        (http_error(errors.HfHubHTTPError, 503), "answered 503"),
-        (ConnectionError(), "Check the network"),
-        (OSError(errno.ENOSPC, "No space left on device"), "No space left"),
+        ((403, "GatedRepo"), "is gated"),
+        ((401, "RepoNotFound"), "Check the spelling"),
+        ((400, ""), "answered 400"),
+        (None, "Check the network"),
     ],
 )
 def test_hub_failures_are_named(hub, failure, named):
     found = Source.find("maker/model")
-    hub.failure = failure
+    hub.failure = failure or hub.unplug()
     assert named in refusal(Source.find, "maker/model")
     assert named in refusal(loaders.load, found)
+
+
+def test_a_full_hub_cache_is_named(hub, monkeypatch):
+    def download(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert "No space left on device. Make room" in refusal(load, "maker/model")
 
 
 def test_the_fingerprint_follows_the_model(hub):
@@ -149,10 +165,9 @@ def test_the_fingerprint_follows_the_model(hub):
         return Source.find(hub.files).fingerprint(), Source.find("maker/model").fingerprint()
 
     before = fingerprints()
-    (hub.files / "server.log").write_text("started")
+    (hub.files / "README.md").write_text("A better card.")
     assert fingerprints() == before
-    os.utime(hub.files / "model.safetensors", (0, 0))
-    hub.commit = "b" * 40
+    (hub.files / "model.safetensors").write_text("other weights")
     assert set(fingerprints()).isdisjoint(before)
 
 

@@ -30,7 +30,7 @@ def conversions(monkeypatch):
         outputs.append(output)
         convert(source, quantization, output)
 
-    monkeypatch.setattr("mlcspec.stages.prepare.convert_weight", counting)
+    monkeypatch.setattr("mlcspec.stages.conversions.convert_weight", counting)
     return outputs
 
 
@@ -66,31 +66,12 @@ def test_a_library_under_nobodys_home_is_just_missing():
         prepare(TARGET, "~dist/a.so", "cpu")
 
 
-def test_a_changed_source_replaces_its_entry(copy_of, edit):
-    source = copy_of("target")
-    old = prepare(source, None, "cpu", "q0f16")
-    edit(source / "generation_config.json", temperature=0.5)
-    assert prepare(source, None, "cpu", "q0f16").config.temperature == 0.5
-    assert not old.folder.exists()
-
-
-def test_the_first_releases_cache_serves_without_the_sources_weights(hub_models, copy_of):
-    hub_models["org/model"] = source = copy_of("target")
-    current = prepare("HF://org/model", None, "cpu").folder
-    first = current.with_name(f"{current.name.partition('-')[0]}-1.1")
-    shutil.copytree(VECTORS.parent / "formats/1/target", first)
-    (source / "model.safetensors").unlink()
-    assert prepare("HF://org/model", None, "cpu").folder == current
-    current.rename(f"{current}99")  # a later release's
-    assert prepare("HF://org/model", None, "cpu").folder == first
-
-
 def test_an_interrupted_build_is_not_taken_for_whole(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("mlcspec.stages.prepare.convert_weight", interrupt)
+        patch.setattr("mlcspec.stages.conversions.convert_weight", interrupt)
         prepare(TARGET, None, "cpu", "q0f16")
     assert "embedding" in prepare(TARGET, None, "cpu", "q0f16").weights.tensors
 

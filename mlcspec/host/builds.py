@@ -1,0 +1,52 @@
+"""Compiled code in the cache: built once, checked before each use, and removed when long unused."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from mlcspec.errors import MlcspecError
+from mlcspec.host.files import Hold, locked, remove
+
+UNUSED_DAYS = 30
+
+_loaded: dict[Path, Hold] = {}  # a process never unloads code
+
+
+def build_once(path: Path, build: Callable[[], object], check: Callable[[Path], object]) -> Path:
+    """`build` writes `path` in one step. `check` raises MlcspecError if the file is damaged."""
+
+    def is_usable() -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError, MlcspecError):
+            _loaded[path] = Hold(path)
+            check(path)
+            mark_used(path)
+            return True
+        return False
+
+    if not is_usable():
+        with locked(path):
+            if not is_usable():
+                if path.exists():
+                    logging.getLogger("mlcspec").warning(f"{path} is damaged, and is built again.")
+                build()
+                _loaded[path] = Hold(path)
+        for other in path.parent.iterdir():
+            if idle_days(other) > UNUSED_DAYS:
+                remove(other)
+    return path
+
+
+def mark_used(path: Path) -> None:
+    """In its time of modification, since many disks record no time of access."""
+    with suppress(OSError):  # a cache may be read-only
+        os.utime(path)
+
+
+def idle_days(path: Path) -> float:
+    try:
+        return max(time.time() - path.stat().st_mtime, 0) / 86400
+    except FileNotFoundError:
+        return 0
