@@ -83,7 +83,8 @@ class Source:
         if self.folder is None:
             return frozenset(self.hub_files)
         try:
-            return frozenset(path.name for path in self.folder.iterdir() if path.is_file())
+            paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
+            return frozenset(str(path.relative_to(self.folder)) for path in paths if path.is_file())
         except OSError as error:
             raise MlcspecError(f"Cannot read {self.name}: {error.strerror}.") from error
 
