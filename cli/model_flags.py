@@ -48,6 +48,10 @@ class ModelFlags:
         str | None, _option(help="A conversation template, in place of the model's own.")
     ] = None
     prefix_cache_mode: Annotated[str, _option(help="radix or disable.")] = "radix"
+    prefix_cache_dir: Annotated[
+        Path | None, _option(metavar="DIR", help="Keep long prefixes here, across restarts.")
+    ] = None
+    prefix_cache_gb: Annotated[float, _option(help="The most that folder may hold.")] = 10.0
     overrides: Annotated[
         str | None,
         _option(
@@ -83,6 +87,8 @@ class ModelFlags:
             "quantization": self.quantization,
             "conv_template": self.conv_template,
             "prefix_cache_mode": self.prefix_cache_mode,
+            "prefix_cache_dir": self.prefix_cache_dir,
+            "prefix_cache_gb": self.prefix_cache_gb,
             "overrides": ";".join(filter(None, overrides)),
         }
 
@@ -90,4 +96,6 @@ class ModelFlags:
         """`changes` replace arguments of Engine."""
         from mlcspec.engine.engine import Engine
 
+        if changes.get("prefix_cache_mode") == "disable":  # a measurement's choice, not the user's
+            changes["prefix_cache_dir"] = None
         return Engine(**self.engine_arguments() | changes)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from mlcspec.artifact.library import Manifest
 from mlcspec.engine.devices.choice import first_working
 from mlcspec.engine.loop import Loop
+from mlcspec.engine.prefixes.folder import BlockFolder
 from mlcspec.engine.request import Evaluate, Request
 from mlcspec.engine.setup.assembly import assemble, tapped_layers
 from mlcspec.engine.setup.limits import MODES, Limits, plan_limits
@@ -50,6 +51,8 @@ class Core:
         quantization: str | None,
         conv_template: str | None,
         prefix_cache_mode: str,
+        prefix_cache_dir: Location | None,
+        prefix_cache_gb: float,
         overrides: str | Mapping[str, Any] | None,
     ) -> None:
         settings, asked = Overrides.parse(overrides), parse_speculative_mode(speculative_mode)
@@ -63,6 +66,12 @@ class Core:
                 f"{drafts.pop()[0]} will not be used, because --speculative-mode is {asked}. "
                 "Leave that flag out to draft with it."
             )
+        if prefix_cache_dir and prefix_cache_mode == "disable":
+            raise MlcspecError(
+                "--prefix-cache-dir needs the prefix cache, which --prefix-cache-mode disable "
+                "turns off. Leave one of them out."
+            )
+        folder = BlockFolder(prefix_cache_dir, prefix_cache_gb) if prefix_cache_dir else None
         library = library_path(model_lib)
         draft_library = library_path(drafts[0][1]) if drafts else None
         if device != "auto":
@@ -95,6 +104,7 @@ class Core:
                 limits=limits,
                 overrides=settings,
                 cache_prefixes=prefix_cache_mode == "radix",
+                prefix_folder=folder,
                 needs_batches=not is_last,
             )
             return device, limits, Worker(build)

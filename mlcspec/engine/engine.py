@@ -35,6 +35,8 @@ class Engine:
         quantization: str | None = None,
         conv_template: str | None = None,
         prefix_cache_mode: str = "radix",
+        prefix_cache_dir: Location | None = None,
+        prefix_cache_gb: float = 10.0,
         overrides: str | Mapping[str, Any] | None = None,
     ) -> None:
         alone = isinstance(additional_models, str | os.PathLike)
@@ -48,6 +50,8 @@ class Engine:
             quantization=quantization,
             conv_template=conv_template,
             prefix_cache_mode=prefix_cache_mode,
+            prefix_cache_dir=prefix_cache_dir,
+            prefix_cache_gb=prefix_cache_gb,
             overrides=overrides,
         )
         self._close = weakref.finalize(self, self.core.worker.close)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from mlcspec.artifact.library import NO_TOKEN
 from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.base import Drafter
+from mlcspec.engine.prefixes.keeper import PrefixKeeper
 from mlcspec.engine.request import Request
 from mlcspec.engine.scheduler import Scheduler
 from mlcspec.engine.speculation.acceptance import DraftWatch
@@ -38,16 +39,20 @@ class Loop:
         scheduler: Scheduler,
         drafters: Sequence[Drafter],
         policy: Policy,
+        keeper: PrefixKeeper | None = None,
     ) -> None:
         self.target, self.columns, self.scheduler = target, columns, scheduler
         self.drafters, self.policy, self.slots = drafters, policy, scheduler.slots
         self.stats = Stats(kv_capacity=self.slots.capacity)
-        self._watch = DraftWatch()
+        self._keeper, self._watch = keeper, DraftWatch()
 
     def step(self) -> None:
         """One round. Every decoding request gains at least a token: plain is an empty draft."""
+        self.scheduler.allot()
+        restoring = self._keeper.restore(self.scheduler.running) if self._keeper else ()
+        if not (plan := self.scheduler.plan(restoring)):
+            return self.update_levels()
         started = time.perf_counter()
-        plan = self.scheduler.plan()
         decoding = [request for request in plan if request.decoding]
         roots = {r: root_of(r) for r, count in plan.items() if r.computed + count == len(r.tokens)}
         guesses = self._draft([roots[request] for request in decoding], sum(plan.values()))
@@ -70,6 +75,8 @@ class Loop:
                 request.fail(ordinary or MlcspecError(f"The request was ended by {error!r}."))
             if root := roots.get(request):
                 self.slots.release([n.slot for n in root.descendants() if n.slot is not None])
+        if self._keeper:
+            self._keeper.save(plan, verified - started)
         for request in plan:
             if request.done:
                 self._retire(request)

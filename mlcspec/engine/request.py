@@ -38,7 +38,7 @@ class Request:
         assert prompt and max_tokens >= 0
         self.tokens, self.sampling, self.max_tokens = list(prompt), sampling, max_tokens
         self.slots, self.computed = array("i"), 0
-        self.done = False
+        self.done = self.was_preempted = False
         self.group = object()  # shared by the answers to one call, which take one turn together
         seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
         self.usage = Usage(seed, len(prompt))

@@ -4,6 +4,7 @@ The oldest request is never preempted and fits in the pool by itself, so the eng
 """
 
 from collections import Counter
+from collections.abc import Collection
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
@@ -25,14 +26,17 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self.running)
 
-    def plan(self) -> dict[Request, int]:
-        """Token counts, with their slots taken: one for every decoding request, then prefill."""
+    def allot(self) -> None:
+        """Settle who is running, and give each a slot for every token."""
         for request in self.running:  # preempting shortens the list, from its far end
             self._give_slot(request)
         while (request := self._next_in_turn()) and self._admit(request):
             pass
+
+    def plan(self, resting: Collection[Request] = ()) -> dict[Request, int]:
+        """Token counts: one for every decoding request, then prefill."""
         plan = {request: 1 for request in self.running if request.decoding}
-        readers = [request for request in self.running if not request.decoding]
+        readers = [r for r in self.running if not r.decoding and r not in resting]
         return plan | _share_rows(readers, min(self.prefill_chunk, self.max_rows - len(plan)))
 
     def remove(self, request: Request) -> None:
@@ -56,6 +60,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self.remove(request)
         self.waiting.put_first(request)
+        request.was_preempted = True
         self.preemptions += 1
 
     def _next_in_turn(self) -> Request | None:
@@ -93,7 +98,7 @@ class Scheduler:
         slots.hold(cached)
         request.computed = len(cached)
         request.slots.extend([*cached, *(slots.take() for _ in range(missing))])
-        if not request.usage.prefill_s:
+        if not request.was_preempted:
             request.usage.cached_tokens = len(cached)
         self.waiting.discard(request)
         self.waiting.end_turn(request.group)

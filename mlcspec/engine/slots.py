@@ -16,11 +16,13 @@ Edge = tuple[int, int]  # the slot before, and a token
 
 
 class Slots:
-    def __init__(self, capacity: int, cache_prefixes: bool) -> None:
+    def __init__(self, capacity: int, cache_prefixes: bool, ample: int | None = None) -> None:
+        """Past `ample` slots, or twice the most ever in use, old prefixes give way to new ones."""
         self.capacity, self.caches_prefixes = capacity, cache_prefixes
         self.draft_has_read = np.zeros(capacity, np.bool_)  # the draft's KV is there too
         self._holders: dict[int, int] = {}
         self._untouched = 0  # memory is taken when first written, so the lowest slots go first
+        self._ample = ample or capacity
         self._freed: list[int] = []
         self._trie: dict[Edge, int] = {}
         self._edges: dict[int, Edge] = {}
@@ -41,9 +43,10 @@ class Slots:
 
     def take(self) -> int:
         assert self.available
+        self._ample = min(max(self._ample, 2 * (self.in_use + 1)), self.capacity)
         if self._freed:
             slot = heapq.heappop(self._freed)
-        elif self._untouched < self.capacity:
+        elif self._untouched < self._ample:
             slot, self._untouched = self._untouched, self._untouched + 1
         else:
             slot = self._evict()

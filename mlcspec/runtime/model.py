@@ -87,7 +87,7 @@ class Model:
             tensors.get("token_map", range(self.output_size))[: self.output_size]
         )
         context = context or self.spec.context_size or 0
-        self._rotations = Rotations(rotary_tables(self.spec), context)
+        self.rotations = Rotations(rotary_tables(self.spec), context)
 
     def __del__(self) -> None:
         self.device.abandon_if_lost(self)
@@ -102,7 +102,7 @@ class Model:
         )
         shape = (slots, len(taps) * padded(self.spec.hidden_size)) if taps else (1, TILE)
         self.features = allocate(shape, "float32")
-        self._taps = self.indices(taps)
+        self.taps, self._taps = tuple(taps), self.indices(taps)
 
     def indices(self, values: Sequence[int] | NDArray[np.integer[Any]]) -> Tensor:
         return self.device.upload(np.asarray(values, np.int32))
@@ -166,7 +166,7 @@ class Model:
         """run(functions, *first, *batch), with the arrays among them on the device."""
         assert 0 < len(rows) <= self.max_rows
         fields, table, positions = rows.arrays()
-        rotations = self._rotations.at(positions)
+        rotations = self.rotations.at(positions)
         if self._graphs and GRAPHS in self.fast_paths and len(rows) <= MOST_REPLAYED_ROWS:
             # Tables of like length share a graph. No row looks at the padding.
             longer = np.zeros(max(256, 1 << (len(table) - 1).bit_length()), np.int32)

@@ -1,5 +1,7 @@
 """No setting makes the engine hang, and no shortage changes an answer."""
 
+import json
+import shutil
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -239,3 +241,21 @@ def test_a_cached_slot_always_holds_its_own_prefix(steps):
     for _, table in held:
         slots.release(table)
     assert slots.available == slots.capacity
+
+
+def test_by_default_a_conversation_may_fill_the_models_context(unquantized, tmp_path):
+    shutil.copytree(unquantized["target"], tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "mlc-chat-config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"context_window_size": 70_000}))
+    with Engine(tmp_path, "cpu", speculative_mode="disable") as engine:
+        assert engine.core.context_size == 70_000
+
+
+def test_cached_prefixes_take_new_memory_only_as_texts_grow():
+    slots, highest = Slots(1000, cache_prefixes=True, ample=30), []
+    for number, length in enumerate([10] * 10 + [100] + [10] * 30):
+        table = [slots.take() for _ in range(length)]
+        slots.publish([number] * length, table)
+        slots.release(table)
+        highest.append(max(table))
+    assert (max(highest[:10]), max(highest)) == (29, 199)

@@ -16,6 +16,8 @@ from mlcspec.engine.drafters.medusa import MedusaHeads
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.small import SmallDraft
 from mlcspec.engine.loop import Loop
+from mlcspec.engine.prefixes.folder import BlockFolder
+from mlcspec.engine.prefixes.keeper import PrefixKeeper
 from mlcspec.engine.scheduler import Scheduler
 from mlcspec.engine.setup.limits import Limits
 from mlcspec.engine.setup.options import Overrides
@@ -60,6 +62,7 @@ def assemble(
     limits: Limits,
     overrides: Overrides,
     cache_prefixes: bool,
+    prefix_folder: BlockFolder | None = None,
     needs_batches: bool = False,
     taps: Sequence[int] = (),
 ) -> Loop:
@@ -79,7 +82,7 @@ def assemble(
     model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec) if draft else taps)
     columns = model.columns(model.column_ids(has_token))
     pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
-    slots, max_rows = Slots(limits.slots, cache_prefixes), model.max_rows
+    slots, max_rows = Slots(limits.slots, cache_prefixes, limits.ample_slots), model.max_rows
     length, width, nodes = (
         overrides.spec_draft_length,
         overrides.spec_tree_width,
@@ -111,7 +114,8 @@ def assemble(
         depths = 3 if draft and draft.config.spec.is_head else 1
         policy = Budget(curve, time.perf_counter, depths=depths, width=width, nodes=nodes)
     scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
-    return Loop(model, columns, scheduler, drafters, policy)
+    keeper = PrefixKeeper(prefix_folder, target, model, slots) if prefix_folder else None
+    return Loop(model, columns, scheduler, drafters, policy, keeper)
 
 
 def _report(

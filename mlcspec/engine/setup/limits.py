@@ -10,6 +10,7 @@ from mlcspec.artifact.library import cache_shapes
 from mlcspec.engine.setup.options import Overrides
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.device import Device
+from mlcspec.runtime.gpu.base import Gpu, Hardware
 from mlcspec.stages.prepare import Artifact
 
 logger = logging.getLogger("mlcspec")
@@ -28,6 +29,7 @@ class Limits:
     slots: int
     context: int
     prefill_chunk: int
+    ample_slots: int | None = None  # what cached prefixes may fill, until longer texts come
 
     def __post_init__(self) -> None:
         assert self.context <= self.slots, "the oldest request must be able to finish alone"
@@ -64,9 +66,6 @@ def plan_limits(
     batch = config.max_batch_size or SERVER_REQUESTS
     by_mode = {"local": min(LOCAL_REQUESTS, batch), "interactive": 1, "server": batch}
     requests = overrides.max_num_sequence or by_mode[mode]
-    wanted = requests * context
-    if mode == "local":  # an explicit context is meant to be used
-        wanted = min(wanted, max(LOCAL_TOKENS, overrides.context_window_size or 0))
 
     share, slot_bytes = (
         overrides.gpu_memory_utilization or DEFAULT_UTILIZATION,
@@ -81,6 +80,11 @@ def plan_limits(
     if max_buffer_bytes and (most := max_buffer_bytes // max(footprint.per_slot)) < fitting:
         fitting, budget = most, f"{budget}, of which the device's buffers hold {most:,}"
 
+    wanted, ample = requests * context, None
+    if mode == "local":
+        local, ample = _local_pool(device, context, fitting)
+        wanted = min(wanted, max(local, overrides.context_window_size or 0))
+
     asked = overrides.max_total_seq_length
     if asked and asked > fitting:
         raise MlcspecError(
@@ -94,12 +98,22 @@ def plan_limits(
         )
     slots = asked or min(wanted, fitting)
     chunk = overrides.prefill_chunk_size or config.prefill_chunk_size or context
-    limits = Limits(requests, slots, min(context, slots), chunk)
+    limits = Limits(requests, slots, min(context, slots), chunk, None if asked else ample)
     logger.info(
         f"Memory: {budget}. The KV pool has {slots:,} ({_size(slots * slot_bytes)}), for up to "
         f"{requests} requests at once of up to {limits.context:,} tokens."
     )
     return limits
+
+
+def _local_pool(device: Device, context: int, fitting: int) -> tuple[int, int | None]:
+    """Room for one whole conversation, on a machine that has other work. And its ample slots."""
+    if not isinstance(device, Gpu):
+        # Memory is taken only as it is written, so room for requests on the side costs nothing.
+        return max(LOCAL_TOKENS, 2 * context), max(LOCAL_TOKENS, min(context, fitting // 4))
+    # A GPU's pool is taken at once. Where that is the host's memory, half is left to the host.
+    most = fitting if device.hardware == Hardware.DISCRETE else fitting // 2
+    return max(LOCAL_TOKENS, min(context, most)), None
 
 
 def _size(count: int) -> str:

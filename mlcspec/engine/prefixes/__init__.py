@@ -1,0 +1,1 @@
+"""Prefixes on disk, which outlive the process. Those in memory are in engine/slots.py."""

@@ -1,0 +1,124 @@
+"""Saves the slots of long texts as they are filled, and fills slots from what was saved.
+
+A block of tokens is named by a hash of all that decides its bits: the model, and the text up to its
+end. Both ways work between two passes, a little at a time, so others' decoding goes on.
+"""
+
+import hashlib
+import logging
+import time
+import zlib
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from mlcspec.engine.prefixes.folder import BlockFolder
+from mlcspec.engine.request import Request
+from mlcspec.engine.slots import Slots
+from mlcspec.runtime.model import Model
+from mlcspec.runtime.slot_states import SlotStates
+from mlcspec.stages.prepare import Artifact
+
+logger = logging.getLogger("mlcspec")
+
+FORMAT_VERSION = 1
+BLOCK = 64  # tokens in a file. Fewer than this are read again after a restart
+SHORTEST = 128  # tokens in a text that is worth keeping
+SECONDS_A_ROUND = 0.1  # for each way; or for saving, a quarter of the round if that is more
+_STAMP_STEP_NS = 1_000_000  # a block counts as older than the one before it, so ends go first
+
+
+@dataclass
+class _Text:
+    names: list[str] = field(default_factory=list)  # by block
+    saved: int = 0  # blocks
+    stamp_ns: int = field(default_factory=time.time_ns)
+
+
+class PrefixKeeper:
+    def __init__(self, folder: BlockFolder, target: Artifact, model: Model, slots: Slots) -> None:
+        self._folder, self._states, self._slots = folder, SlotStates(model), slots
+        self._model_name = _identity(target, model)
+        self._block_bytes = 4 * BLOCK * self._states.words
+        self._most_blocks = folder.room_for(self._block_bytes)
+        self._texts: WeakKeyDictionary[Request, _Text] = WeakKeyDictionary()
+        logger.info(f"{folder.path} keeps up to {BLOCK * self._most_blocks:,} tokens of prefixes.")
+
+    def restore(self, running: Iterable[Request]) -> list[Request]:
+        """Returns the requests with more to restore, which should compute nothing meanwhile."""
+        deadline = time.perf_counter() + SECONDS_A_ROUND
+        unfinished = []
+        for request in running:
+            while name := self._saved_next(request):
+                if time.perf_counter() > deadline:
+                    unfinished.append(request)
+                    break
+                if not self._restore_block(request, name):
+                    break
+        return unfinished
+
+    def save(self, requests: Iterable[Request], round_seconds: float) -> None:
+        deadline = time.perf_counter() + max(SECONDS_A_ROUND, round_seconds / 4)
+        for request in requests:
+            if request.computed < SHORTEST:
+                continue
+            text = self._texts.setdefault(request, _Text())
+            while text.saved < min(request.computed // BLOCK, self._most_blocks):
+                if time.perf_counter() > deadline:
+                    return
+                text.saved = (
+                    text.saved + 1 if self._save_block(request, text) else self._most_blocks
+                )
+
+    def _saved_next(self, request: Request) -> str | None:
+        block = request.computed // BLOCK
+        if request.computed >= request.first_scored or (block + 1) * BLOCK > len(request.tokens):
+            return None
+        name = self._name(request, block)
+        return name if self._folder.holds(name) else None
+
+    def _restore_block(self, request: Request, name: str) -> bool:
+        if (data := self._folder.read(name, self._block_bytes)) is None:
+            return False
+        start, first = request.computed, request.computed // BLOCK * BLOCK
+        stop = min(first + BLOCK, request.first_scored)
+        states = np.frombuffer(data, np.int32).reshape(BLOCK, -1)
+        self._states.write(request.slots[start:stop], states[start - first : stop - first])
+        self._slots.publish(request.tokens[start:stop], request.slots, start)
+        request.computed = stop
+        if not request.was_preempted:
+            request.usage.cached_tokens += stop - start
+        return True
+
+    def _save_block(self, request: Request, text: _Text) -> bool:
+        name, first = self._name(request, text.saved), text.saved * BLOCK
+        stamp_ns = text.stamp_ns - text.saved * _STAMP_STEP_NS
+        if self._folder.renew(name, stamp_ns):
+            return True
+        states = self._states.read(request.slots[first : first + BLOCK])
+        return self._folder.write(name, states.data.cast("B"), stamp_ns)
+
+    def _name(self, request: Request, block: int) -> str:
+        names = self._texts.setdefault(request, _Text()).names
+        for first in range(len(names) * BLOCK, (block + 1) * BLOCK, BLOCK):
+            before = names[-1] if names else self._model_name
+            tokens = array("i", request.tokens[first : first + BLOCK])
+            names.append(_digest(before.encode(), tokens.tobytes()))
+        return names[block]
+
+
+def _identity(target: Artifact, model: Model) -> str:
+    device = model.device
+    sums = [zlib.crc32(tensor.data) for _, tensor in sorted(target.weights.tensors.items())]
+    hardware = None if device.kind == "cpu" else (device.name, device.driver)  # it compiles too
+    settings = ascii((FORMAT_VERSION, BLOCK, sums, hardware, model.taps))
+    # The host works out the angles, and with longrope they depend on the context.
+    angles = model.rotations.at(np.array([1, 1000], np.int32))
+    return _digest(settings.encode(), angles.tobytes(), target.library.read_bytes())
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
