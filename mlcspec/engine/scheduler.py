@@ -30,7 +30,7 @@ class Scheduler:
         """Settle who is running, and give each a slot for every token."""
         for request in self.running:  # preempting shortens the list, from its far end
             self._give_slot(request)
-        while (request := self._next_in_turn()) and self._admit(request):
+        while (newcomer := self._next_in_turn()) and self._admit(newcomer):
             pass
 
     def plan(self, resting: Collection[Request] = ()) -> dict[Request, int]:
