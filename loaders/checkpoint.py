@@ -142,14 +142,19 @@ class Tensors:
         regex = re.compile("|".join(patterns))
         self._unused = {name for name in self._unused if not regex.fullmatch(name)}
 
-    def check(self) -> None:
-        """A tensor left over is a part of the model that would silently go unused."""
+    def check(self, assumed: Mapping[str, object] | None = None) -> None:
+        """A tensor left over is a part of the model that would silently go unused.
+
+        `assumed` has the sizes that the config leaves out, which are the likely cause of a fault.
+        """
         self.ignore(r".*rotary_emb\.\w+")
         problems = [
             f"missing: {listed(self._missing)}" if self._missing else "",
             listed(self._wrong, "; "),
             f"not part of this architecture: {listed(sorted(self._unused))}" * bool(self._unused),
         ]
+        if assumed and (self._wrong or "num_hidden_layers" in assumed) and any(problems):
+            problems += (f"{key} is missing, so it is {n}" for key, n in assumed.items())
         if any(problems):
             raise MlcspecError(
                 f"The tensors of {self.origin} do not match its config "

@@ -1,6 +1,5 @@
 """EAGLE heads of both generations. What the tensors can tell is taken from the tensors."""
 
-import re
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +14,7 @@ from mlcspec.loaders.llama import Llama
 from mlcspec.loaders.spec import Decoder, Eagle, ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_OUTPUT = "lm_head.weight"
 
 
 def load(config: Fields, tensors: Tensors) -> Checkpoint:
@@ -36,7 +36,10 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
     )
     layers = tensors.count(f"{root}layers.{{}}.")
     decoder = _read_block(config, tensors, f"{root}layers.0.", layers)
-    spec = ModelSpec("eagle", hidden, vocab, decoder=decoder, eagle=Eagle(hidden, fc_bias))
+    eagle = Eagle(
+        hidden, fc_bias, own_embedding=embedding in tensors, own_output=_OUTPUT in tensors
+    )
+    spec = ModelSpec("eagle", hidden, vocab, decoder=decoder, eagle=eagle)
 
     taken = {"fc": tensors.take(f"{root}fc.weight", hidden, 2 * hidden)}
     if fc_bias:
@@ -56,18 +59,32 @@ def load_eagle3(config: Fields, tensors: Tensors) -> Checkpoint:
 
     hidden, fc_inputs = tensors.matrix_shape(f"{root}fc.weight")
     block.measured("hidden_size", hidden)
-    outputs = tensors.matrix_shape("lm_head.weight")[0]
     for name in ("t2d", embedding):
         if name in tensors and tensors.arrays[name].shape:
             block.measured("vocab_size", tensors.arrays[name].shape[0])
             break
     vocab = block.size("vocab_size")
-    config.measured("draft_vocab_size", outputs, default=vocab)
+    if _OUTPUT in tensors:
+        config.measured("draft_vocab_size", tensors.matrix_shape(_OUTPUT)[0], default=vocab)
+    outputs = config.size("draft_vocab_size", vocab)
     eagle = _read_eagle3(config, fc_inputs, hidden, f"{root}input_norm.weight" in tensors)
+    as_wide = eagle.target_hidden_size == hidden
+    eagle = replace(
+        eagle,
+        own_embedding=as_wide and embedding in tensors,
+        borrows_output=_OUTPUT not in tensors,
+    )
     if tensors.count(f"{root}layers.{{}}.") > 1:
         block.reject("num_hidden_layers", "above 1 is not supported for EAGLE-3")
     decoder = _read_block(block, tensors, layer, layers=1)
     mapped = "d2t" in tensors or outputs != vocab
+    if eagle.borrows_output:
+        if not as_wide or outputs != vocab or ("d2t" in tensors and tensors.take_ids("d2t").any()):
+            raise MlcspecError(
+                f"The EAGLE-3 head in {tensors.origin} has no {_OUTPUT}, and cannot use its "
+                "target's, which has another width or vocabulary. Export it again with its own."
+            )
+        mapped = False
     spec = ModelSpec(
         "eagle3",
         hidden,
@@ -77,15 +94,13 @@ def load_eagle3(config: Fields, tensors: Tensors) -> Checkpoint:
         draft_vocab_size=outputs if mapped else None,
     )
 
+    if not as_wide and embedding not in tensors:
+        raise MlcspecError(
+            f"The EAGLE-3 head in {tensors.origin} is {hidden} wide and its target "
+            f"{eagle.target_hidden_size}, so it cannot share the target's embedding, but it "
+            "has no embed_tokens.weight of its own. Export it again with its embedding."
+        )
     taken = {}
-    if eagle.target_hidden_size != hidden:
-        if embedding not in tensors:
-            raise MlcspecError(
-                f"The EAGLE-3 head in {tensors.origin} is {hidden} wide and its target "
-                f"{eagle.target_hidden_size}, so it cannot share the target's embedding, but it "
-                "has no embed_tokens.weight of its own. Export it again with its embedding."
-            )
-        taken["embedding"] = tensors.take(embedding, vocab, hidden)
     features = eagle.feature_count * eagle.target_hidden_size
     if eagle.norm_before_fc:
         taken["fc_norm"] = tensors.take(f"{root}input_norm.weight", features)
@@ -94,8 +109,7 @@ def load_eagle3(config: Fields, tensors: Tensors) -> Checkpoint:
     taken["hidden_norm"] = take_norm(tensors, f"{layer}hidden_norm.weight", hidden, family)
     taken |= take_layer(tensors, layer, spec, 0, family)
     taken["final_norm"] = take_norm(tensors, f"{root}norm.weight", hidden, family)
-    taken["output"] = tensors.take("lm_head.weight", outputs, hidden)
-    if "d2t" in tensors:
+    if mapped and "d2t" in tensors:
         offsets = tensors.take_ids("d2t")
         ids = np.arange(len(offsets)) + offsets
         taken["token_map"] = token_map(ids, outputs, vocab, f"In {tensors.origin}, d2t")
@@ -198,7 +212,10 @@ def _finish(
 ) -> Checkpoint:
     verifier = config.section("speculators_config").section("verifier")
     base_model = config.text("base_model_name_or_path") or verifier.text("name_or_path")
-    tensors.ignore(re.escape(embedding), r"lm_head\.weight")  # frozen copies of the target's
+    for name, published in (("embedding", embedding), ("output", _OUTPUT)):
+        if table := spec.tensors().get(name):
+            taken[name] = tensors.take(published, *table.shape)
     tensors.check()
-    copy = None if "embedding" in taken else tensors.arrays.get(embedding)
+    # Nearly always it is a frozen copy of the target's, which shows whose head this is.
+    copy = tensors.arrays[embedding] if spec.eagle and spec.eagle.own_embedding else None
     return Checkpoint(spec, tuple(config.notes), base_model, taken, copy)

@@ -4,30 +4,20 @@
 # ruff: noqa: RUF012
 
 from dataclasses import replace
-from typing import Any
+from typing import ClassVar
 
-from mlcspec.loaders.llama import Llama
-from mlcspec.loaders.rope import read_phi_rope, read_rope, read_scaling, rope_key
+from mlcspec.loaders.llama import Llama, usual_sizes
+from mlcspec.loaders.rope import ORIGINAL_CONTEXT, read_phi_rope, read_rope, read_scaling, rope_key
 from mlcspec.loaders.spec import Attention, Decoder, Layer, ModelSpec, Rope
-
-
-def _sizes(
-    *, layers: int, hidden: int, mlp: int, heads: int, vocab: int, context: int, eps: float
-) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "vocab_size": vocab,
-        "max_position_embeddings": context,
-        "rms_norm_eps": eps,
-    }
 
 
 class Mistral(Llama):
     model_type = "mistral"
+    sizes = usual_sizes(
+        layers=32, hidden=4096, mlp=14336, heads=32, vocab=32000, context=131072, eps=1e-6
+    ) | {"num_key_value_heads": 8}
     defaults = {"sliding_window": 4096}
+    unread: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), window=self.window(index))
@@ -35,12 +25,11 @@ class Mistral(Llama):
 
 class Ministral3(Mistral):
     model_type = "ministral3"
-    defaults = _sizes(
+    sizes = usual_sizes(
         layers=34, hidden=4096, mlp=14336, heads=32, vocab=131072, context=262144, eps=1e-5
-    ) | {
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-    }
+    ) | {"num_key_value_heads": 8, "head_dim": 128}
+    defaults = {}
+    unread = (*Mistral.unread, "layer_types")
     usual_rope = {
         "rope_type": "yarn",
         "rope_theta": 1e6,
@@ -59,13 +48,17 @@ class Ministral3(Mistral):
             return rope
         return replace(
             rope,
-            original_context=stated.size("original_max_position_embeddings"),
+            original_context=rope.original_context or stated.size(ORIGINAL_CONTEXT),
             query_growth=stated.number("llama_4_scaling_beta"),
         )
 
 
 class _Qwen(Llama):
+    sizes = usual_sizes(
+        layers=32, hidden=4096, mlp=22016, heads=32, vocab=151936, context=32768, eps=1e-6
+    ) | {"num_key_value_heads": 32}
     defaults = {"sliding_window": 4096}
+    unread = ("mlp_bias",)
 
     def attention(self, index: int) -> Attention:
         attention = super().attention(index)
@@ -84,12 +77,17 @@ class Qwen2(_Qwen):
 
 class Qwen3(_Qwen):
     model_type = "qwen3"
+    sizes = _Qwen.sizes | {"head_dim": 128}
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), qk_norm=True)
 
 
 class _Gemma(Llama):
+    sizes = usual_sizes(
+        layers=26, hidden=2304, mlp=9216, heads=8, vocab=256000, context=8192, eps=1e-6
+    ) | {"num_key_value_heads": 4, "head_dim": 256}
+    unread: ClassVar[tuple[str, ...]] = ("mlp_bias",)
     defaults = {"sliding_window": 4096, "tie_word_embeddings": True}
     activation = ("hidden_activation", "gelu_pytorch_tanh")
     norms_from_one = True
@@ -120,13 +118,8 @@ class Gemma2(_Gemma):
 
 class Gemma3(_Gemma):
     model_type = "gemma3_text"
-    defaults = _sizes(
-        layers=26, hidden=2304, mlp=9216, heads=8, vocab=262208, context=131072, eps=1e-6
-    ) | {
-        **_Gemma.defaults,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-    }
+    sizes = _Gemma.sizes | {"vocab_size": 262208, "max_position_embeddings": 131072}
+    unread = ("mlp_bias", ORIGINAL_CONTEXT)
 
     def attention(self, index: int) -> Attention:
         window = self.window(index, self._usually_local(index))
@@ -150,9 +143,11 @@ class Gemma3(_Gemma):
 
 class Phi3(Mistral):
     model_type = "phi3"
-    defaults = _sizes(
+    sizes = usual_sizes(
         layers=32, hidden=3072, mlp=8192, heads=32, vocab=32064, context=4096, eps=1e-5
-    ) | {"original_max_position_embeddings": 4096}
+    )
+    defaults = {ORIGINAL_CONTEXT: 4096}
+    unread = (*Mistral.unread, "layer_types")
 
     def rope(self, index: int) -> Rope:
         return read_phi_rope(self.config, head_dim=self.heads[2])
@@ -160,9 +155,6 @@ class Phi3(Mistral):
 
 class Granite(Llama):
     model_type = "granite"
-    defaults = _sizes(
-        layers=32, hidden=4096, mlp=11008, heads=32, vocab=32000, context=2048, eps=1e-6
-    )
 
     def spec(self) -> ModelSpec:
         return replace(
@@ -181,13 +173,10 @@ class Granite(Llama):
 
 class SmolLM3(Llama):
     model_type = "smollm3"
-    defaults = _sizes(
+    sizes = usual_sizes(
         layers=36, hidden=2048, mlp=11008, heads=16, vocab=128256, context=32768, eps=1e-6
-    ) | {
-        "num_key_value_heads": 4,
-        "rope_theta": 2e6,
-        "tie_word_embeddings": True,
-    }
+    ) | {"num_key_value_heads": 4}
+    defaults = {"rope_theta": 2e6, "tie_word_embeddings": True}
 
     def attention(self, index: int) -> Attention:
         attention = super().attention(index)

@@ -1,6 +1,7 @@
 """Whole language models of any family. Of a multimodal checkpoint, only the text model is taken."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,22 +24,31 @@ def text_model(config: Fields) -> tuple[str, Fields]:
         return name, config
     text = config.section("text_config")
     name = text.text("model_type") or name
+    if name == "mistral":  # transformers heeds this only in a Mistral that stands alone
+        text.values.pop("layer_types", None)
     return MULTIMODAL.get(name, name), text
 
 
 def read_spec(config: Fields) -> ModelSpec:
-    """From the config alone, so that configuring a model never needs its weights."""
+    """From the config alone. Only the tensors can show that tables which it ties are not."""
     name, text = text_model(config)
     if name not in FAMILIES:
         raise MlcspecError(
             f"{config.origin} describes a {name} model, which is not supported. The types that "
             f"load are {', '.join(LANGUAGE_MODEL_TYPES)}, and EAGLE, EAGLE-3 and Medusa heads."
         )
-    spec = FAMILIES[name](text).spec()
+    spec = FAMILIES[name](replace(text, values=text.values | sizes_left_out(config))).spec()
     if text is not config:
         spec = replace(spec, tied_embeddings=spec.tied_embeddings and _may_tie(config))
     config.check()
     return spec
+
+
+def sizes_left_out(config: Fields) -> dict[str, Any]:
+    """With the family's defaults. A config that names no family has none."""
+    name, text = text_model(config)
+    is_named = config.has("model_type") or config.has("architectures")
+    return FAMILIES[name].sizes_left_out(text) if is_named else {}
 
 
 def load(config: Fields, tensors: Tensors) -> Checkpoint:
@@ -64,13 +74,12 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
     twin = spec.tied_embeddings and output != embedding and output in tensors
     copy = tensors.take(output, *table) if twin else None
     tensors.ignore(r"medusa_heads?\..*")
-    tensors.check()
-    # The spec cannot follow the tensors here: gen_config and compile never fetch them.
+    tensors.check(assumed=sizes_left_out(config))
     if copy and not _equal(copy, taken["embedding"], spec.vocab_size):
-        raise MlcspecError(
-            f"In {tensors.origin}, {output} differs from {embedding}, but the config ties them. "
-            'To use both, as transformers does, set "tie_word_embeddings": false in config.json '
-            "(of a local copy, if the model is on the hub)."
+        spec, taken["output"] = replace(spec, tied_embeddings=False), copy
+        config.notes.append(
+            f"The config ties {output} to {embedding}, but they differ. Both are used, as in "
+            "transformers."
         )
     return Checkpoint(spec, tuple(config.notes), None, taken, taken["embedding"].parts[0])
 

@@ -16,20 +16,46 @@ _NULLABLE = (
     "num_key_value_heads",
     "head_dim",
 )
-_ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh", "gelu_new")
+_ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast")
+
+
+def usual_sizes(
+    *, layers: int, hidden: int, mlp: int, heads: int, vocab: int, context: int, eps: float
+) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+        "rms_norm_eps": eps,
+    }
 
 
 class Llama:
     """Faults are only noted in the config, so nothing read here counts until `config.check()`."""
 
     model_type: ClassVar[str] = "llama"
-    defaults: ClassVar[dict[str, Any]] = {}  # those of the family's config class in transformers
+    # The defaults of its config class in transformers. A draft head takes none of the sizes.
+    sizes: ClassVar[dict[str, Any]] = usual_sizes(
+        layers=32, hidden=4096, mlp=11008, heads=32, vocab=32000, context=2048, eps=1e-6
+    )
+    defaults: ClassVar[dict[str, Any]] = {}
+    unread: ClassVar[tuple[str, ...]] = ()  # other families' keys, which transformers ignores here
     activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")  # the key and its default
     norms_from_one: ClassVar[bool] = False  # a norm's published weight w stands for 1 + w
 
     def __init__(self, config: Fields) -> None:
-        stated = {k: v for k, v in config.values.items() if v is not None or k in _NULLABLE}
+        stated = {key: value for key, value in _stated(config).items() if key not in self.unread}
         self.config = replace(config, values=self.defaults | stated)
+
+    @classmethod
+    def sizes_left_out(cls, config: Fields) -> dict[str, Any]:
+        stated = set(_stated(config))
+        if "max_sequence_length" in stated:
+            stated.add("max_position_embeddings")
+        return {key: value for key, value in cls.sizes.items() if key not in stated}
 
     def spec(self) -> ModelSpec:
         decoder = self.decoder()
@@ -44,7 +70,11 @@ class Llama:
         )
 
     def decoder(self) -> Decoder:
-        self.config.refuse_variants({"mlp_bias": False, "use_bidirectional_attention": False})
+        self.config.refuse_variants(
+            {"mlp_bias": False, "use_bidirectional_attention": False, "is_causal": True}
+        )
+        if self.config.values.get("per_layer_config"):
+            self.config.reject("per_layer_config", "is not supported")
         layers = tuple(map(self.layer, range(self.layer_count)))
         return Decoder(layers, self.config.number("rms_norm_eps"))
 
@@ -105,3 +135,7 @@ class Llama:
             if rope and rope.scaling == "yarn":  # Qwen's recipe leaves the stated size unscaled
                 sizes.append(min(int(rope.factor * rope.original_context), LARGEST_SIZE))
         return max(sizes)
+
+
+def _stated(config: Fields) -> dict[str, Any]:
+    return {k: v for k, v in config.values.items() if v is not None or k in _NULLABLE}

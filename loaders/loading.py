@@ -52,7 +52,9 @@ def describe(source: Source, model_type: str = "auto") -> Description:
     if _is_whole_model(source, config, model_type):
         spec = language_model.read_spec(config)
         _check_quantization(source, config)
-        return Description(spec)
+        in_doubt = spec.tied_embeddings or language_model.sizes_left_out(config)
+        if not (in_doubt and _has_weights_at_hand(source, config)):
+            return Description(spec)
     return load(source, model_type)
 
 
@@ -92,6 +94,14 @@ def _is_whole_model(source: Source, config: Fields, model_type: str) -> bool:
         return "llama" in kinds_in(WeightFiles(source, fp8_block=fp8.read_block(config)).names())
     except MlcspecError:  # a clone without Git LFS still has a config and a tokenizer to give
         return True
+
+
+def _has_weights_at_hand(source: Source, config: Fields) -> bool:
+    try:
+        files = WeightFiles(source, fp8_block=fp8.read_block(config))
+        return files.are_at_hand() and bool(files.arrays)
+    except MlcspecError:
+        return False
 
 
 def _check_quantization(source: Source, config: Fields) -> None:

@@ -5,6 +5,8 @@ import math
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.spec import Rope
 
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
 
 def rope_key(config: Fields) -> str:
     """The section that counts: that of transformers 4, unless it is empty."""
@@ -25,7 +27,7 @@ def read_scaling(rope: Fields, theta: float, config: Fields) -> Rope:
         case "linear":
             return Rope(theta, "linear", rope.number("factor"))
         case "llama3":
-            return _llama3(rope, theta)
+            return _llama3(rope, theta, config)
         case "yarn":
             return _yarn(rope, theta, config)
     return Rope(theta)
@@ -43,7 +45,7 @@ def read_phi_rope(config: Fields, head_dim: int) -> Rope:
     if _rope_type(rope, "longrope", "su", "yarn") == "default":
         return Rope(theta, pairs=turning)
 
-    original = config.size("original_max_position_embeddings", least=2)
+    original = config.size(ORIGINAL_CONTEXT, least=2)
     stretch = rope.number("factor", config.size("max_position_embeddings") / original)
     magnitude = math.sqrt(1 + math.log(max(stretch, 1), max(original, 2)))
     return Rope(
@@ -59,8 +61,23 @@ def read_phi_rope(config: Fields, head_dim: int) -> Rope:
 
 def _section_and_theta(config: Fields) -> tuple[Fields, float]:
     rope = config.section(rope_key(config))
-    places = (rope, config.section("rope_parameters"), config)
-    return rope, next((at.number("rope_theta") for at in places if at.has("rope_theta")), 10000.0)
+    for kind in ("full_attention", "sliding_attention"):
+        if rope.has(kind):
+            rope.reject(kind, "is not supported: in this family all layers have the same RoPE")
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    superseded = config.section("rope_parameters").values.get("rope_theta")
+    note = (
+        f"Using rope_theta = {theta:g}, as transformers does: rope_scaling replaces all of "
+        f"rope_parameters. To keep {superseded}, move the scaling into rope_parameters."
+    )
+    if superseded not in (None, theta) and note not in config.notes:
+        config.notes.append(note)
+    return rope, theta
+
+
+def _original_context(rope: Fields, config: Fields) -> int:
+    place = next((at for at in (config, rope) if at.has(ORIGINAL_CONTEXT)), None)
+    return place.size(ORIGINAL_CONTEXT) if place else config.size("max_position_embeddings")
 
 
 def _rope_type(rope: Fields, *scalings: str) -> str:
@@ -70,22 +87,22 @@ def _rope_type(rope: Fields, *scalings: str) -> str:
     return rope.choice(key, ("default", *scalings), "default")
 
 
-def _llama3(rope: Fields, theta: float) -> Rope:
+def _llama3(rope: Fields, theta: float, config: Fields) -> Rope:
     low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
     if high <= low:
         rope.reject("high_freq_factor", f"must be above low_freq_factor, {low}")
-    original = rope.size("original_max_position_embeddings", 8192)
+    original = _original_context(rope, config)
     return Rope(theta, "llama3", rope.number("factor"), original, low, high)
 
 
 def _yarn(rope: Fields, theta: float, config: Fields) -> Rope:
     if theta == 1:  # yarn divides by its logarithm
         config.reject("rope_theta", "of 1 cannot be scaled with yarn")
-    factor = rope.number("factor")
-    if rope.has("original_max_position_embeddings"):
-        original = rope.size("original_max_position_embeddings")
+    original = _original_context(rope, config)
+    if rope.values.get("factor", 0) is None:  # unlike its absence, which transformers refuses
+        factor = config.size("max_position_embeddings") / original
     else:
-        original = config.size("max_position_embeddings")
+        factor = rope.number("factor")
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -101,6 +118,6 @@ def _yarn(rope: Fields, theta: float, config: Fields) -> Rope:
         original,
         beta_fast=rope.number("beta_fast", 32.0),
         beta_slow=rope.number("beta_slow", 1.0),
-        truncate=rope.flag("truncate", True),
+        truncate=rope.flag("truncate", "truncate" not in rope.values),
         attention_factor=rope.number("attention_factor", attention_factor),
     )

@@ -94,14 +94,15 @@ class Decoder:
 class Eagle:
     target_hidden_size: int
     fc_bias: bool = False
-    own_embedding: bool = False  # though it is as wide as its target, whose embedding would fit
-    own_output: bool = False  # EAGLE's, which otherwise scores with its target's
-    # The rest is EAGLE-3's.
-    borrows_output: bool = False
+    # These four are EAGLE-3's.
     feature_layers: tuple[int, ...] | None = None  # layer inputs; None: the usual ones
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     feed_back_normed: bool = False
+    # A head uses the tables that it ships, and borrows the others from its target.
+    own_embedding: bool = False  # said only of a head as wide as its target: any other has one
+    own_output: bool = False  # EAGLE's
+    borrows_output: bool = False  # EAGLE-3's
 
     @property
     def feature_count(self) -> int:

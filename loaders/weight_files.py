@@ -26,7 +26,11 @@ MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 
 def find_weights(source: Source, prefer_medusa: bool = False) -> str | None:
     """The name of the file that holds or lists the tensors."""
-    order = MEDUSA_FILES + MODEL_FILES if prefer_medusa else MODEL_FILES + MEDUSA_FILES
+    order: tuple[str, ...] = (
+        MEDUSA_FILES + MODEL_FILES if prefer_medusa else MODEL_FILES + MEDUSA_FILES
+    )
+    if isinstance(stated := (source.json("config.json") or {}).get("transformers_weights"), str):
+        order = (*MEDUSA_FILES * prefer_medusa, stated)
     names = source.names()
     return next((name for name in order if name in names), None)
 
@@ -42,6 +46,12 @@ class WeightFiles:
     def names(self) -> Collection[str]:
         """From the index if there is one, so that a mistake is found before a long download."""
         return self._shards or self.arrays
+
+    def are_at_hand(self) -> bool:
+        at_hand = self.source.at_hand
+        if self.entry in mlc.INDEX_NAMES:
+            return self.source.folder is not None
+        return bool(at_hand(self.entry)) and all(map(at_hand, set(self._shards.values())))
 
     @cached_property
     def arrays(self) -> Mapping[str, Array]:
@@ -84,7 +94,7 @@ class WeightFiles:
             f"has shards such as {shards[0]} but not their index.json"
             if shards
             else "has no weights: expected model.safetensors or pytorch_model.bin (whole or "
-            "sharded), or medusa_lm_head.pt"
+            "sharded), medusa_lm_head.pt, or the file that the config's transformers_weights names"
         )
         raise MlcspecError(f"{self.source.name} {fault}. {self.source.advice_if_incomplete}")
 

@@ -23,11 +23,10 @@ def speculators(**fields):
 
 
 @pytest.mark.parametrize("name", ["eagle", "eagle3"])
-def test_a_head_has_its_own_epsilon_and_rope_and_shares_the_embedding(name):
+def test_a_head_has_its_own_epsilon_and_rope(name):
     checkpoint = load(VECTORS / name)
     assert (checkpoint.spec.kind, checkpoint.spec.decoder, checkpoint.notes) == (name, BLOCK, ())
-    assert checkpoint.spec.eagle == Eagle(64, fc_bias=name == "eagle")
-    assert "embedding" not in checkpoint.tensors
+    assert checkpoint.spec.eagle == Eagle(64, name == "eagle", own_embedding=name == "eagle")
 
 
 def test_what_the_tensors_can_tell_comes_from_them_with_a_note(head):
@@ -120,7 +119,17 @@ def test_a_head_narrower_than_its_target_needs_its_own_embedding(head):
     assert "is 64 wide and its target 96" in refusal(head, config, tensors)
     embedding = {"embed_tokens.weight": noise(288, 64)}
     assert "embedding" in head(config, tensors | embedding).tensors
-    assert "embedding" not in head(CONFIG3, TENSORS3 | embedding).tensors
+
+
+def test_an_eagle3_borrows_only_an_output_matrix_that_fits(head):
+    whole, tensors = CONFIG3 | {"draft_vocab_size": 288}, without(TENSORS3, "lm_head.weight", "d2t")
+    assert head(whole, tensors | {"d2t": np.zeros(288, np.int64)}).spec.eagle.borrows_output
+    for config, changed in [
+        (CONFIG3, {}),
+        (whole, {"d2t": np.arange(287, -289, -2)}),
+        (whole, {"fc.weight": noise(64, 288), "embed_tokens.weight": noise(288, 64)}),
+    ]:
+        assert "has no lm_head.weight, and cannot use" in refusal(head, config, tensors | changed)
 
 
 @pytest.mark.parametrize(

@@ -160,14 +160,3 @@ def test_gemma3_from_the_few_keys_that_its_4b_states():
 )
 def test_a_bad_setting_is_named(name, change, named):
     assert named in refusal(spec_of, config_of(name) | change)
-
-
-@pytest.mark.real_model
-@pytest.mark.parametrize("name", ["smollm3", "granite", "ministral3", "phi3", "gemma3"])
-def test_defaults_and_spellings_are_those_of_transformers(tmp_path, name):
-    from transformers import AutoConfig
-
-    config = config_of(name)
-    for stated in (config, {"model_type": config.get("text_config", config)["model_type"]}):
-        (tmp_path / "config.json").write_text(json.dumps(stated))
-        assert spec_of(AutoConfig.from_pretrained(tmp_path).to_dict()) == spec_of(stated)

@@ -64,7 +64,49 @@ def test_a_tied_config_does_not_lose_an_output_matrix_that_differs(tmp_path):
     output[-1, -1] += 1
     tensors = TENSORS | {"lm_head.weight": output}
     folder = save(tmp_path, CONFIG | {"tie_word_embeddings": True}, tensors)
-    assert 'set "tie_word_embeddings": false' in refusal(load, folder)
+    checkpoint = load(folder)
+    assert np.array_equal(checkpoint.tensors["output"].floats(), output)
+    assert "Both are used" in checkpoint.notes[0]
+    assert loaders.describe(Source.find(folder)).spec == load(VECTORS / "target").spec
+
+
+def test_a_size_that_is_left_out_is_named_if_the_tensors_have_another(tmp_path):
+    source = Source.find(save(tmp_path, without(CONFIG, "vocab_size"), TENSORS))
+    for stage in (loaders.load, loaders.describe):
+        assert "vocab_size is missing, so it is 32000" in refusal(stage, source)
+
+
+def test_a_config_may_name_its_weights(tmp_path):
+    save(tmp_path, CONFIG, TENSORS | {"lm_head.weight": noise(288, 64)}, "tuned.safetensors")
+    save(tmp_path, CONFIG | {"transformers_weights": "tuned.safetensors"}, TENSORS)
+    assert np.array_equal(load(tmp_path).tensors["output"].floats(), noise(288, 64))
+
+
+@pytest.mark.parametrize("kind", ["llama3", "yarn"])
+@pytest.mark.parametrize(
+    ("top", "inner", "used"), [(16, 32, 16), (None, 32, 32), (None, None, 256)]
+)
+def test_ropes_original_length(spec_of, kind, top, inner, used):
+    key = "original_max_position_embeddings"
+    scaling = CONFIG["rope_scaling"] | {"rope_type": kind, key: inner}
+    spec = spec_of(CONFIG | {"rope_scaling": scaling, key: top})
+    assert spec.layers[0].mixer.rope.original_context == used
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama", (32, 2)),
+        ("mistral", (8, 2)),
+        ("qwen2", (32, 2)),
+        ("qwen3", (32, 128)),
+        ("gemma2", (4, 256)),
+    ],
+)
+def test_a_key_that_is_left_out_takes_its_familys_default(spec_of, family, sizes):
+    config = without(CONFIG, "head_dim", "num_key_value_heads", "num_attention_heads")
+    mixer = spec_of(config | {"model_type": family, "num_attention_heads": 32}).layers[0].mixer
+    assert (mixer.kv_heads, mixer.head_dim) == sizes
 
 
 def test_a_bare_backbone_with_rotary_buffers_loads(tmp_path):
@@ -73,7 +115,7 @@ def test_a_bare_backbone_with_rotary_buffers_loads(tmp_path):
 
 
 def test_every_bad_field_is_named_at_once(spec_of):
-    config = without(CONFIG, "hidden_size", "vocab_size")
+    config = without(CONFIG, "hidden_size", "vocab_size", "model_type", "architectures")
     config |= {"rms_norm_eps": "small", "num_hidden_layers": 2.5, "tie_word_embeddings": "no"}
     message = refusal(spec_of, config)
     for field in ("hidden_size is missing", "vocab_size is missing", "rms_norm_eps", "2.5", "tie_"):
@@ -102,6 +144,9 @@ def test_every_bad_tensor_is_named_at_once(tmp_path):
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ({"rope_scaling": {"full_attention": {}}}, "rope_scaling.full_attention"),
         ({"hidden_act": "relu"}, '"relu" is not supported'),
         ({"num_key_value_heads": 3}, "must divide the 4 heads"),
         ({"head_dim": 15}, "head_dim must be even"),
