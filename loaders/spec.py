@@ -164,6 +164,11 @@ class ModelSpec:
     def layers(self) -> tuple[Layer, ...]:
         return self.decoder.layers if self.decoder else ()
 
+    @property
+    def norms_to_score(self) -> bool:
+        """Its states are fed back as they are, and pass its final norm only to be scored."""
+        return self.kind == "eagle3" and not (self.eagle and self.eagle.feed_back_normed)
+
     def borrowing(self) -> "ModelSpec":
         """As format 1 had it: a head with its target's tables wherever they would do."""
         eagle = self.eagle and replace(self.eagle, own_embedding=False, own_output=False)

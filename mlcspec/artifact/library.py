@@ -13,6 +13,7 @@ where a row of `rotations` has the cosines of all T pairs of `rotary_tables`, an
     llama   forward(x, *batch, taps [n], features [slots, n H], caches, weights) -> [M, H]
     eagle   read(features, slots [M], weights) -> [M, H]
             forward(x, states, picks [M], *batch, caches, weights) -> [M, H]
+            finish(hidden, weights) -> [M, H], the final norm, if its target's matrix follows it
     medusa  forward(features, slots [M], weights) -> an [M, H] for each head
             project_0, project_1, ... if each head has its own output matrix
 

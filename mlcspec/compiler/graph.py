@@ -54,6 +54,8 @@ class Graph:
         else:
             self._eagle_read()
             self._eagle_forward()
+            if self.spec.norms_to_score and not self.outputs:
+                self._eagle_finish()
         for name in self.outputs:
             head = name.split(".")[1:2]
             self._project("_".join(["project", *head]), name)
@@ -112,6 +114,11 @@ class Graph:
                 x = self._block(layer, batch, x)
             self._return(ops.norm(x, self._norm("final_norm")) if eagle.feed_back_normed else x)
 
+    def _eagle_finish(self) -> None:
+        hidden = _floats("hidden", size("rows"), self.width)
+        with self._function("finish", hidden):
+            self._return(self.ops.norm(hidden, self._norm("final_norm")))
+
     def _medusa_forward(self) -> None:
         assert self.spec.medusa
         features = _floats("features", size("slots"), self.width)
@@ -131,8 +138,7 @@ class Graph:
         hidden = _floats("hidden", size("sources"), self.width)
         picks, panels = _indices("picks", size("rows")), _indices("panels", size("panels"))
         with self._function(function, hidden, picks, panels):
-            eagle = self.spec.eagle
-            norm = self._norm("final_norm") if eagle and not eagle.feed_back_normed else None
+            norm = self._norm("final_norm") if self.spec.norms_to_score else None
             x = self.ops.take(hidden, picks)
             logits = self.ops.linear(x, self._matrix(matrix), norm=norm, panels=panels)
             logits = self._scaled(logits, self.spec.logit_scale)

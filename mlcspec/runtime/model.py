@@ -80,8 +80,9 @@ class Model:
         parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
         self._weights = tvm_ffi.Array(device.place_all(parts))
         self.weight_bytes = sum(part.nbytes for part in parts)
-        self.has_embedding = "embedding" in tensors
-        self.has_output = not self.spec.is_head or any(n.endswith("output") for n in tensors)
+        names = self.spec.tensors()  # an older library may use fewer than the weights have
+        self.has_embedding = "embedding" in names
+        self.has_output = not self.spec.is_head or any(n.endswith("output") for n in names)
         self.output_size = self.spec.draft_vocab_size or self.spec.vocab_size or 0
         self._token_map = np.array(
             tensors.get("token_map", range(self.output_size))[: self.output_size]
@@ -132,6 +133,12 @@ class Model:
             return function("forward")(*inputs, self.caches, *self._last_arguments)
 
         return self._run(run, rows, x, states, np.asarray(picks, np.int32))
+
+    def finish(self, states: Tensor) -> Tensor:
+        """An EAGLE head's states as `project` takes them, be that its own or its target's."""
+        if self.has_output or not self.spec.norms_to_score:
+            return states
+        return self.function("finish")(states, *self._last_arguments)
 
     def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
         """[panels, 32]: each output's id, given which of the target's ids have a token."""

@@ -154,6 +154,27 @@ def test_a_config_for_other_weights(source, quantization, cause, converted):
         prepare(folder, None, "cpu")
 
 
+def test_tables_called_tied_may_prove_otherwise_after_gen_config(
+    hub_models, copy_of, edit, tmp_path
+):
+    hub_models["org/model"] = source = copy_of("target")
+    edit(source / "config.json", tie_word_embeddings=True)
+    assert gen_config("HF://org/model", "q0f16", tmp_path / "out").spec.tied_embeddings
+    convert_weight("HF://org/model", "q0f16", tmp_path / "out")
+    for name in (tmp_path / "out", "HF://org/model"):
+        assert "output" in prepare(name, None, "cpu", "q0f16").manifest.spec.tensors()
+    assert not compile_inputs(tmp_path / "out")[0].tied_embeddings
+
+
+def test_a_library_that_borrows_the_embedding_still_serves_its_head(converted, tmp_path):
+    """The first release compiled them so."""
+    head = prepare(converted(VECTORS / "eagle"), None, "cpu")
+    replace(head.manifest, spec=head.config.spec.borrowing()).append_to(tmp_path / "old.so")
+    assert (
+        "embedding" not in prepare(head.folder, tmp_path / "old.so", "cpu").manifest.spec.tensors()
+    )
+
+
 def test_a_quantization_that_contradicts_the_folder(converted):
     with pytest.raises(MlcspecError, match=r"to q0f16, not q8f16_1.*--quantization q8f16_1$"):
         prepare(converted(TARGET), None, "cpu", "q8f16_1")

@@ -20,7 +20,7 @@ class EagleHead(ModelDrafter):
 
     def first_state(self, rows: Rows) -> Tensor:
         self._run(rows, self.model.read_features(self.target, [0]), [0])
-        return self._states
+        return self.model.finish(self._states)
 
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
         if nodes[0].parent is None:
@@ -34,7 +34,7 @@ class EagleHead(ModelDrafter):
             self._run(batch, self._states, [self._row_of[node.parent] for node in nodes])
         rows = range(len(batch) - len(nodes), len(batch))
         self._row_of = dict(zip(nodes, rows, strict=True))
-        logits = self.shortlist.output.project(self._states, rows, columns)
+        logits = self.shortlist.output.project(self.model.finish(self._states), rows, columns)
         return logits.rank([node.noise() for node in nodes], count)
 
     def _run(self, batch: Rows, states: Tensor, picks: list[int]) -> None:

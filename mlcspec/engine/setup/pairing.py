@@ -108,6 +108,8 @@ def _other_origin(target: Converted, head: Converted) -> str | None:
 
 def _model_name(location: str) -> str:
     """What a hub id, a mirror, a folder and a converted copy of one model have in common."""
-    path = re.sub(r"/snapshots/\w+|/[^/]*config\.json$", "", location.lower()).rstrip("/")
+    path = re.sub(
+        r"/snapshots/\w+|@(refs/pr/)?[^/]+$|/[^/]*config\.json$", "", location.lower()
+    ).rstrip("/")
     name = re.split("/|--", path)[-1]
     return re.sub(r"^meta-|-hf\b|-q\d+b?f\d+(_\d)?|-mlc$|[\W_]", "", name)
