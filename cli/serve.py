@@ -1,13 +1,14 @@
 """`mlcspec serve`: the fourth stage."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
 from mlcspec.cli.model_flags import ModelFlags
 from mlcspec.errors import MlcspecError
-from mlcspec.server.address import reserve
+from mlcspec.server.address import is_loopback, reserve
 from mlcspec.server.settings import Settings
 
 
@@ -28,6 +29,10 @@ def serve(
     max_body_bytes: Annotated[
         int, _option(min=1, help="A larger request gets a 413.")
     ] = Settings.max_body_bytes,
+    allow_hosts: Annotated[
+        str,
+        _option(metavar="LIST", help="Names that it answers to besides localhost, as a proxy's."),
+    ] = "",
     allow_origins: Annotated[
         str, _option(metavar="LIST", help="Web origins that may call: a JSON list, or commas.")
     ] = "",
@@ -46,17 +51,21 @@ def serve(
         api_key=api_key,
         max_queue_size=max_queue_size,
         max_body_bytes=max_body_bytes,
-        # As browsers send them: an origin has no path, and a method is in capitals.
-        allow_origins=[origin.rstrip("/") for origin in _list("--allow-origins", allow_origins)],
+        # As browsers send them: an origin has no path or capitals, and a method is in capitals.
+        allow_origins=[url.rstrip("/").lower() for url in _list("--allow-origins", allow_origins)],
         allow_methods=[method.upper() for method in _list("--allow-methods", allow_methods)],
         allow_headers=_list("--allow-headers", allow_headers),
         allow_credentials=allow_credentials,
         enable_debug=enable_debug,
     )
+    names = _list("--allow-hosts", allow_hosts)
     with reserve(host, port) as reserved, flags.open() as engine:
+        from mlcspec.server.app import make_app
         from mlcspec.server.run import run
 
-        run(engine, reserved, settings)
+        # Other machines may know this one by any name.
+        names = [*names, host] if names or is_loopback(reserved) else ["*"]
+        run(make_app(engine, replace(settings, allow_hosts=names)), reserved)
 
 
 def _list(flag: str, text: str) -> list[str]:

@@ -16,6 +16,12 @@ class RequestError(MlcspecError, ValueError):
 class ContextLengthError(RequestError):
     """Has a code of its own in OpenAI's API, on which clients shorten the conversation."""
 
+    def __init__(
+        self, message: str, param: str | None = None, sizes: tuple[int, int] | None = None
+    ) -> None:
+        super().__init__(message, param)
+        self.sizes = sizes  # in tokens, if counted: the prompt, and the most that fits
+
 
 class EngineStoppedError(MlcspecError):
     """The engine was closed or has died, so no request can finish."""

@@ -15,6 +15,10 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from mlcspec.server import run
+from mlcspec.server.address import reserve
+from mlcspec.server.app import make_app
+from mlcspec.server.settings import Settings
 from mlcspec.stages.prepare import prepare
 from support import VECTORS
 
@@ -56,6 +60,7 @@ class Server:
     key: str = "unused"
     process: subprocess.Popen | None = None
     log: list[str] = field(default_factory=list)
+    connections: set | None = None  # the open ones, of a server in this process
 
     @cached_property
     def client(self):
@@ -99,6 +104,42 @@ def events(text):
     *data, done = (event.removeprefix("data: ") for event in text.strip().split("\n\n"))
     assert done == "[DONE]"
     return [json.loads(event) for event in data]
+
+
+@contextmanager
+def hosted(engine, **settings):
+    """A server on a thread of this process."""
+    server = run.Server(make_app(engine, Settings(**settings)))
+    with reserve("127.0.0.1", 0) as reserved:
+        thread = threading.Thread(target=server.run, args=[[reserved]], daemon=True)
+        thread.start()
+        wait_until(lambda: server.started)
+        try:
+            yield Server(reserved.getsockname()[1], connections=server.server_state.connections)
+        finally:
+            server.should_exit = True
+            wait_until(lambda: not thread.is_alive())
+
+
+@contextmanager
+def held(engine):
+    """Keeps the engine's thread inside a logits processor."""
+    entered, released = threading.Event(), threading.Event()
+
+    def hold(token_ids, logits):
+        entered.set()
+        released.wait(PATIENCE_S)
+        return logits
+
+    fields = {"max_tokens": 1, "logits_processor": [hold]}
+    holder = threading.Thread(target=engine.generate, args=["Hold"], kwargs=fields)
+    holder.start()
+    assert entered.wait(PATIENCE_S)
+    try:
+        yield
+    finally:
+        released.set()
+        holder.join()
 
 
 @contextmanager

@@ -1,105 +1,107 @@
-"""One answer in OpenAI's words. A writer is given the whole output, or each piece in turn."""
+"""What OpenAI's chat and text completions share: `n` answers, as choices in replies and chunks."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
-from mlcspec.api.replies import (
-    ChatChoice,
-    ChatChunkChoice,
-    ChatLogprobs,
-    ChosenLogprob,
-    ReplyMessage,
-    TextChoice,
-    TextLogprobs,
-    TopLogprob,
-)
-from mlcspec.api.requests import ChatBody, TextBody
-from mlcspec.engine.types import Output, TokenLogprob
-from mlcspec.text.text_stream import TextStream
-from mlcspec.text.tokenizer import Tokenizer
+from pydantic import Field
 
-
-class ChatWriter:
-    def __init__(self, tokenizer: Tokenizer, body: ChatBody) -> None:
-        self._tokenizer, self._body = tokenizer, body
-        self._started = False
-
-    def write(self, piece: Output) -> ChatChoice | ChatChunkChoice:
-        # Clients join a stream's fields, so the role is sent once.
-        message = ReplyMessage(role=None if self._started else "assistant", content=piece.text)
-        self._started = True
-        logprobs = None
-        if self._body.logprobs:
-            logprobs = ChatLogprobs(content=[self._chosen(entry) for entry in piece.logprobs])
-        index, reason = piece.index, piece.finish_reason
-        if self._body.stream:
-            return ChatChunkChoice(
-                index=index, finish_reason=reason, delta=message, logprobs=logprobs
-            )
-        return ChatChoice(index=index, finish_reason=reason, message=message, logprobs=logprobs)
-
-    def _chosen(self, entry: TokenLogprob) -> ChosenLogprob:
-        top = [self._scored(token, logprob) for token, logprob in entry.top]
-        return ChosenLogprob(**vars(self._scored(entry.token_id, entry.logprob)), top_logprobs=top)
-
-    def _scored(self, token: int, logprob: float) -> TopLogprob:
-        data = self._tokenizer.token_bytes(token)
-        return TopLogprob(token=_name(data), logprob=logprob, bytes=list(data))
+from mlcspec.api.body import Body, ResponseFormat
+from mlcspec.api.content import Content, text_of
+from mlcspec.api.fields import Fields
+from mlcspec.api.format import Format
+from mlcspec.api.job import Ending, Job, Model, Step
+from mlcspec.api.replies import Choice, CompletionUsage, Reply
+from mlcspec.api.usage import completion_usage
+from mlcspec.engine.types import Output
+from mlcspec.errors import RequestError
 
 
-class TextWriter:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        body: TextBody,
-        prompt: str | list[int],
-        prompt_ids: Sequence[int],
-    ) -> None:
-        self._tokenizer, self._body = tokenizer, body
-        self._prompt, self._prompt_ids = prompt, prompt_ids
-        self._echo_due = body.echo
-        self._characters = TextStream(tokenizer, prompt_ids, (), continues_prompt=True)
-        self._offset = 0  # of the next token, in this choice's text
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_tokens: bool = False
 
-    def write(self, piece: Output) -> TextChoice:
-        text, logprobs = piece.text, TextLogprobs()
-        if self._echo_due:
-            text = self._echo(piece.prompt_logprobs, logprobs) + text
-            self._echo_due = False
-        for entry in piece.logprobs:
-            self._note(logprobs, entry.token_id, entry)
-            self._offset += len(self._characters.push(entry.token_id))
-        return TextChoice(
-            index=piece.index,
-            finish_reason=piece.finish_reason,
-            text=text,
-            logprobs=None if self._body.logprobs is None else logprobs,
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: Content
+
+
+class ChoicesBody(Body):
+    n: int = Field(1, ge=1, le=128)
+    best_of: int = 1
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    prediction: Prediction | None = None
+
+    @property
+    def answers(self) -> int:
+        return self.n
+
+    def sampling_fields(self) -> dict[str, Any]:
+        if self.best_of > self.n:
+            raise RequestError("best_of is not supported. Ask for n answers, and pick.", "best_of")
+        return super().sampling_fields() | {
+            "json_schema": self.response_format.required_schema("response_format"),
+            "prediction": self.prediction and text_of(self.prediction.content),
+        }
+
+
+BodyType = TypeVar("BodyType", bound=ChoicesBody)
+
+
+class ChoicesFormat(Format[BodyType]):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    last_event = b"data: [DONE]\n\n"
+
+    def __init__(self, model: Model, body: BodyType, job: Job, name: str | None = None) -> None:
+        super().__init__(model, body, job, name)
+        self._endings: dict[int, Ending] = {}
+        self._started: set[int] = set()
+
+    @abstractmethod
+    def choices(self, step: Step, is_first: bool) -> Iterator[Choice]:
+        """One for each chunk that the step makes, or just one for a whole answer."""
+
+    def whole(self, answers: Sequence[Step]) -> Reply:
+        in_order = sorted(answers, key=lambda step: step.index)
+        choices = [choice for step in in_order for choice in self._choices(step)]
+        return self._reply(choices, self._usage())
+
+    def frames(self, step: Step) -> Iterator[Reply]:
+        for choice in self._choices(step):
+            yield self._reply([choice])
+        if self.body.stream_options.include_usage and len(self._endings) == self.body.answers:
+            yield self._reply([], self._usage())
+
+    def heartbeat(self) -> Reply:
+        index = next(i for i in range(self.body.answers) if i not in self._endings)
+        return self._reply([*self._choices(Step(Output(index)))])
+
+    def _choices(self, step: Step) -> Iterator[Choice]:
+        is_first = step.index not in self._started
+        self._started.add(step.index)
+        if step.ending:
+            self._endings[step.index] = step.ending
+        return self.choices(step, is_first)
+
+    def _usage(self) -> CompletionUsage:
+        endings = [self._endings[index] for index in sorted(self._endings)]
+        return completion_usage([ending.usage for ending in endings], self.body.n)
+
+    def _reply(self, choices: list[Choice], usage: CompletionUsage | None = None) -> Reply:
+        return Reply(
+            id=self.id,
+            object=self.chunk_object if self.body.stream else self.whole_object,
+            created=self.created,
+            model=self.model.name,
+            choices=choices,
+            usage=usage,
         )
 
-    def _echo(self, scores: list[TokenLogprob], logprobs: TextLogprobs) -> str:
-        characters = TextStream(self._tokenizer, (), (), continues_prompt=False)
-        pieces = [characters.push(token) for token in self._prompt_ids]
-        text = self._prompt if isinstance(self._prompt, str) else "".join(pieces)
-        if self._body.logprobs is not None:
-            for token, piece, entry in zip(self._prompt_ids, pieces, [None, *scores], strict=True):
-                self._note(logprobs, token, entry)
-                # A special token has no text, unless the prompt spelled it out.
-                spelled = piece or logprobs.tokens[-1]
-                self._offset += len(spelled if text.startswith(spelled, self._offset) else piece)
-        self._offset = len(text)
-        return text
 
-    def _note(self, logprobs: TextLogprobs, token: int, entry: TokenLogprob | None) -> None:
-        top = None
-        if entry:
-            ranked = [*entry.top, (token, entry.logprob)]
-            top = {_name(self._tokenizer.token_bytes(other)): score for other, score in ranked}
-        logprobs.tokens.append(_name(self._tokenizer.token_bytes(token)))
-        logprobs.token_logprobs.append(entry.logprob if entry else None)
-        logprobs.top_logprobs.append(top)
-        logprobs.text_offset.append(self._offset)
-
-
-def _name(token: bytes) -> str:
+def token_name(token: bytes) -> str:
     """Part of a character is named as OpenAI names it, so that no two tokens share a name."""
     try:
         return token.decode()

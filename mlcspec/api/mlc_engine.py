@@ -2,22 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, closing
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from mlcspec.api.completion import Completion
+from mlcspec.api.chat import ChatFormat
+from mlcspec.api.completions import TextFormat
 from mlcspec.api.engine_config import EngineConfig, engine_arguments
-from mlcspec.api.replies import Reply
-from mlcspec.api.requests import ChatBody, TextBody
+from mlcspec.api.format import Format, Frame
+from mlcspec.api.job import Step
+from mlcspec.api.run import Run
 from mlcspec.api.usage import engine_metrics
 from mlcspec.engine.engine import Engine
 from mlcspec.errors import MlcspecError
 
-_BodyType = type[ChatBody] | type[TextBody]
+_Api = type[Format[Any]]
 
 
 class _Base:
@@ -37,10 +40,10 @@ class _Base:
             logging.getLogger("mlcspec").info("enable_tracing has no effect here: see metrics().")
         given = {"model": model, "device": device, "model_lib": model_lib, "mode": mode}
         self._engine = Engine(**engine_arguments(engine_config or EngineConfig(), **given))
-        self._completions: WeakValueDictionary[str, Completion] = WeakValueDictionary()
-        self.completions = SimpleNamespace(create=partial(self._create, TextBody))
+        self._runs: WeakValueDictionary[str, Run] = WeakValueDictionary()
+        self.completions = SimpleNamespace(create=partial(self._create, TextFormat))
         self.chat = SimpleNamespace(
-            completions=SimpleNamespace(create=partial(self._create, ChatBody))
+            completions=SimpleNamespace(create=partial(self._create, ChatFormat))
         )
 
     def reset(self) -> None:
@@ -58,28 +61,32 @@ class _Base:
 
     def _prepare(
         self,
-        kind: _BodyType,
+        api: _Api,
         request_id: str | None = None,
         extra_body: dict[str, Any] | None = None,
         **fields: Any,
-    ) -> Completion:
-        body = kind.parse(fields | (extra_body or {}))
-        completion = Completion(self._engine, body, request_id)
-        self._completions[completion.id] = completion
-        return completion
+    ) -> tuple[Format[Any], Run]:
+        core, body = self._engine.core, api.body_type.parse(fields | (extra_body or {}))
+        form = api(core, body, body.job(core), request_id)
+        run = self._runs[form.id] = Run(core, form.job)
+        return form, run
 
     def _abort(self, request_id: str) -> None:
-        if completion := self._completions.get(request_id):
-            completion.abort()
+        if run := self._runs.get(request_id):
+            run.abort()
 
 
 class MLCEngine(_Base):
     """`chat.completions.create` and `completions.create` take the server's fields by name."""
 
-    def _create(self, kind: _BodyType, **fields: Any) -> Any:
-        completion = self._prepare(kind, **fields)
-        replies = completion.replies()
-        return replies if completion.body.stream else _only(list(replies))
+    def _create(self, api: _Api, **fields: Any) -> Any:
+        form, run = self._prepare(api, **fields)
+        return self._chunks(form, run) if form.job.stream else _whole(form, list(run.steps()))
+
+    def _chunks(self, form: Format[Any], run: Run) -> Iterator[Frame]:
+        with closing(run.steps()) as steps:
+            for step in steps:
+                yield from form.frames(step)
 
     def abort(self, request_id: str) -> None:
         self._abort(request_id)
@@ -91,10 +98,17 @@ class MLCEngine(_Base):
 class AsyncMLCEngine(_Base):
     """As MLCEngine, but `create`, `abort` and `metrics` are awaited."""
 
-    async def _create(self, kind: _BodyType, **fields: Any) -> Any:
-        completion = await asyncio.to_thread(self._prepare, kind, **fields)
-        replies = completion.async_replies()
-        return replies if completion.body.stream else _only([reply async for reply in replies])
+    async def _create(self, api: _Api, **fields: Any) -> Any:
+        form, run = await asyncio.to_thread(self._prepare, api, **fields)
+        if form.job.stream:
+            return self._chunks(form, run)
+        return await asyncio.to_thread(_whole, form, [step async for step in run.async_steps()])
+
+    async def _chunks(self, form: Format[Any], run: Run) -> AsyncIterator[Frame]:
+        async with aclosing(run.async_steps()) as steps:
+            async for step in steps:
+                for frame in form.frames(step):
+                    yield frame
 
     async def abort(self, request_id: str) -> None:
         self._abort(request_id)
@@ -103,7 +117,7 @@ class AsyncMLCEngine(_Base):
         return engine_metrics(self._engine.core.stats)
 
 
-def _only(replies: list[Reply]) -> Reply:
-    if not replies:
+def _whole(form: Format[Any], answers: list[Step]) -> Frame:
+    if len(answers) < form.body.answers:
         raise MlcspecError("The request was aborted before it finished.")
-    return replies[0]
+    return form.whole(answers)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from mlcspec.api.replies import CompletionUsage, PromptTokensDetails
+from mlcspec.api.replies import CompletionTokensDetails, CompletionUsage, PromptTokensDetails
 from mlcspec.engine.stats import Stats
 from mlcspec.engine.types import Usage
 
@@ -24,6 +24,10 @@ def completion_usage(answers: Sequence[Usage], n: int = 1) -> CompletionUsage:
         completion_tokens=completion_tokens,
         total_tokens=prompt_tokens + completion_tokens,
         prompt_tokens_details=PromptTokensDetails(cached_tokens=cached_tokens),
+        completion_tokens_details=CompletionTokensDetails(
+            accepted_prediction_tokens=sum(usage.accepted_prediction_tokens for usage in answers),
+            rejected_prediction_tokens=sum(usage.rejected_prediction_tokens for usage in answers),
+        ),
         extra={
             "seed": answers[0].seed,
             "prompt_tokens": prompt_tokens,

@@ -177,9 +177,10 @@ class Core:
 
         A copy of `grammar`, if one is given, holds the answer instead of `sampling.json_schema`.
         """
-        tokens, chat = self.tokenize(prompt), chat or is_chat(prompt)
+        is_ids = is_list(prompt) and not is_chat(prompt)  # if so, counted before they are checked
+        tokens, chat = prompt if is_ids else self.tokenize(prompt), chat or is_chat(prompt)
         param = "messages" if chat else "prompt"
-        if not tokens:
+        if not len(tokens):
             raise RequestError("The prompt is empty. Give at least one token.", param)
         room = self.context_size - len(tokens)
         wanted = self.context_size if sampling.max_tokens is None else sampling.max_tokens
@@ -189,9 +190,10 @@ class Core:
                 f"{self.context_size}. Shorten the prompt, or start with a larger "
                 "context_window_size and max_total_seq_length.",
                 param,
+                sizes=(len(tokens), self.context_size - 1),
             )
         return Request(
-            tokens,
+            self.tokenize(tokens),
             sampling,
             min(wanted, room),
             self.tokenizer,

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from ipaddress import ip_address
 
 from mlcspec.errors import MlcspecError
 
@@ -27,9 +28,13 @@ def reserve(host: str, port: int) -> socket.socket:
 def listen(reserved: socket.socket) -> None:
     """Two servers that are still loading can reserve one port. The slower one finds out here."""
     try:
-        reserved.listen()
+        reserved.listen(socket.SOMAXCONN)
     except OSError as error:
         raise _explained(error, *reserved.getsockname()[:2]) from None
+
+
+def is_loopback(bound: socket.socket) -> bool:
+    return ip_address(bound.getsockname()[0]).is_loopback
 
 
 def url(bound: socket.socket) -> str:

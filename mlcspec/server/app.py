@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import AsyncGenerator
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,25 +12,32 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from mlcspec.api.requests import ChatBody, TextBody
+from mlcspec.api.chat import ChatFormat
+from mlcspec.api.completions import TextFormat
+from mlcspec.api.job import Job, Step
+from mlcspec.api.run import Run
 from mlcspec.api.usage import engine_metrics
 from mlcspec.engine.engine import Engine
 from mlcspec.errors import EngineStoppedError, MlcspecError
-from mlcspec.server.completions import CompletionRoute
+from mlcspec.server.chat_page import page_routes
 from mlcspec.server.errors import error_response
-from mlcspec.server.guards import Queue, RequireKey
+from mlcspec.server.exchange import ApiRoute
+from mlcspec.server.guards import require_host, require_key, require_origin
+from mlcspec.server.intake import Bodies, Queue
 from mlcspec.server.metrics import Metrics
 from mlcspec.server.settings import Settings
 
 
 def make_app(engine: Engine, settings: Settings) -> ASGIApp:
+    page = page_routes()
     app: ASGIApp = Starlette(
-        routes=_routes(engine, settings),
+        routes=[*_routes(engine, settings), *page],
         exception_handlers={404: _no_route, HTTPException: _refuse, MlcspecError: _refuse},
     )
     if settings.api_key:
-        app = RequireKey(app, settings.api_key)
-    if settings.allow_origins:  # outermost: a browser's preflight carries no key
+        app = require_key(app, settings.api_key, {"/health", *(route.path for route in page)})
+    app = require_origin(app, settings.allow_origins)
+    if settings.allow_origins:  # before the key: a browser's preflight carries no key
         app = CORSMiddleware(
             app,
             allow_origins=settings.allow_origins,
@@ -37,7 +45,7 @@ def make_app(engine: Engine, settings: Settings) -> ASGIApp:
             allow_headers=settings.allow_headers,
             allow_credentials=settings.allow_credentials,
         )
-    return app
+    return require_host(app, settings.allow_hosts)
 
 
 def _routes(engine: Engine, settings: Settings) -> list[Route]:
@@ -45,9 +53,16 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
     metrics = Metrics(core, queue)
     card = {"id": core.name, "object": "model", "created": int(time.time()), "owned_by": "mlcspec"}
 
-    async def health(request: Request) -> Response:
+    def check_alive() -> None:
         if not core.alive:
             raise EngineStoppedError("The engine has stopped. Restart the server.")
+
+    async def run(job: Job) -> AsyncGenerator[Step, None]:
+        check_alive()  # while a status can still be sent
+        return (await Run.prepare(core, job)).async_steps()
+
+    async def health(request: Request) -> Response:
+        check_alive()
         return JSONResponse({"status": "ok"})
 
     async def models(request: Request) -> Response:
@@ -66,10 +81,10 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
         await asyncio.to_thread(core.reset)
         return JSONResponse({"status": "ok"})
 
-    shared = engine, queue, metrics, settings.max_body_bytes
+    shared = core, run, Bodies(settings.max_body_bytes), queue, metrics
     routes = [
-        Route("/v1/chat/completions", CompletionRoute(ChatBody, *shared), methods=["POST"]),
-        Route("/v1/completions", CompletionRoute(TextBody, *shared), methods=["POST"]),
+        Route("/v1/chat/completions", ApiRoute(ChatFormat, *shared), methods=["POST"]),
+        Route("/v1/completions", ApiRoute(TextFormat, *shared), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -84,7 +99,7 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, request.scope["path"])
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -92,4 +107,4 @@ async def _no_route(request: Request, error: Exception) -> Response:
         f"{request.url.path} is not there. This server has /v1/chat/completions, /v1/completions, "
         "/v1/models, /metrics and /health."
     )
-    return error_response(HTTPException(404, message))
+    return await _refuse(request, HTTPException(404, message))

@@ -1,66 +1,91 @@
-"""What a request must pass before it costs anything: the key, the body limit and the queue."""
+"""Who may call: a request is refused by its headers, before it costs anything."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlcspec.errors import RequestError
 from mlcspec.server.errors import error_response
 
+_LOCAL_NAMES = ("localhost", "host.docker.internal")  # no public name server can answer for these
+
 
 @dataclass
-class RequireKey:
+class Guard:
     app: ASGIApp
-    key: str
+    refusal: Callable[[str, Headers], HTTPException | None]  # from the path and the headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(key.strip().encode("latin-1"), self.key.encode())
-        if scope["path"] == "/health" or (scheme.lower() == "bearer" and matches):
+        if scope["type"] != "lifespan" and (
+            refusal := self.refusal(scope["path"], Headers(scope=scope))
+        ):
+            await error_response(refusal, scope["path"])(scope, receive, send)
+        else:
             await self.app(scope, receive, send)
-            return
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        refusal = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        await error_response(refusal)(scope, receive, send)
 
 
-async def read_body(request: Request, limit: int) -> bytearray:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            message = f"The request is over {limit} bytes. Shorten it, or raise --max-body-bytes."
-            raise HTTPException(413, message)
-    return body
+def require_key(app: ASGIApp, key: str, open_paths: Collection[str]) -> Guard:
+    def refusal(path: str, headers: Headers) -> HTTPException | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        matches = (secrets.compare_digest(text.encode("latin-1"), key.encode()) for text in given)
+        if path in open_paths or any(matches):
+            return None
+        message = (
+            "The API key is missing or wrong. "
+            "Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+        )
+        return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+    return Guard(app, refusal)
 
 
-@dataclass
-class Queue:
-    """Counts the answers that are waiting, running or still being read. For one event loop."""
+def require_origin(app: ASGIApp, origins: Collection[str]) -> Guard:
+    """CORS only hides the reply from another site's page. A browser still sends its request."""
 
-    capacity: int
-    size: int = 0
+    def refusal(path: str, headers: Headers) -> HTTPException | None:
+        origin = headers.get("origin")
+        if origin is None or origin in origins or "*" in origins:
+            return None
+        # A proxy may rewrite Host, but passes on the browser's own verdict, which no page can set.
+        is_own = origin.partition("://")[2] == headers.get("host")
+        if is_own or headers.get("sec-fetch-site") == "same-origin":
+            return None
+        message = f"Pages of {origin!r:.100} may not call this server. List it in --allow-origins."
+        return HTTPException(403, message)
 
-    @contextmanager
-    def admit(self, answers: int) -> Iterator[None]:
-        if answers > self.capacity:
-            raise RequestError(
-                f"The request asks for {answers} answers, and the queue holds {self.capacity}. "
-                "Split it, or raise --max-queue-size."
-            )
-        if self.size + answers > self.capacity:
-            message = (
-                f"The queue holds {self.capacity} answers and has {self.size}. Try again soon."
-            )
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        self.size += answers
-        try:
-            yield
-        finally:
-            self.size -= answers
+    return Guard(app, refusal)
+
+
+def require_host(app: ASGIApp, names: Collection[str]) -> Guard:
+    """A site can point its own name at this machine, and its pages then share our origin."""
+    allowed = {*_LOCAL_NAMES, *map(_host_name, names)}
+
+    def refusal(path: str, headers: Headers) -> HTTPException | None:
+        host = headers.get("host", "localhost")  # HTTP/1.0 may have none, but a browser has
+        name = _host_name(host)
+        if "*" in allowed or name in allowed or name.endswith(".localhost") or _is_address(name):
+            return None
+        message = f"This server does not answer to {host!r:.100}. List it in --allow-hosts."
+        return HTTPException(403, message)
+
+    return Guard(app, refusal)
+
+
+def _host_name(host: str) -> str:
+    """Without its port or a final dot, in lower case."""
+    with suppress(ValueError):
+        return (urlsplit(f"//{host}").hostname or host).removesuffix(".")
+    return host
+
+
+def _is_address(name: str) -> bool:
+    with suppress(ValueError):
+        return bool(ip_address(name))
+    return False

@@ -1,6 +1,6 @@
 """The engine's metrics in Prometheus' text format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from mlcspec.api.usage import engine_metrics
 from mlcspec.engine.core import Core
 from mlcspec.engine.types import Usage
-from mlcspec.server.guards import Queue
+from mlcspec.server.intake import Queue
 
 _TTFT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60)
 
@@ -23,9 +23,8 @@ class Metrics(Collector):
             "ttft_seconds", "time to first token", registry=self._registry, buckets=_TTFT_BUCKETS_S
         )
 
-    def observe(self, usages: Iterable[Usage]) -> None:
-        for usage in usages:
-            self._ttft.observe(usage.ttft_s)
+    def observe(self, usage: Usage) -> None:
+        self._ttft.observe(usage.ttft_s)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

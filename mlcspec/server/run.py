@@ -6,35 +6,49 @@ import socket
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from mlcspec.engine.engine import Engine
 from mlcspec.server.address import listen, url
-from mlcspec.server.app import make_app
-from mlcspec.server.settings import Settings
+from mlcspec.server.connection import Connection
 
 logger = logging.getLogger("mlcspec")
 
+_KEEP_ALIVE_S = 120  # longer than proxies and pools keep a connection, so they never meet a reset
+_ACCEPTED_AT_ONCE = 8  # each takes a file before `Connection` can count it
 
-class _Server(uvicorn.Server):
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_level="error",  # its warnings are about what clients send, who could flood the log
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            backlog=_ACCEPTED_AT_ONCE,
+        )
+        super().__init__(config)
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listening in sockets or ():
+            listen(listening)  # asyncio has made the kernel's backlog as short as its own
             logger.info(f"Serving at {url(listening)}/v1")
+            logger.info(f"Chat in a browser at {url(listening)}/")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         asyncio.get_running_loop().call_soon_threadsafe(self._stop)
 
     def _stop(self) -> None:
-        if self.should_exit:
+        again, self.should_exit = self.should_exit, True
+        if again:
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
         elif self.server_state.tasks:
             logger.info("Stopping once the running requests finish. Ctrl-C again ends them.")
-        self.should_exit = True
 
 
-def run(engine: Engine, reserved: socket.socket, settings: Settings) -> None:
-    app = make_app(engine, settings)
-    config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning")
+def run(app: ASGIApp, reserved: socket.socket) -> None:
     listen(reserved)
-    _Server(config).run([reserved])
+    Server(app).run([reserved])

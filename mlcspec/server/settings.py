@@ -9,6 +9,7 @@ class Settings:
     api_key: str | None = None
     max_queue_size: int = 1024  # answers waiting or running; a request asks for prompts x n
     max_body_bytes: int = 8 * 2**20
+    allow_hosts: Sequence[str] = ()  # besides localhost and IP addresses; "*" is any
     allow_origins: Sequence[str] = ()
     allow_methods: Sequence[str] = ("*",)
     allow_headers: Sequence[str] = ("*",)

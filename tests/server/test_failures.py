@@ -1,18 +1,13 @@
 """A server in this process, so that a test can hold the engine still or break it."""
 
 import json
-import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import pytest
-import uvicorn
 
 from mlcspec import Engine
-from mlcspec.api.choices import TextWriter
-from mlcspec.server.address import reserve
-from mlcspec.server.app import make_app
-from mlcspec.server.settings import Settings
-from serving import PATIENCE_S, Server, built, events, wait_until
+from mlcspec.api.completions import _Writer
+from serving import built, events, held, hosted, wait_until
 
 BODY = {"prompt": "Hi", "max_tokens": 200, "ignore_eos": True, "seed": 1}
 
@@ -26,36 +21,8 @@ def engine():
 
 @pytest.fixture
 def server(engine):
-    app = make_app(engine, Settings(max_queue_size=3))
-    running = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
-    with reserve("127.0.0.1", 0) as reserved:
-        thread = threading.Thread(target=running.run, args=[[reserved]])
-        thread.start()
-        wait_until(lambda: running.started)
-        yield Server(reserved.getsockname()[1])
-        running.should_exit = True
-        thread.join()
-
-
-@contextmanager
-def held(engine):
-    """Keeps the engine's thread inside a logits processor."""
-    entered, released = threading.Event(), threading.Event()
-
-    def hold(token_ids, logits):
-        entered.set()
-        released.wait(PATIENCE_S)
-        return logits
-
-    fields = {"max_tokens": 1, "logits_processor": [hold]}
-    holder = threading.Thread(target=engine.generate, args=["Hold"], kwargs=fields)
-    holder.start()
-    assert entered.wait(PATIENCE_S)
-    try:
-        yield
-    finally:
-        released.set()
-        holder.join()
+    with hosted(engine, max_queue_size=3) as server:
+        yield server
 
 
 def wait_for_queue(server, size):
@@ -90,7 +57,7 @@ def test_a_failure_ends_only_its_request(server, monkeypatch):
         raise ZeroDivisionError("by zero")
 
     expected = json.loads(server.fetch("/v1/completions", BODY).text)["choices"]
-    monkeypatch.setattr(TextWriter, "_echo", fail)
+    monkeypatch.setattr(_Writer, "_echo", fail)
     with closing(server.send("/v1/completions", BODY)) as neighbour:
         failed = server.fetch("/v1/completions", BODY | {"echo": True})
         assert (failed.status, json.loads(failed.text)["error"]["type"]) == (500, "server_error")

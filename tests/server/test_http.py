@@ -4,7 +4,6 @@ import http.client
 import json
 import signal
 import socket
-from contextlib import closing
 
 import pytest
 
@@ -21,9 +20,9 @@ def test_the_model_is_listed(server):
 
 
 @pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer sésame", "sesame"])
-def test_the_key_guards_all_but_health(server, header):
+def test_the_key_guards_all_but_health_and_the_page(server, header):
     headers = {"Authorization": header} if header else {}
-    assert server.fetch("/health", headers=headers).status == 200
+    assert {server.fetch(path, headers=headers).status for path in ("/health", "/")} == {200}
     routes = {"/v1/models": None, "/metrics": None, "/v1/completions": SHORT, "/unknown": None}
     for path, body in (routes | {"/debug/reset_engine": {}}).items():
         refusal = server.fetch(path, body, headers=headers)
@@ -44,6 +43,32 @@ def test_only_listed_origins_pass_a_preflight(server, origin, allowed):
 
 
 @pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://other.example", "Content-Type": "text/plain"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:1", "Host": "localhost:2"}, 403),
+        ({"Origin": "https://app.example.other.example"}, 403),
+        ({"Origin": "https://app.example"}, 200),
+        ({"Origin": "http://localhost:2", "Host": "localhost:2"}, 200),
+        ({"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Host": "other.example"}, 403),
+        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Host": "localhost.other.example:80"}, 403),
+        ({"Host": "127.0.0.1.other.example"}, 403),
+        ({"Host": "[::"}, 403),
+        ({"Host": "LocalHost.:80"}, 200),
+        ({"Host": "[::1]:80"}, 200),
+        ({"Host": "proxy.example:443"}, 200),
+    ],
+    ids=str,
+)
+def test_pages_of_other_origins_cannot_call(server, headers, status):
+    reply = server.fetch("/v1/completions", SHORT, headers=headers | {"x-api-key": server.key})
+    assert reply.status == status
+
+
+@pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
         ("/v1/completions", b"{", 400, "not valid JSON"),
@@ -52,7 +77,6 @@ def test_only_listed_origins_pass_a_preflight(server, origin, allowed):
         ("/v1/completions", b"[]", 400, "JSON object"),
         ("/v1/completions", b'{"prompt": "a", "top_p": NaN}', 400, "top_p"),
         ("/v1/completions", rb'{"prompt": "\ud83d"}', 400, "surrogate"),
-        ("/v1/completions", rb'{"prompt": "a", "\ud83d": 1}', 400, ""),
         ("/v1/completions", SHORT | {"best_of": 3}, 400, "best_of"),
         ("/v1/completions", {"prompt": "a" * 20000}, 413, "20000 bytes"),
         ("/v1/completions", None, 405, "Not Allowed"),
@@ -97,19 +121,6 @@ def test_metrics_follow_the_requests(server):
     assert dump["completion_tokens_sum"] == after["completion_tokens_sum"]
 
 
-def test_a_client_that_does_not_read_stalls_nobody(server):
-    server.wait_until_idle()
-    finished = server.metrics()["finished_requests_sum"]
-    # Several megabytes: more than the sockets can hold.
-    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 16, "stream": True}
-    body |= {"max_tokens": 200, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-    with closing(server.send("/v1/chat/completions", body)) as slow:
-        wait_until(lambda: server.metrics()["finished_requests_sum"] == finished + 16)
-        assert server.fetch("/v1/completions", SHORT).status == 200
-        chunks = events(slow.getresponse().read().decode())
-    assert sum(len(chunk["choices"][0]["logprobs"]["content"]) for chunk in chunks) == 16 * 200
-
-
 def refuses_connections(server):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", server.port)) != 0
@@ -118,7 +129,7 @@ def refuses_connections(server):
 def test_sigterm_lets_requests_finish_and_a_second_ends_them():
     with serve(*model_flags("max_num_sequence=1")) as server:
         reply = server.fetch("/v1/models", headers={"Origin": "https://app.example"})
-        assert (reply.status, reply.getheader("Access-Control-Allow-Origin")) == (200, None)
+        assert (reply.status, reply.getheader("Access-Control-Allow-Origin")) == (403, None)
         assert server.fetch("/debug/reset_engine", {}).status == 404
 
         stream = LONG | {"stream": True}

@@ -1,0 +1,126 @@
+"""One request to any of the APIs. It lives exactly as long as its connection."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from mlcspec.api.format import Format, Frame, as_event, as_json
+from mlcspec.api.job import Job, Model, Step
+from mlcspec.server.errors import error_response, fault_of
+from mlcspec.server.intake import Bodies, Queue
+from mlcspec.server.metrics import Metrics
+
+HEARTBEAT_S = 5.0
+
+# All that a route asks of an engine. Awaiting it checks the job; the job runs while its steps are
+# read; and cancelling the one, or closing the other, ends the work.
+Runner = Callable[[Job], Awaitable[AsyncGenerator[Step, None]]]
+_Inbox = asyncio.Queue[Step | Exception]
+
+
+@dataclass
+class ApiRoute:
+    api: type[Format[Any]]
+    model: Model
+    run: Runner
+    bodies: Bodies
+    queue: Queue
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            body = await self.bodies.read(Request(scope, receive), self.api.body_type)
+            async with asyncio.TaskGroup() as tasks:
+                answer = tasks.create_task(self._answer(body, scope, receive, send))
+                # With the body read, the one message left is the end of the exchange.
+                await receive()
+                answer.cancel()
+
+    async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with self.queue.admit(body.answers) as leave:
+                job = await asyncio.to_thread(body.job, self.model)
+                form, steps = self.api(self.model, body, job), await self.run(job)
+                inbox: _Inbox = asyncio.Queue()
+                collecting = asyncio.create_task(self._collect(steps, inbox, leave))
+                try:
+                    response = (
+                        _EventStream(form, inbox) if job.stream else await _whole(form, inbox)
+                    )
+                    await response(scope, receive, send)
+                finally:
+                    collecting.cancel()
+        except Exception as error:
+            await error_response(error, scope["path"])(scope, receive, send)
+
+    async def _collect(
+        self, steps: AsyncGenerator[Step, None], inbox: _Inbox, leave: Callable[[], None]
+    ) -> None:
+        """At the engine's pace, so that an answer leaves the queue whether or not it is read."""
+        try:
+            async with aclosing(steps):
+                async for step in steps:
+                    if step.ending:
+                        leave()
+                        self.metrics.observe(step.ending.usage)
+                    inbox.put_nowait(step)
+        except Exception as error:
+            inbox.put_nowait(error)
+
+
+async def _next(inbox: _Inbox) -> Step:
+    if isinstance(step := await inbox.get(), Exception):
+        raise step
+    return step
+
+
+async def _whole(form: Format[Any], inbox: _Inbox) -> Response:
+    answers = [await _next(inbox) for _ in range(form.body.answers)]
+    text = await asyncio.to_thread(lambda: as_json(form.whole(answers)))
+    return Response(text, media_type="application/json")
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, form: Format[Any], inbox: _Inbox) -> None:
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(_events(form, inbox), headers=unbuffered, media_type="text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)  # the route watches for a disconnect, streamed or not
+
+
+async def _events(form: Format[Any], inbox: _Inbox) -> AsyncIterator[bytes]:
+    loop, unfinished = asyncio.get_running_loop(), form.body.answers
+    try:
+        yield _joined(form.opening())
+        due = loop.time() + HEARTBEAT_S
+        while unfinished:
+            try:
+                async with asyncio.timeout_at(due):
+                    step = await _next(inbox)
+            except TimeoutError:
+                events = as_event(form.heartbeat())
+            else:
+                unfinished -= step.ending is not None
+                frames = form.frames(step)
+                if step.output.prompt_logprobs:  # may spell out thousands
+                    events = await asyncio.to_thread(_joined, frames)
+                else:
+                    events = _joined(frames)
+            if events:  # a call is held back until it is whole, so steps alone may say nothing
+                yield events
+                due = loop.time() + HEARTBEAT_S
+            await asyncio.sleep(0)  # a backlog would otherwise keep the loop to itself
+    except Exception as error:  # the status has been sent, so the error is an event
+        yield as_event(form.failure(fault_of(error)))
+    yield form.last_event
+
+
+def _joined(frames: Iterable[Frame]) -> bytes:
+    return b"".join(map(as_event, frames))
