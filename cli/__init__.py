@@ -7,6 +7,7 @@ import typer
 
 from mlcspec.cli import (
     bench,
+    cache,
     chat,
     compile,
     convert_weight,
@@ -35,6 +36,7 @@ add_command(app, bench.bench)
 add_command(app, perplexity.perplexity, without=perplexity.MOOT_FLAGS)
 add_command(app, train_draft.train_draft)
 add_command(app, doctor.doctor)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

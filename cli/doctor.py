@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from mlcspec.cli.cache import size_of
 from mlcspec.errors import MlcspecError
 
 
@@ -58,9 +59,11 @@ def _list_machine() -> None:
     from mlcspec.host.cpu import host_cpu_path
     from mlcspec.host.files import cache_dir
     from mlcspec.runtime.discovery import GPUS, open_device
+    from mlcspec.stages.inventory import inventory
 
     print(f"mlcspec {version('mlcspec')}, Apache TVM {version('apache-tvm')}")
-    print(f"Python {platform.python_version()} on {platform.machine()}; cache in {cache_dir()}")
+    print(f"Python {platform.python_version()} on {platform.machine()}")
+    print(f"The cache in {cache_dir()} holds {size_of(inventory())}: see `mlcspec cache`")
 
     print("\nDevices")
     _report("cpu", lambda: f"{open_device('cpu').name}, {host_cpu_path()} kernels")

@@ -1,11 +1,14 @@
 """What the commands say on stderr: notes, errors and the command to run next."""
 
+import io
 import logging
+import os
 import shlex
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from mlcspec.errors import MlcspecError
 
@@ -17,9 +20,32 @@ class _Notes(logging.Handler):
         print(label + self.format(record), file=sys.stderr)
 
 
+class _Lossy(io.FileIO):
+    """A note that cannot be written is lost, and changes nothing else."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError:
+            return len(data)
+
+
+def _make_streams_forgiving() -> None:
+    """For every writer: progress bars and other libraries' logs as well as our notes."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's characters
+        sys.stdout.reconfigure(errors="replace")
+    if (stream := sys.stderr) is sys.__stderr__:  # both are None if it was closed
+        raw = _Lossy(stream.fileno(), "w", closefd=False) if stream else _Lossy(os.devnull, "w")
+        encoding = stream.encoding if stream else "utf-8"
+        sys.stderr = io.TextIOWrapper(
+            io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True
+        )
+
+
 @contextmanager
 def plain_messages() -> Iterator[None]:
     """Print the library's notes, and end on a user's mistake with its message alone."""
+    _make_streams_forgiving()
     logger, notes = logging.getLogger("mlcspec"), _Notes()
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)

@@ -41,9 +41,10 @@ def read_questions(path: Path) -> list[Question]:
 def _parse(line: str, is_json: bool) -> Question | None:
     try:
         entry = json.loads(line) if is_json else line
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     category = str((isinstance(entry, dict) and entry.get("category")) or "other")
+    category = category.encode(errors="replace").decode()  # JSON can spell half a character
     match entry:
         case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]}:
             return Question(category, [{"role": "user", "content": text}])

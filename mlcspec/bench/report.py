@@ -27,7 +27,7 @@ class Report:
         return f"{self.model} on {self.device}, {self.speculative_mode}"
 
     def print(self) -> None:
-        console = Console(markup=False, highlight=False)
+        console = Console(markup=False, emoji=False, highlight=False)
         headings = (
             "Plain\ntokens/s",
             "Speculative\ntokens/s",
@@ -53,6 +53,13 @@ class Report:
         console.print(self.title, "", speeds, "", f"A round: {parts}", "", rows, sep="\n")
 
     def plot(self, path: Path) -> None:
+        import matplotlib
+
+        # Names are the user's, and a pair of dollar signs in one is no formula.
+        with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+            self._draw(path)
+
+    def _draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(10, 3.6), layout="constrained")

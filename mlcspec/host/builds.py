@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,8 @@ from mlcspec.errors import MlcspecError
 from mlcspec.host.files import Hold, locked, remove
 
 UNUSED_DAYS = 30
+# The digest in the name of all that we cache. MLCSPEC_HOME may hold a user's files as well.
+KEYED = re.compile(r"\b[0-9a-f]{16}\b")
 
 _loaded: dict[Path, Hold] = {}  # a process never unloads code
 
@@ -34,7 +37,7 @@ def build_once(path: Path, build: Callable[[], object], check: Callable[[Path], 
                 build()
                 _loaded[path] = Hold(path)
         for other in path.parent.iterdir():
-            if idle_days(other) > UNUSED_DAYS:
+            if KEYED.search(other.name) and idle_days(other) > UNUSED_DAYS:
                 remove(other)
     return path
 

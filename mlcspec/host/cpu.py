@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")  # a container's limits, which the machine's figures hide
+from mlcspec.host import cgroup
+
 CPUS = Path("/sys/devices/system/cpu")
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -39,17 +40,14 @@ def host_cpu_path() -> str:
 
 
 def free_memory() -> int:
-    limits = _limits("memory.max", "memory/memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *limits])
+    return min([int(psutil.virtual_memory().available), *cgroup.free_memory()])
 
 
 def default_threads() -> int:
     """Every fast core that this process may use. A core's second hardware thread adds nothing."""
     cores = len({_about(cpu, "topology/thread_siblings_list") or cpu for cpu in _fast_cpus()})
-    match _limits("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:  # threads beyond a quota would spend it waiting for each other
-            return min(cores, max(1, quota // period))
-    return cores
+    # Threads beyond a quota would spend it waiting for each other.
+    return min([cores, *cgroup.cores()])
 
 
 def keep_to_fast_cpus(threads: int | None) -> None:
@@ -70,9 +68,3 @@ def _about(cpu: int, name: str) -> str:
     """Empty where Linux does not say, or Android does not let an app read it."""
     path = CPUS / f"cpu{cpu}" / name
     return path.read_text() if os.access(path, os.R_OK) else ""
-
-
-def _limits(*names: str) -> list[int]:
-    """The numbers in these files of cgroup v2 or v1, which write "max" and -1 for no limit."""
-    texts = ((CGROUP / name).read_text() for name in names if os.access(CGROUP / name, os.R_OK))
-    return [int(word) for text in texts for word in text.split() if word.isdigit()]

@@ -103,6 +103,15 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def making(folder: Path) -> Iterator[Hold]:
+    """The folder exists, and is held, for the length of the block."""
+    with explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        hold = Hold(folder)
+    yield hold
+
+
+@contextmanager
 def explaining_failure(path: Path) -> Iterator[None]:
     try:
         yield

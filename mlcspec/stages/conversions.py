@@ -20,7 +20,15 @@ from mlcspec.artifact.weights import FORMAT_VERSION as WEIGHTS_VERSION
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from mlcspec.errors import MlcspecError
 from mlcspec.host.builds import idle_days, mark_used
-from mlcspec.host.files import Hold, cache_dir, explaining_failure, locked, remove, replacing
+from mlcspec.host.files import (
+    Hold,
+    cache_dir,
+    explaining_failure,
+    locked,
+    making,
+    remove,
+    replacing,
+)
 from mlcspec.loaders.source import Source
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.converted import Converted
@@ -33,6 +41,7 @@ logger = logging.getLogger("mlcspec")
 # checkpoint. It is no digest of their code, because converting again can take minutes.
 REVISION = 1
 EDITION = f"{WEIGHTS_VERSION}.{CONFIG_VERSION}.{REVISION}"
+FIRST_EDITION = "-1.1"
 RECEIPT_NAME = ".receipt.json"  # written last: where it is from, and the small files' checksums
 
 
@@ -61,14 +70,12 @@ def last_conversion(hub_name: str, quantization: str, or_another: bool) -> Conve
 
 def _make(source: Source, quantization: str, folder: Path) -> Converted:
     entry = folder.parent
-    with locked(entry):
+    with locked(entry), making(folder) as hold:
         if made_meanwhile := _open_any(source.name, [folder]):
             return made_meanwhile
         if (folder / RECEIPT_NAME).exists():
             logger.warning(f"{folder} is damaged, and is made again.")
         with explaining_failure(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            hold = Hold(folder)
             has_weights = _clear_but_for_sound_weights(folder)
         if not has_weights:
             logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
@@ -109,7 +116,7 @@ def _open_any(name: str, folders: Iterable[Path]) -> Converted | None:
 def _is_sound(folder: Path, config: ChatConfig) -> bool:
     """Of the config and the tokenizer. Weights carry their own checksums."""
     checksums = _checksums(folder, config)
-    if not folder.name.endswith("-1.1"):
+    if not folder.name.endswith(FIRST_EDITION):
         return checksums == read_receipt(folder).get("checksums")
     if tokenizer := TokenizerFiles.read(Source.find(folder)):  # the first release wrote no receipt
         tokenizer.load()

@@ -1,7 +1,9 @@
 """Conversations with the target's states at every token, kept on disk in mapped shards."""
 
 import hashlib
+import logging
 import shutil
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,11 @@ class Corpus:
         self._shards: list[Path] = []
         self._unsaved: list[Record] = []
         for path in sorted(folder.glob("*.safetensors")):
-            self._read(path)
+            if _is_sound(path):
+                self._read(path)
+            else:
+                logging.getLogger("mlcspec").warning(f"{path} is damaged, and is removed.")
+                path.unlink()
 
     @staticmethod
     def folder_for(*origin: object) -> Path:
@@ -88,16 +94,10 @@ class Corpus:
         number = int(self._shards[-1].stem) + 1 if self._shards else 0
         path = self.folder / f"{number:06}.safetensors"
         with replacing(path) as temporary:
-            save_file(arrays, temporary)
+            save_file(arrays, temporary, {"checksum": _checksum(arrays)})
         self._read(path)
 
     def _read(self, path: Path) -> None:
-        try:
-            read_metadata(path)
-        except SafetensorError as error:
-            raise MlcspecError(
-                f"{path} is damaged. Delete it and run the command again."
-            ) from error
         arrays, start = map_tensors(path), 0
         for length, held_out in arrays["records"].tolist():
             columns = {name: arrays[name][start : start + length] for name in _COLUMNS}
@@ -107,3 +107,17 @@ class Corpus:
         self.seconds, *counts = arrays["totals"].tolist()
         self.begun, self.answer_tokens = map(int, counts)
         self._shards.append(path)
+
+
+def _is_sound(shard: Path) -> bool:
+    """The first release's have no checksum."""
+    try:
+        metadata = read_metadata(shard)
+        return not metadata or metadata == {"checksum": _checksum(map_tensors(shard))}
+    except (SafetensorError, MlcspecError):
+        return False
+
+
+def _checksum(arrays: dict[str, NDArray[Any]]) -> str:
+    sums = [(name, each.dtype.name, zlib.crc32(each.data)) for name, each in sorted(arrays.items())]
+    return f"{zlib.crc32(ascii(sums).encode()):08x}"

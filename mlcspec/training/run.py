@@ -2,6 +2,7 @@
 
 import json
 import time
+import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -101,10 +102,16 @@ class Run:
 
     def load_state(self, device: torch.device) -> dict[str, Any] | None:
         path = self.folder / STATE_NAME
+        if not path.exists():
+            return None
         try:
-            return torch.load(path, device, weights_only=True) if path.exists() else None
+            with zipfile.ZipFile(path) as archive:  # torch writes checksums, but reads none
+                if damaged := archive.testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
+            state: dict[str, Any] = torch.load(path, device, weights_only=True)
         except Exception as error:  # torch has no one exception for a bad file
             raise MlcspecError(f"{path} is damaged. Delete it to train afresh.") from error
+        return state
 
     def save(self, state: dict[str, Any] | None = None) -> None:
         if state:

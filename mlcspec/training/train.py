@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from mlcspec.engine.engine import Engine
 from mlcspec.errors import MlcspecError
-from mlcspec.host.files import locked
+from mlcspec.host.files import locked, making
 from mlcspec.training.acceptance import Acceptance, serve
 from mlcspec.training.batches import DEPTH
 from mlcspec.training.conversations import Inventor, supplied
@@ -48,7 +48,7 @@ def train(job: Job, started: float) -> Journal:
     prompts = read_prompts(job.data) if job.data else []
     target = Target.open(job.model, job.device, job.quantization, job.conv_template)
     folder = Corpus.folder_for(target.digest(), job.conv_template, [p.messages for p in prompts])
-    with locked(folder):
+    with locked(folder), making(folder):
         wanted = Journal(target.published_name, job.model_type, str(folder), job.minutes)
         run = Run(job.output, wanted, started)
         if run.journal.held_out:

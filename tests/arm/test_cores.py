@@ -26,7 +26,7 @@ def machine(monkeypatch, tmp_path):
                 (topology.parent / "cpu_capacity").write_text(f"{capacity}\n")
         allowed = set(allowed or range(len(capacities)))
         monkeypatch.setattr(cpu, "CPUS", tmp_path)
-        monkeypatch.setattr(cpu, "CGROUP", tmp_path)
+        monkeypatch.setattr("mlcspec.host.cgroup.ROOT", tmp_path)
         monkeypatch.setattr(os, "sched_getaffinity", lambda thread: set(allowed))
         monkeypatch.setattr(os, "sched_setaffinity", lambda _, to: allowed.intersection_update(to))
         return allowed

@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -8,10 +9,15 @@ from mlcspec.cli import main
 from support import VECTORS
 
 MODEL = [str(VECTORS / "target"), "--quantization", "q0f32"]
+PRICE = "$5 (10%) or $10"
 
 
 def bench(capsys, tmp_path, *flags):
-    lines = [{"category": "a", "prompt": "Hi"}, {"category": "b", "turns": ["Ho", "x"]}, "Hum"]
+    lines = [
+        {"category": PRICE, "prompt": "Hi"},
+        {"category": "é\ud800", "turns": ["Ho", "x"]},
+        "Hum",
+    ]
     (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with pytest.raises(SystemExit) as ended:
         main(["bench", *MODEL, "--prompts", str(prompts), "--max-tokens", "20", *flags])
@@ -23,16 +29,19 @@ def test_json_report(capsys, tmp_path):
     draft = ["--additional-models", MODEL[0], "--overrides", "spec_draft_length=3"]
     flags = ["--json", "--concurrency", "2", "--temperature", "0.7"]
     report = json.loads(bench(capsys, tmp_path, *draft, *flags))
-    assert list(report["categories"]) == ["a", "b", "other"]
+    assert list(report["categories"]) == [PRICE, "é?", "other"]
     assert report["overall"]["identical"] and 1 < report["overall"]["tokens_per_round"] <= 4
     assert report["row_ratios"]["1"] == 1 and "16" in report["row_ms"]
     assert list(report["round_ms"]) == ["draft", "verify", "commit"]
 
 
-def test_tables_and_plot(capsys, tmp_path):
+def test_tables_and_plot_with_any_names_in_any_locale(capsys, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
-    text = bench(capsys, tmp_path, "--plot", str(tmp_path / "new" / "speed.png"))
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    bench(capsys, tmp_path, "--plot", str(tmp_path / "new" / "speed.png"))
+    text = stdout.buffer.getvalue().decode()
     assert "Speed-up" in text and text.count("yes") == 4 and "A round: draft" in text
+    assert "$5 (10%)" in text and "??" in text
     assert (tmp_path / "new" / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -59,6 +68,7 @@ def test_prompt_files_as_people_save_them(tmp_path, name, content):
     [
         (b'{"prompt": "a"}\n{"text": "b"}', "Line 2 of"),
         (b'[\n{"prompt": "a"}\n]', "Line 1 of"),
+        pytest.param(b"[" * 100_000, "Line 1 of", id="deep"),
         (b"\n", "holds no prompts"),
         ("a".encode("utf-16"), "not UTF-8"),
     ],

@@ -1,14 +1,8 @@
 """An engine in the process that hosts it: forks, limits on threads and a container's quotas."""
 
-import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import pytest
-
-from mlcspec.host import cpu
-from mlcspec.runtime.cpu import Cpu
 from serving import PATIENCE_S, built
 
 
@@ -58,25 +52,3 @@ libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))  # no new t
 assert libc.pthread_setattr_default_np(attributes) == 0
 assert answer(second) == expected
 """)
-
-
-@pytest.mark.parametrize(
-    ("files", "threads", "free"),
-    [
-        ({}, 8, 9000),
-        ({"cpu.max": "max 100000", "memory.max": "max"}, 8, 9000),
-        ({"cpu.max": "250000 100000", "memory.max": "4000"}, 2, 4000),
-        ({"cpu.max": "50000 100000", "memory.max": "20000"}, 1, 9000),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8, 9000),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3, 9000),
-        ({"memory/memory.limit_in_bytes": "4000"}, 8, 4000),
-    ],
-)
-def test_a_containers_limits_set_the_defaults(monkeypatch, tmp_path, files, threads, free):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cpu, "CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(100_000, 100_008))
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=9000))
-    assert (cpu.default_threads(), Cpu().free_bytes()) == (threads, free)
