@@ -57,9 +57,20 @@ def named(name: str) -> Template:
 
 def from_mlc(conversation: Mapping[str, Any]) -> Template:
     """The template that an MLC-LLM `conv_template` object spells out."""
+    conversation = _without_functions(conversation)
     examples = [{"role": role, "content": text} for role, text in conversation["messages"]]
     variables = {"conversation": conversation, "examples": examples}
-    return Template(conversation["name"] or "MLC-LLM", _source("mlc"), variables=variables)
+    name, system_message = conversation["name"] or "MLC-LLM", conversation["system_message"]
+    return Template(name, _source("mlc"), system_message=system_message, variables=variables)
+
+
+def _without_functions(part: Any) -> Any:
+    """MLC-LLM empties this slot wherever it stands, unless a request brings functions."""
+    if isinstance(part, str):
+        return part.replace("{function_string}", "")
+    if isinstance(part, Mapping):
+        return {key: _without_functions(value) for key, value in part.items()}
+    return [*map(_without_functions, part)] if isinstance(part, list | tuple) else part
 
 
 def _source(file: str) -> str:

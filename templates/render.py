@@ -30,9 +30,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter would sort the keys and escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _user_first(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -43,19 +51,19 @@ def _user_first(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]
     return [{"role": "user", "content": ""}, *turns]
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
-_ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.filters["user_first"] = _user_first
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception
-_ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+ENVIRONMENT.filters["tojson"] = _tojson
+ENVIRONMENT.filters["user_first"] = _user_first
+ENVIRONMENT.globals["raise_exception"] = _raise_exception
+ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 
 
 @lru_cache(maxsize=16)
 def compiled(source: str) -> Callable[..., str]:
     try:
-        return _ENVIRONMENT.from_string(source).render
+        return ENVIRONMENT.from_string(source).render
     except jinja2.TemplateSyntaxError as error:
         raise MlcspecError(
             f"The model's chat template is not valid Jinja (line {error.lineno}: {error.message}). "
@@ -64,24 +72,15 @@ def compiled(source: str) -> Callable[..., str]:
 
 
 def render(
-    template: Template,
-    messages: Sequence[Mapping[str, Any]],
-    special_tokens: Mapping[str, str],
-    add_generation_prompt: bool = True,
+    template: Template, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
 ) -> str:
-    """The conversation as one text. `special_tokens` holds `bos_token` and its like."""
+    """The conversation as one text. `variables` holds `bos_token`, `tools` and their like."""
     if template.system_message and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": template.system_message}, *messages]
     fill = compiled(template.source)
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return fill(
-            messages=messages,
-            add_generation_prompt=add_generation_prompt,
-            tools=None,
-            documents=None,
-            **special_tokens,
-            **template.variables,
-        )
+        return fill({**defaults, **variables, **template.variables, "messages": messages})
     except Exception as error:  # a template is a program, and may fail in any way
         raise RequestError(
             f"The chat template cannot render these messages: {error}", "messages"

@@ -159,7 +159,7 @@ class Core:
     def grammar(self, sampling: Sampling) -> Grammar | None:
         """Preparing one may be slow, so do it once for all the answers."""
         schema = sampling.json_schema
-        return None if schema is None else Grammar(self.tokenizer, self.vocab_size, schema)
+        return None if schema is None else Grammar.for_schema(self.tokenizer, schema)
 
     def request(
         self,
@@ -201,7 +201,7 @@ class Core:
             is_chat=chat,
             index=index,
             choice=choice,
-            grammar=grammar.copy() if grammar else self.grammar(sampling),  # type: ignore[attr-defined]
+            grammar=grammar.copy() if grammar else self.grammar(sampling),
             evaluate=evaluate,
         )
 

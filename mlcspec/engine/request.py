@@ -51,7 +51,9 @@ class Request:
         if not sampling.ignore_eos:
             self.stop_ids.update(tokenizer.stop_token_ids)
             self.stop_strings += tokenizer.stop_strings if is_chat and not grammar else ()
-        self._text = TextStream(tokenizer, prompt, self.stop_strings, continues_prompt=not is_chat)
+        self._text = TextStream(
+            tokenizer, prompt, self.stop_strings, not is_chat, sampling.skip_special_tokens
+        )
         # The first position whose logits the caller still waits for.
         every_row = sampling.prompt_logprobs or evaluate == "all"
         self._unreported = 0 if every_row else len(prompt) - 1

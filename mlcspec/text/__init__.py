@@ -1,1 +1,1 @@
-"""Text to tokens and back: tokenizers, stop strings and grammars."""
+"""Text to tokens and back: tokenizers, prompts, grammars, stop strings and replies."""

@@ -19,7 +19,7 @@ def find_template(
 ) -> templates.Template | None:
     """None if the model's own is asked for, and it has none."""
     if conversation.roles:
-        template = templates.from_mlc(conversation.model_dump())
+        return templates.from_mlc(conversation.model_dump())
     elif conversation.name not in (None, templates.OWN):
         template = templates.named(str(conversation.name))
     elif own_source:
@@ -38,21 +38,20 @@ def with_stops(
     files: TokenizerFiles,
     tokenizer: Tokenizer,
 ) -> TemplateConfig:
-    """Adds the template's stops. A special token shows no text, so it has to stop by its id."""
-    added = tokenizer.get_added_tokens_decoder().items()
-    special = {token.content: index for index, token in added if token.special}
+    """Adds the template's stops. Those that are added tokens stop by their ids."""
+    added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
     stops = dict.fromkeys([*conversation.stop_str, *template.stops])
-    ids = {*conversation.stop_token_ids, *(special[text] for text in stops if text in special)}
+    ids = {*conversation.stop_token_ids, *(added[text] for text in stops if text in added)}
     if template.name == templates.OWN:
         # The token that closes an answer is often missing from eos_token_id.
         with suppress(RequestError):
-            chat = render(template, _PROBE, files.named_tokens, add_generation_prompt=False)
+            chat = render(template, _PROBE, {**files.named_tokens, "add_generation_prompt": False})
             ending = chat.partition(_PROBE[-1]["content"])[2].lstrip()
-            ids |= {index for text, index in special.items() if ending.startswith(text)}
+            ids |= {index for text, index in added.items() if ending.startswith(text)}
     return conversation.model_copy(
         update={
             "name": template.name,
-            "stop_str": tuple(text for text in stops if text not in special),
+            "stop_str": tuple(text for text in stops if text not in added),
             "stop_token_ids": tuple(sorted(ids)),
         }
     )

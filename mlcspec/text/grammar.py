@@ -1,46 +1,70 @@
-"""Keep a request's output within a JSON schema, through llguidance."""
+"""Keep a request's output within a grammar, through llguidance."""
 
-import json
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from threading import Event
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.errors import RequestError
+from mlcspec.text import grammar_trial
+from mlcspec.text.schema import Schema, json_value
 from mlcspec.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance._lib import JsonCompileOptions
-
-# One line, with an optional space after each separator: a model cannot idle in whitespace.
-_SPACING: "JsonCompileOptions" = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
+_REMEMBERED = 256
+_SUBJECT = "The JSON schema"
+_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 
 
 class Grammar:
-    """The tokens that may come next. Stop tokens are among them only after a complete value."""
+    """The tokens that may come next. Stop tokens are among them only where the text may end.
+
+    Making one takes up to a few seconds, so a request makes one and each answer takes a copy.
+    """
+
+    _passed: ClassVar[set[bytes]] = set()  # digests of grammars that need no second trial
 
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, json_schema: Mapping[str, Any]
+        self, tokenizer: Tokenizer, lark: str, param: str, cancelled: Event | None = None
     ) -> None:
+        """`param` is the field to blame. Raises CancelledError soon after `cancelled` is set."""
         from llguidance import LLMatcher
 
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(json_schema)), _SPACING)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise _refusal(str(error)) from None
-        self._matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0)
-        self._vocab_size = vocab_size
-        self._stop_ids = [token for token in tokenizer.stop_token_ids if token < vocab_size]
+        self._param, self._vocab_size = param, tokenizer.vocab_size
+        self._stop_ids = list(tokenizer.stop_token_ids)
+        guidance = tokenizer.guidance
+        if (digest := sha256(ascii(lark).encode()).digest()) not in self._passed:
+            if fault := grammar_trial.faults([lark], guidance.vocab_size, cancelled)[0]:
+                raise refusal(fault, param)
+            if len(self._passed) >= _REMEMBERED:
+                self._passed.clear()
+            self._passed.add(digest)
+        self._matcher = grammar_trial.with_stack(
+            2 * grammar_trial.STACK_BYTES, lambda: LLMatcher(guidance, lark, log_level=0)
+        )
         self._check()
+
+    @classmethod
+    def for_schema(
+        cls, tokenizer: Tokenizer, json_schema: Schema, cancelled: Event | None = None
+    ) -> "Grammar":
+        with blaming("response_format"):
+            lark = f"start: {json_value(json_schema)}"
+        return cls(tokenizer, lark, "response_format", cancelled)
+
+    def copy(self) -> "Grammar":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     @property
     def finished(self) -> bool:
-        """The value is complete and nothing can be added to it."""
+        """The text is complete and nothing can be added to it."""
         return self._matcher.is_stopped()
 
     def allowed(self) -> NDArray[np.bool_]:
@@ -57,9 +81,23 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _refusal(self._matcher.get_error())
+            raise refusal(self._matcher.get_error(), self._param)
 
 
-def _refusal(cause: str) -> RequestError:
-    first_line = cause.strip().partition("\n")[0].rstrip(".")
-    return RequestError(f"The JSON schema cannot be enforced: {first_line}.", "response_format")
+@contextmanager
+def blaming(param: str, subject: str = _SUBJECT) -> Iterator[None]:
+    """Around the reading of a schema, which may be anything that a caller passed."""
+    try:
+        yield
+    except RecursionError:
+        raise refusal("it is nested too deeply", param, subject) from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise refusal(str(error), param, subject) from None
+
+
+def refusal(cause: str, param: str, subject: str = _SUBJECT) -> RequestError:
+    """Drops what llguidance says of the Lark text, which the caller has never seen."""
+    line = _PLACE.sub("", cause.strip().partition("\n")[0]).rstrip(".:")
+    if "too many items" in line.lower() or "left-recursive" in line:
+        line = "an object has too many optional properties. Require them, or list fewer"
+    return RequestError(f"{subject} cannot be enforced: {line:.300}.", param)

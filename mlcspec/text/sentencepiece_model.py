@@ -1,19 +1,18 @@
-"""Turn a SentencePiece `tokenizer.model` into the `tokenizer.json` that serving reads."""
+"""Turn a SentencePiece `tokenizer.model` into a tokenizer that splits as SentencePiece does."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from mlcspec.errors import MlcspecError
+from mlcspec.text.tokenizer_classes import SPACE, pieces_decoder
 
-SPACE = "▁"
 
-
-def to_tokenizer_json(model: bytes, settings: Mapping[str, Any], origin: str) -> bytes:
+def from_sentencepiece(model: bytes, settings: Mapping[str, Any], origin: str) -> Tokenizer:
     """`settings` is the tokenizer_config.json beside the model."""
     proto = _parse(model, origin)
     trainer, kinds = proto.trainer_spec, proto.SentencePiece
@@ -48,7 +47,7 @@ def to_tokenizer_json(model: bytes, settings: Mapping[str, Any], origin: str) ->
         tokenizer.post_processor = TemplateProcessing(
             single=[bos, "$A"], special_tokens=[(bos, ids[bos])]
         )
-    return str(tokenizer.to_str()).encode()
+    return tokenizer
 
 
 def _parse(model: bytes, origin: str) -> Any:
@@ -68,16 +67,14 @@ def _parse(model: bytes, origin: str) -> Any:
 def _set_spacing(tokenizer: Tokenizer, rules: Any, legacy: bool) -> None:
     """A legacy tokenizer puts a space after every special token, a newer one only at the start."""
     normalize: list[normalizers.Normalizer] = []
-    decode = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if rules.precompiled_charsmap:
         normalize.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
-        normalize += [normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")]
+        normalize.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if rules.add_dummy_prefix:
-        decode.append(decoders.Strip(" ", left=1))
         if legacy:
             normalize.append(normalizers.Prepend(SPACE))
         else:
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
     tokenizer.normalizer = normalizers.Sequence([*normalize, normalizers.Replace(" ", SPACE)])
-    tokenizer.decoder = decoders.Sequence(decode)
+    tokenizer.decoder = pieces_decoder(rules.add_dummy_prefix)

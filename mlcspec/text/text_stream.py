@@ -21,10 +21,12 @@ class TextStream:
         prompt_ids: Sequence[int],
         stop_strings: Sequence[str],
         continues_prompt: bool,
+        skip_special_tokens: bool = True,
     ) -> None:
         """`continues_prompt`: the text will be appended to the prompt's, so its space matters."""
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
         self._tokenizer = tokenizer
+        self._spell = tokenizer.text_bytes if skip_special_tokens else tokenizer.token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = [_StopString(text) for text in stop_strings]
         self._held = ""
@@ -34,12 +36,21 @@ class TextStream:
             # A prompt of token ids may end inside a character.
             self._utf8.decode(b"".join(map(tokenizer.text_bytes, prompt_ids[-_LONGEST_CHARACTER:])))
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
+
+    @property
+    def held(self) -> int:
+        """How many characters wait because a stop string may have begun."""
+        return len(self._held)
+
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
-        piece = self._tokenizer.text_bytes(token)
-        if not piece and self._is_stop_token(token):
+        piece = self._spell(token)
+        if not piece and not self.stopped and (stop := self._stop_named_by(token)):
             text = self.finish()
-            self.stopped = True
+            self.stop_string = self.stop_string or stop
             return text
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
@@ -51,10 +62,10 @@ class TextStream:
         self._held = ""
         return text
 
-    def _is_stop_token(self, token: int) -> bool:
+    def _stop_named_by(self, token: int) -> str | None:
         """A special token shows no text, but may be named as a stop string."""
         spelling = self._tokenizer.token_bytes(token).decode()
-        return any(stop.text == spelling for stop in self._stops)
+        return spelling if any(stop.text == spelling for stop in self._stops) else None
 
     def _release(self, new: str) -> str:
         if self.stopped:
@@ -63,9 +74,9 @@ class TextStream:
             return new
         text = self._held + new
         for end, character in enumerate(new, len(self._held) + 1):
-            if found := [len(stop.text) for stop in self._stops if stop.completed_by(character)]:
-                self.stopped, self._held = True, ""
-                return text[: end - max(found)]
+            if found := [stop.text for stop in self._stops if stop.completed_by(character)]:
+                self.stop_string, self._held = max(found, key=len), ""
+                return text[: end - len(self.stop_string)]
         safe = len(text) - max(stop.matched for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

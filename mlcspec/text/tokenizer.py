@@ -2,31 +2,33 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tokenizers import decoders, normalizers
+from tokenizers import AddedToken, decoders, normalizers
 
 from mlcspec.artifact.config import ChatConfig, TemplateConfig
 from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
 from mlcspec.loaders.source import Source
-from mlcspec.templates import CHOICES
-from mlcspec.templates.render import render
+from mlcspec.templates import CHOICES, OWN, Template
+from mlcspec.text.chat import Chat
 from mlcspec.text.conversation import find_template, with_stops
-from mlcspec.text.tokenizer_files import TokenizerFiles
+from mlcspec.text.habits import Habits
+from mlcspec.text.infill import find_infill
+from mlcspec.text.tokenizer_files import TokenizerFiles, is_byte_level
+from mlcspec.text.tools import Toolset
+from mlcspec.text.veil import VEIL, Veil
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 logger = logging.getLogger("mlcspec")
-
-# Put inside special-token text, these noncharacters hide it from the search for special tokens.
-# The normalizer, which runs next, removes them, so the text is tokenized like any other.
-_VEIL = "\ufdd0\ufdef"
 
 # Byte-level vocabularies write a visible byte as itself, and the others in order from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -49,6 +51,7 @@ class Tokenizer:
         self._named_tokens = files.named_tokens
         self.vocab_size = config.spec.vocab_size or backend.get_vocab_size()
         self._added = backend.get_added_tokens_decoder()
+        self.added = {t.content: i for i, t in self._added.items() if i < self.vocab_size}
         self._special = {index for index, token in self._added.items() if token.special}
         self._bytes: dict[int, bytes] = {}
         self.token_ids = np.unique([i for i in backend.get_vocab().values() if i < self.vocab_size])
@@ -56,9 +59,9 @@ class Tokenizer:
         self.has_token[self.token_ids] = True
 
         conversation = TemplateConfig(name=conv_template) if conv_template else config.conv_template
-        self._template = find_template(conversation, files.chat_template)
-        if self._template:
-            conversation = with_stops(conversation, self._template, files, backend)
+        template = find_template(conversation, files.chat_template)
+        if template:
+            conversation = with_stops(conversation, template, files, backend)
         else:
             logger.info(f"{config.source_name} has no chat template. To chat, pass {CHOICES}.")
         stops = {*config.stop_token_ids, *conversation.stop_token_ids}
@@ -66,28 +69,33 @@ class Tokenizer:
         self.stop_strings = conversation.stop_str
 
         self._bos, self._text_prefix = self._find_bos(files.settings.get("add_bos_token"))
-        wants_bos = self._template.bos if self._template else False
+        wants_bos = template.bos if template else False
         self._chat_prefix = list(conversation.system_prefix_token_ids) or (
             self._text_prefix if wants_bos is None else self._bos * wants_bos
         )
 
-        decoder = backend.decoder or decoders.Fuse()
-        self._byte_level = decoder.decode(["a", "Ġ"]) == "a "
-        self.strips_first_space: bool = decoder.decode(["▁a"]) == "a"
+        self._byte_level = is_byte_level(backend)
+        self.strips_first_space: bool = (backend.decoder or decoders.Fuse()).decode(["▁a"]) == "a"
 
-        texts = [self._added[index].content for index in self._special]
-        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)
-        self._special_start = re.compile("|".join(starts) or "(?!)")
-        steps = [normalizers.Replace(_VEIL, ""), backend.normalizer]
-        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        markers = {self._added[i].content for i in {*self._special, *stops} if i in self._added}
+        self.chat = self._open_chat(template, files, markers) if template else None
+        self._infill = infill = find_infill(self.added)
+        infill_marks = (
+            [m for m in (*infill.marks, *infill.ends) if m in self.added] if infill else []
+        )
+        self.infill_stop_ids = tuple(self.added[mark] for mark in infill_marks)
+        self._infill_veil = Veil({*markers, *infill_marks})
+        self._remove_veils({*markers, *infill_marks, *(self.chat.markers if self.chat else ())})
 
     @classmethod
     def open(
         cls, folder: Path, config: ChatConfig, conv_template: str | None = None
     ) -> "Tokenizer":
-        if files := TokenizerFiles.read(Source.find(folder)):
+        stage = ["mlcspec", "gen_config", config.source_name, "--quantization", config.quantization]
+        remedy = f"Make it again: {shlex.join([*stage, '-o', str(folder)])}"
+        if files := TokenizerFiles.read(Source.find(folder), remedy):
             return cls(files, config, conv_template)
-        raise MlcspecError(f"{folder} has no tokenizer.json. Run `mlcspec gen_config` again.")
+        raise MlcspecError(f"{folder} has no tokenizer.json. {remedy}")
 
     def encode(self, text: str, context_size: int | None = None) -> list[int]:
         """Plain text, in which special tokens count as such. One BOS, if the model uses it.
@@ -97,31 +105,63 @@ class Tokenizer:
         return self._encode(self._text_prefix, text, "prompt", context_size)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], context_size: int | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        context_size: int | None = None,
+        *,
+        tools: Toolset | None = None,
+        thinking: bool | None = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
-        """A conversation, ready for the next answer. Only the template can write special tokens."""
-        if self._template is None:
+        """A conversation, ready for the next answer. Only the template can write markers.
+
+        `thinking` turns reasoning on or off, unless the template's own `variables` decide that.
+        """
+        if self.chat is None:
             raise RequestError(
                 f"This model has no chat template. Start it again, passing {CHOICES}.", "messages"
             )
         if not messages:
             raise RequestError("A conversation needs at least one message.", "messages")
-        veiled = [self._veil(_with_plain_content(message)) for message in messages]
-        text = render(self._template, veiled, self._named_tokens)
+        if context_size and len(messages) > context_size:
+            raise _too_long(f"{len(messages)} messages", context_size, "messages")
+        text = self.chat.prompt(
+            messages,
+            tools,
+            thinking,
+            variables or {},
+            add_generation_prompt,
+            continue_final_message,
+        )
         return self._encode(self._chat_prefix, text, "messages", context_size)
 
-    def check_ids(self, ids: Iterable[object], param: str) -> list[int]:
-        checked = []
+    def encode_infill(self, prefix: str, suffix: str, context_size: int | None = None) -> list[int]:
+        """Asks for the text between the two. It ends at one of `infill_stop_ids`, or as usual."""
+        if self._infill is None:
+            raise RequestError(
+                "This model's vocabulary has no tokens for filling in the middle. Leave suffix "
+                "out, or use a code model that has them.",
+                "suffix",
+            )
+        text = self._infill.prompt(self._infill_veil(prefix), self._infill_veil(suffix))
+        return self._encode(self._text_prefix, text, "prompt", context_size)
+
+    def check_ids(self, ids: Iterable[Any], param: str) -> list[int]:
+        ids = list(ids)
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:
+            return ids  # the usual case, without a loop in Python
         for token in ids:
             whole = isinstance(token, int | np.integer) and not isinstance(token, bool)
-            if not (whole and 0 <= token < self.vocab_size):  # type: ignore[operator]
+            if not (whole and 0 <= token < self.vocab_size):
                 limit = f"token ids are integers from 0 to {self.vocab_size - 1}"
                 raise RequestError(f"{param} holds {token!r}, but this model's {limit}.", param)
-            checked.append(int(token))  # type: ignore[call-overload]
-        return checked
+        return [*map(int, ids)]
 
-    def decode(self, ids: Iterable[int]) -> str:
-        text = b"".join(map(self.text_bytes, ids)).decode(errors="replace")
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        spell = self.text_bytes if skip_special_tokens else self.token_bytes
+        text = b"".join(map(spell, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_first_space else text
 
     def text_bytes(self, token: int) -> bytes:
@@ -149,6 +189,25 @@ class Tokenizer:
                 f"JSON output cannot be enforced with this model's tokenizer ({error}).",
                 "response_format",
             ) from None
+
+    def _open_chat(self, template: Template, files: TokenizerFiles, special: set[str]) -> Chat:
+        plain = with_tools = Habits(template, self._named_tokens)
+        if template.name == OWN and (source := files.tool_template):
+            with_tools = Habits(replace(template, source=source), self._named_tokens)
+        return Chat(plain, with_tools, self.added, special)
+
+    def _remove_veils(self, markers: set[str]) -> None:
+        """The normalizer does that, so every marker has to be sought before it runs."""
+        backend = self._backend
+        steps = [normalizers.Replace(VEIL, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        backend.add_tokens(
+            [
+                AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in self._added.values()
+                if t.normalized and t.content in markers
+            ]
+        )
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""
@@ -180,12 +239,15 @@ class Tokenizer:
                 param,
             ) from None
         if context_size and self._plainly_exceeds(text, context_size):
-            raise ContextLengthError(
-                f"The prompt's {len(text)} characters make more tokens than the context of "
-                f"{context_size} holds. Shorten the prompt.",
+            raise _too_long(f"{len(text)} characters", context_size, param)
+        ids = self._ids(text)
+        if (highest := max(ids, default=0)) >= self.vocab_size:
+            spelling = self._backend.id_to_token(highest)
+            raise RequestError(
+                f"The tokenizer knows {spelling!r}, but the model has no embedding for it. "
+                "Leave it out of the prompt.",
                 param,
             )
-        ids = self._ids(text)
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def _plainly_exceeds(self, text: str, limit: int) -> bool:
@@ -199,21 +261,10 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
-    def _veil(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special_start.sub(rf"\g<0>{_VEIL}", value)
-        if isinstance(value, Mapping):
-            return {self._veil(key): self._veil(item) for key, item in value.items()}
-        return [self._veil(item) for item in value] if isinstance(value, list | tuple) else value
 
-
-def _with_plain_content(message: Any) -> dict[str, Any]:
-    """Checks a message, and joins content that is given as text parts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError('A message looks like {"role": "user", "content": "Hi"}.', "messages")
-    content = "" if message.get("content") is None else message["content"]
-    parts = content if isinstance(content, list | tuple) else [{"text": content}]
-    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise RequestError("A message's content must be text, or a list of text parts.", "messages")
-    return {**message, "content": "".join(map(str, texts))}
+def _too_long(what: str, context_size: int, param: str) -> ContextLengthError:
+    return ContextLengthError(
+        f"The prompt's {what} make more tokens than the context of {context_size} holds. "
+        "Shorten the prompt.",
+        param,
+    )

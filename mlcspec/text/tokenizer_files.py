@@ -1,81 +1,88 @@
 """A model's tokenizer and chat template, wherever transformers has stored them over the years."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, models
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
+from mlcspec.text.tokenizer_classes import CLASSES, SENTENCEPIECE_TOKENS, find_class, stated_class
 
 TOKENIZER_NAME = "tokenizer.json"
+_SETTINGS_NAME = "tokenizer_config.json"
+_TOOL_TEMPLATE_NAME = "chat_template_tool_use.jinja"
 FILE_NAMES = (
     TOKENIZER_NAME,
     "tokenizer.model",
-    "tokenizer_config.json",
+    _SETTINGS_NAME,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    _TOOL_TEMPLATE_NAME,
 )
+_REMEDY = "Mend it or download it again."
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_STANDARD_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 @dataclass
 class TokenizerFiles:
     origin: str  # for messages
     contents: dict[str, bytes]  # by file name; tokenizer.json is always there
+    remedy: str = _REMEDY  # for a damaged file
 
     @classmethod
-    def read(cls, source: Source) -> "TokenizerFiles | None":
-        """None if the source has no tokenizer."""
-        files = cls(source.name, {})
+    def read(cls, source: Source, remedy: str = _REMEDY) -> "TokenizerFiles | None":
+        """None if the source has no tokenizer.
+
+        What a checkpoint leaves to its tokenizer class is written into `contents`. So a converted
+        folder, which has no config.json, is read as it stands.
+        """
+        files = cls(source.name, {}, remedy)
         for name in FILE_NAMES:
             superseded = name == "tokenizer.model" and TOKENIZER_NAME in files.contents
             if not superseded and (path := source.file(name)):
                 files.contents[name] = path.read_bytes()
-        if (model := files.contents.get("tokenizer.model")) is not None:
-            from mlcspec.text.sentencepiece_model import to_tokenizer_json
-
-            files.contents[TOKENIZER_NAME] = to_tokenizer_json(model, files.settings, source.name)
+        if path := source.file("additional_chat_templates/tool_use.jinja"):
+            files.contents[_TOOL_TEMPLATE_NAME] = path.read_bytes()
+        config = source.json("config.json")
+        if TOKENIZER_NAME not in files.contents:
+            files._convert(source, config or {})
+        elif config:
+            files._apply_class(config)
         return files if TOKENIZER_NAME in files.contents else None
 
-    @cached_property
+    @property
     def settings(self) -> dict[str, Any]:
-        """Once tokenizer_config.json lists the added tokens, special_tokens_map.json is moot."""
-        settings, older = self._json("tokenizer_config.json"), self._json("special_tokens_map.json")
-        return older | settings if "added_tokens_decoder" in settings else settings | older
+        return {key: value for key, value in self._stated().items() if value is not None}
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and their like, as templates refer to them."""
-        texts = {key: _text(value) for key, value in self.settings.items()}
-        if "tokenizer.model" in self.contents:
-            texts = {"bos_token": "<s>", "eos_token": "</s>"} | texts
-        return {key: text for key, text in texts.items() if key.endswith("_token") and text}
+        settings = self.settings
+        named = dict.fromkeys(_STANDARD_TOKENS) | {
+            key: value for key, value in settings.items() if key.endswith("_token")
+        }
+        if isinstance(extra := settings.get("extra_special_tokens"), dict):
+            named |= extra
+        return {key: text for key, value in named.items() if (text := _text(value))}
 
     @property
     def chat_template(self) -> str | None:
-        if "chat_template.jinja" in self.contents:
-            try:
-                return self.contents["chat_template.jinja"].decode("utf-8-sig") or None
-            except UnicodeDecodeError:
-                raise self._damaged("chat_template.jinja", "it is not UTF-8 text") from None
-        stored = (self.settings | self._json("chat_template.json")).get("chat_template")
-        if isinstance(stored, list):
-            entries = (entry for entry in stored if isinstance(entry, dict))
-            stored = {str(entry.get("name")): entry.get("template") for entry in entries}
-        if isinstance(stored, dict):
-            stored = stored.get("default")
-        return stored if isinstance(stored, str) and stored else None
+        return self._template("default", "chat_template.jinja")
+
+    @property
+    def tool_template(self) -> str | None:
+        """Some models have a second template, for conversations with tools."""
+        return self._template("tool_use", _TOOL_TEMPLATE_NAME)
 
     def load(self) -> Tokenizer:
-        try:
-            tokenizer = Tokenizer.from_str(self.contents[TOKENIZER_NAME].decode("utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise self._damaged(TOKENIZER_NAME, error) from None
+        tokenizer = self._parsed()
         tokenizer.no_padding()
         tokenizer.no_truncation()
         try:
@@ -84,44 +91,128 @@ class TokenizerFiles:
             raise self._damaged("The list of added tokens", repr(error)) from None
         return tokenizer
 
+    def _convert(self, source: Source, config: dict[str, Any]) -> None:
+        """Makes tokenizer.json from the older files, if there are any."""
+        stated = stated_class(self.settings, config)
+        kind = find_class(self.settings, config)
+        if (model := self.contents.get("tokenizer.model")) is not None:
+            from mlcspec.text.sentencepiece_model import from_sentencepiece
+
+            tokenizer = from_sentencepiece(model, self.settings, self.origin)
+            if stated:  # then only add_bos_token adds one
+                tokenizer.post_processor = None
+            if kind and not kind.byte_level:
+                kind.set_splitting(tokenizer, self.settings)
+        elif (vocab := source.file("vocab.json")) and (merges := source.file("merges.txt")):
+            kind = kind or CLASSES.get(stated)
+            if not (kind and kind.byte_level):
+                raise MlcspecError(
+                    f"vocab.json in {self.origin} needs the tokenizer_class GPT2Tokenizer or "
+                    f"Qwen2Tokenizer, but {_SETTINGS_NAME} names {stated or 'none'}. "
+                    "Put the model's tokenizer.json beside it."
+                )
+            try:
+                tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+            except Exception as error:  # tokenizers raises nothing narrower
+                raise self._damaged("vocab.json or merges.txt", error) from None
+            kind.set_splitting(tokenizer, self.settings)
+        else:
+            return
+        self._store(tokenizer, kind.default_tokens if kind else SENTENCEPIECE_TOKENS)
+
+    def _apply_class(self, config: dict[str, Any]) -> None:
+        """Of a tokenizer.json, a class keeps the vocabulary and the rule for BOS."""
+        settings = self.settings
+        if "add_bos_token" in settings and stated_class(settings, config):
+            self._update_settings({"add_bos_token": None})
+        if kind := find_class(settings, config):
+            tokenizer = self._parsed()
+            if kind.byte_level == is_byte_level(tokenizer):  # else the class is a mistake
+                kind.set_splitting(tokenizer, settings)
+                self._store(tokenizer, kind.default_tokens)
+
+    def _store(self, tokenizer: Tokenizer, default_tokens: Mapping[str, str]) -> None:
+        self.contents[TOKENIZER_NAME] = tokenizer.to_str().encode()
+        stated = self._stated()  # in which null means that there is no such token
+        self._update_settings(
+            {
+                key: text
+                for key, text in default_tokens.items()
+                if key not in stated and tokenizer.token_to_id(text) is not None
+            }
+        )
+
+    def _update_settings(self, changes: Mapping[str, Any]) -> None:
+        if changes:
+            settings = {**self._json(_SETTINGS_NAME), **changes}
+            self.contents[_SETTINGS_NAME] = json.dumps(settings, indent=2).encode()
+
+    def _stated(self) -> dict[str, Any]:
+        """Once tokenizer_config.json lists the added tokens, special_tokens_map.json is moot."""
+        settings = self._json(_SETTINGS_NAME)
+        older = self._json("special_tokens_map.json")
+        return older | settings if "added_tokens_decoder" in settings else settings | older
+
+    def _template(self, name: str, file: str) -> str | None:
+        if file in self.contents:
+            try:
+                return self.contents[file].decode("utf-8-sig") or None
+            except UnicodeDecodeError:
+                raise self._damaged(file, "it is not UTF-8 text") from None
+        stored = (self._json("chat_template.json") | self.settings).get("chat_template")
+        if isinstance(stored, list):
+            entries = (entry for entry in stored if isinstance(entry, dict))
+            stored = {str(entry.get("name")): entry.get("template") for entry in entries}
+        source = (stored if isinstance(stored, dict) else {"default": stored}).get(name)
+        return source if isinstance(source, str) and source else None
+
+    def _parsed(self) -> Tokenizer:
+        try:
+            return Tokenizer.from_str(self.contents[TOKENIZER_NAME].decode("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise self._damaged(TOKENIZER_NAME, error) from None
+
     def _added_tokens(self, tokenizer: Tokenizer) -> list[AddedToken]:
         """Those of tokenizer.json and those that only the other files list, in order of id."""
-        added = {
+        settings = self.settings
+        added: dict[int, Any] = {
             index: {"content": text} for text, index in self._json("added_tokens.json").items()
         }
         for index, token in tokenizer.get_added_tokens_decoder().items():
             added[index] = {key: getattr(token, key) for key in ("content", *_FLAGS)}
-        for index, entry in self.settings.get("added_tokens_decoder", {}).items():
+        for index, entry in settings.get("added_tokens_decoder", {}).items():
             added[int(index)] = entry
-        extra = self.settings.get("additional_special_tokens", [])
-        named = {*self.named_tokens.values(), *map(_text, extra)}
-        for text in filter(None, named):
-            if (known := tokenizer.token_to_id(text)) is not None:
-                added.setdefault(known, {"content": text})
+        entries = {entry["content"]: entry for _, entry in sorted(added.items())}
+
+        lists = (settings.get(f"{kind}_special_tokens") for kind in ("additional", "extra"))
+        listed = [token for tokens in lists if isinstance(tokens, list) for token in tokens]
+        forms = {_text(token): token for token in [*settings.values(), *listed]}
+        for text in filter(None, [*self.named_tokens.values(), *map(_text, listed)]):
+            flags = forms[text] if isinstance(forms.get(text), dict) else {}
+            entries[text] = entries.get(text, flags) | {"special": True}
 
         tokens = []
-        for _, entry in sorted(added.items()):
-            text, flags = entry["content"], {flag: bool(entry.get(flag)) for flag in _FLAGS}
-            # Fine-tunes often add <|im_start|> and its like without marking them special.
-            if flags["special"] or text in named or (text[:2], text[-2:]) == ("<|", "|>"):
-                # A normalized one would be recognised only after a space.
-                flags |= {"special": True, "normalized": False}
+        for text, entry in entries.items():
+            flags = {flag: bool(entry.get(flag, flag == "normalized")) for flag in _FLAGS}
+            flags["normalized"] &= not flags["special"]  # or it would be found only after a space
             tokens.append(AddedToken(text, **flags))
         return tokens
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
             fields = json.loads(self.contents.get(name, b"{}"))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise self._damaged(name, error) from None
         if not isinstance(fields, dict):
             raise self._damaged(name, "it is not a JSON object")
-        return {key: value for key, value in fields.items() if value is not None}
+        return fields
 
     def _damaged(self, name: str, cause: object) -> MlcspecError:
-        return MlcspecError(
-            f"{name} in {self.origin} cannot be read ({cause}). Mend it or download it again."
-        )
+        return MlcspecError(f"{name} in {self.origin} cannot be read ({cause}). {self.remedy}")
+
+
+def is_byte_level(tokenizer: Tokenizer) -> bool:
+    return bool((tokenizer.decoder or decoders.Fuse()).decode(["a", "Ġ"]) == "a ")
 
 
 def _text(token: Any) -> str | None:

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from functools import cache
 
 import pytest
 import sentencepiece
@@ -8,6 +9,7 @@ import sentencepiece
 from mlcspec.stages.gen_config import gen_config
 from mlcspec.text.tokenizer import Tokenizer
 from support import VECTORS
+from tool_models import FAMILIES
 
 CORPUS = [
     "The quick brown fox jumps over the lazy dog, and then the dog runs home.",
@@ -75,6 +77,12 @@ def bytewise(checkpoint, tokenizer_of):
 @pytest.fixture(scope="session")
 def piecewise(checkpoint, tokenizer_of):
     return tokenizer_of(checkpoint(kind="sentencepiece"), "llama-2")
+
+
+@pytest.fixture(scope="session")
+def family(checkpoint, tokenizer_of):
+    """The tokenizer of a name in FAMILIES, or of any Family."""
+    return cache(lambda which: tokenizer_of(checkpoint(FAMILIES.get(which, which).files())))
 
 
 @pytest.fixture(scope="session", params=["bytewise", "piecewise"])

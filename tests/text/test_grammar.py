@@ -6,7 +6,6 @@ import pytest
 from mlcspec.errors import RequestError
 from mlcspec.text.grammar import Grammar
 
-ROWS = 416
 PERSON = {
     "type": "object",
     "properties": {
@@ -20,7 +19,7 @@ PERSON = {
 
 
 def after(tokenizer, schema, text):
-    grammar = Grammar(tokenizer, ROWS, schema)
+    grammar = Grammar.for_schema(tokenizer, schema)
     for token in tokenizer.encode(text):
         assert grammar.allowed()[token]
         grammar.accept(token)
@@ -29,7 +28,7 @@ def after(tokenizer, schema, text):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_walk_through_the_masks_ends_in_valid_json(tokenizer, seed):
-    random, grammar, tokens = np.random.default_rng(seed), Grammar(tokenizer, ROWS, PERSON), []
+    random, grammar, tokens = np.random.default_rng(seed), Grammar.for_schema(tokenizer, PERSON), []
     while not grammar.finished:
         allowed = np.flatnonzero(grammar.allowed())
         assert all(map(tokenizer.text_bytes, allowed)) and len(tokens) < 120
@@ -47,7 +46,7 @@ def test_sentencepiece_adds_no_space_to_text_that_the_schema_dictates(
 ):
     files = {"tokenizer_config.json": {"legacy": legacy}}
     tokenizer = tokenizer_of(checkpoint(files, kind="sentencepiece"))
-    grammar, text = Grammar(tokenizer, ROWS, {"const": "the other"}), b""
+    grammar, text = Grammar.for_schema(tokenizer, {"const": "the other"}), b""
     while not grammar.finished:
         token = int(np.flatnonzero(grammar.allowed())[-1])
         grammar.accept(token)
@@ -88,5 +87,5 @@ def test_whitespace_cannot_go_on(bytewise, text):
 )
 def test_a_schema_that_cannot_be_enforced_is_a_request_error(bytewise, schema):
     with pytest.raises(RequestError, match="cannot be enforced") as error:
-        Grammar(bytewise, ROWS, schema)
+        Grammar.for_schema(bytewise, schema)
     assert error.value.param == "response_format" and "\n" not in str(error.value)

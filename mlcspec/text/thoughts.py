@@ -1,0 +1,40 @@
+"""How models mark their reasoning."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    opener: str
+    closer: str
+    label: str = ""  # follows the opener, and is no part of the thought
+    inner_gap: str = ""  # inside each mark
+    outer_gap: str = ""  # before the answer
+    answer_tags: tuple[str, str] | None = None  # around the answer that follows a thought
+
+    @property
+    def opening(self) -> str:
+        return self.opener + self.label + self.inner_gap
+
+    @property
+    def closing(self) -> str:
+        return self.inner_gap + self.closer + self.outer_gap
+
+    def is_open_after(self, text: str) -> bool:
+        return text.rfind(self.opener) > text.rfind(self.closer)
+
+
+THINK = ThoughtFormat("<think>", "</think>", inner_gap="\n", outer_gap="\n\n")
+GRANITE = ThoughtFormat("<think>", "</think>", answer_tags=("<response>", "</response>"))
+THOUGHT_FORMATS = (
+    THINK,
+    ThoughtFormat("[THINK]", "[/THINK]"),
+    ThoughtFormat("<|channel>", "<channel|>", label="thought\n"),
+)
+
+# Template variables that turn reasoning off and on. The first that a template reads is its switch.
+SWITCHES = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning_effort": ("none", "high"),
+}

@@ -1,0 +1,100 @@
+"""How transformers splits a checkpoint's text: by its tokenizer class, whatever the files say."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+
+SPACE = "▁"
+Settings = Mapping[str, Any]  # tokenizer_config.json
+
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    byte_level: bool  # the kind of vocabulary that it is for
+    set_splitting: Callable[[Tokenizer, Settings], None]
+    default_tokens: Mapping[str, str]
+
+
+def pieces_decoder(strip_space: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strip_space else steps)
+
+
+def _llama(tokenizer: Tokenizer, settings: Settings) -> None:
+    """A legacy tokenizer puts a space after every added token, a newer one only at the start."""
+    spaced = bool(settings.get("add_prefix_space", True))
+    where = "never" if not spaced else "always" if settings.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, where, split=False)
+    tokenizer.decoder = pieces_decoder(spaced)
+
+
+def _code_llama(tokenizer: Tokenizer, settings: Settings) -> None:
+    _llama(tokenizer, {**settings, "legacy": False})
+
+
+def _gemma(tokenizer: Tokenizer, settings: Settings) -> None:
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = None
+    tokenizer.decoder = pieces_decoder(strip_space=False)
+
+
+def _gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
+    words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+    spaced = bool(settings.get("add_prefix_space"))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [words, pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _tokens(**texts: str) -> dict[str, str]:
+    return {f"{name}_token": text for name, text in texts.items()}
+
+
+_END = "<|endoftext|>"
+SENTENCEPIECE_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
+CLASSES = {
+    "LlamaTokenizer": TokenizerClass(False, _llama, SENTENCEPIECE_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(False, _code_llama, SENTENCEPIECE_TOKENS),
+    "GemmaTokenizer": TokenizerClass(
+        False, _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
+    ),
+    "GPT2Tokenizer": TokenizerClass(True, _gpt2, _tokens(bos=_END, eos=_END, unk=_END)),
+    "Qwen2Tokenizer": TokenizerClass(True, _qwen2, _tokens(eos=_END, unk=_END, pad=_END)),
+}
+
+# By model type. Published checkpoints of these often name a wrong class, which is overruled.
+_OVERRULED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("granite", "ministral", "ministral3", "mistral", "mistral3", "phi3"), "TokenizersBackend"
+)
+_USUAL = {"qwen3": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"
+)
+
+
+def stated_class(settings: Settings, config: Settings) -> str:
+    """Empty if the files name none. `config` is the model's config.json."""
+    stated = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
+    return str(stated).removesuffix("Fast")
+
+
+def find_class(settings: Settings, config: Settings) -> TokenizerClass | None:
+    """None if the tokenizer's files are taken as they are."""
+    family = str(config.get("model_type"))
+    name = _OVERRULED.get(family) or stated_class(settings, config) or _USUAL.get(family, "")
+    return CLASSES.get(name)
