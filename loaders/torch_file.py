@@ -45,6 +45,7 @@ _MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError, OverflowError),
     *(zipfile.BadZipFile, struct.error, NotImplementedError, OSError),
 )
+_MOST_AXES = 64  # NumPy's limit. Multiplying a great many sizes would take minutes
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 
 
@@ -124,6 +125,7 @@ class _Reader:
                 case "STACK_GLOBAL":
                     stack.append(self._global(".".join(items)))
                 case "BINPERSID":
+                    _require(type(items[0]) is tuple, "a storage is malformed")
                     stack.append(self._storage(*items[0]))
                 case "REDUCE":
                     stack.append(_call(*items))
@@ -172,6 +174,7 @@ def _call(function: _Global, arguments: tuple[Any, ...]) -> Any:
         return arguments[0]
     _require(function.name == _TENSOR, f"{function.name} is called")
     storage, offset, shape, strides = arguments[:4]
+    _require(len(shape) == len(strides) <= _MOST_AXES, "a bad shape")
     _require(all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)), "a bad shape")
     last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     fits = math.prod(shape) <= storage.size and (0 in shape or last < storage.size)
