@@ -64,6 +64,13 @@ def test_a_view_is_read_exactly_or_refused_if_it_leaves_its_storage(path, dtype,
         assert np.array_equal(read_torch_file(path)["view"], storage[places])
 
 
+def test_a_shape_of_countless_axes_is_refused_before_it_is_multiplied(path):
+    shape = [2**1000] * 1000
+    program = state_dict_pickle({"view": tensor_pickle("0", np.zeros(8, bool), 0, shape, shape)})
+    save_archive(path, program, {"0": np.zeros(8, bool)})
+    assert "a bad shape" in refusal(read_torch_file, path)
+
+
 def test_a_stride_cannot_wrap_around(path):
     storage = np.zeros(8, bool)
     program = state_dict_pickle({"view": tensor_pickle("0", storage, 0, [5], [2**62])})
