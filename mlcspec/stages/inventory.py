@@ -13,8 +13,8 @@ from mlcspec.errors import MlcspecError
 from mlcspec.host.builds import KEYED, idle_days
 from mlcspec.host.files import cache_dir, remove
 from mlcspec.loaders.address import Address
-from mlcspec.loaders.source import Source
-from mlcspec.stages.conversions import FIRST_EDITION, read_receipt
+from mlcspec.loaders.source import CONFIG_NAMES, Source
+from mlcspec.stages.conversions import FIRST_EDITION, read_receipt, short_digest
 from mlcspec.stages.prepare import compiler_key
 
 Kind = Literal["models", "training", "libraries", "extensions", "findings"]
@@ -41,10 +41,12 @@ class Item:
         return self.kind != "training" and (bool(self.obsolete) or idle_days(self.path) >= days)
 
     def is_named(self, text: str) -> bool:
+        """As it is listed, or as `serve` would take it."""
+        path = Path(os.path.realpath(os.path.expanduser(text)))
         address = Address.from_link(text) or Address.from_id(text)
-        path = os.path.realpath(os.path.expanduser(text))
-        names = text, str(address or text), path, path.removesuffix("/config.json")
-        return bool(self.name) and (self.name in names or path == os.path.realpath(self.path))
+        places = path.parent if path.name in CONFIG_NAMES else path, str(address)
+        is_source = self.path.parent.name.endswith(tuple(map(short_digest, places)))
+        return bool(self.name) and (text == self.name or is_source or path == self.path.resolve())
 
     def remove(self) -> bool:
         """False if a process is using it."""

@@ -65,7 +65,8 @@ class Target:
         config, tensors = self.artifact.config, self.artifact.weights.tensors
         digest = hashlib.sha256(settings_text(config).encode())
         for name in sorted(config.tokenizer_files):
-            digest.update((self.artifact.folder / name).read_bytes())
+            # As published, since each release may rewrite them in its own way.
+            digest.update((self.source.file(name) or self.artifact.folder / name).read_bytes())
         for name in sorted(tensors):
             digest.update(tensors[name].data)
         return digest.hexdigest()

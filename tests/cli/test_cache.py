@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +58,13 @@ def test_a_model_is_removed_by_any_of_its_names(mlcspec, hub_models):  # noqa: F
     assert "Removed org/head" in mlcspec("cache", "remove", "https://hf.co/org/head/tree/main").out
     mlcspec("cache", "remove", HEAD / "config.json")
     assert not os.listdir(cache_dir() / "models") and (HEAD / "config.json").exists()
+
+
+def test_the_first_releases_entry_is_found_by_its_source(mlcspec):
+    folder = _entry(Path("gone").resolve(), "q4f16_1") / f"{KEY}-1.1"
+    shutil.copytree(VECTORS.parent / "formats/1/target", folder)
+    mlcspec("cache", "remove", "./gone")
+    assert not folder.exists()
 
 
 def test_what_is_in_use_is_never_removed(mlcspec):

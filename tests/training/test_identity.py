@@ -1,12 +1,14 @@
 """A run and its corpus are found by a digest. If it changes, users' unfinished runs are refused."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
 from pydantic import TypeAdapter
 
 from mlcspec.artifact.config import ChatConfig
+from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec, Rope
 from mlcspec.stages.prepare import convert
 from mlcspec.training.corpus import Corpus
@@ -33,8 +35,19 @@ def turning(rope):
 
 @pytest.mark.parametrize("version", DIGESTS)
 def test_the_digest_is_the_one_that_the_first_release_computed(version):
-    target = Target(None, convert(FORMATS / version / "target", None), None, None)
-    assert target.digest() == DIGESTS[version]
+    folder = FORMATS / version / "target"
+    assert (
+        Target(Source.find(folder), convert(folder, None), None, None).digest() == DIGESTS[version]
+    )
+
+
+def test_the_digest_is_of_the_tokenizer_as_it_was_published(tmp_path):
+    published = FORMATS / "1" / "target"
+    stored = shutil.copytree(published, tmp_path / "stored")
+    (stored / "tokenizer.json").write_bytes((published / "tokenizer.json").read_bytes() + b" ")
+    assert (
+        Target(Source.find(published), convert(stored, None), None, None).digest() == DIGESTS["1"]
+    )
 
 
 @pytest.mark.parametrize("entry", RELEASED, ids=lambda entry: entry["name"])
