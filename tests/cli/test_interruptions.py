@@ -12,6 +12,7 @@ import pytest
 from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.weights import Weights
 from mlcspec.errors import MlcspecError
+from mlcspec.stages.conversions import RECEIPT_NAME
 from mlcspec.stages.prepare import prepare
 from serving import PATIENCE_S, built
 from support import VECTORS
@@ -56,7 +57,8 @@ def files():
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stage_cut_short_keeps_earlier_output_and_runs_again(mlcspec, stage):
     folder, library = built("medusa")
-    shutil.copy(library, shutil.copytree(folder, "out") + "/head.so")
+    shutil.copytree(folder, "out", ignore=shutil.ignore_patterns(RECEIPT_NAME))
+    shutil.copy(library, "out/head.so")
     before = files()
 
     status, log = ending(start(OUT_OF_ROOM, *STAGES[stage]))
