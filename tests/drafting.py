@@ -5,6 +5,9 @@ import shutil
 from dataclasses import dataclass, field
 
 from mlcspec import Engine
+from mlcspec.engine.drafters.base import Drafter
+from mlcspec.engine.speculation.budget import Budget
+from mlcspec.engine.speculation.costs import KNOTS
 from support import VECTORS
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -48,8 +51,8 @@ def bits(output):
     return output.token_ids, [row.tobytes() for row in output.logits]
 
 
-@dataclass
-class Scripted:
+@dataclass(eq=False)
+class Scripted(Drafter):
     """Knows the answers. Hides each down a random branch, among wrong guesses, to any depth."""
 
     texts: list = field(default_factory=list)  # prompt and answer, as token ids
@@ -77,8 +80,8 @@ class Scripted:
                 node = node.children.get(right)
 
 
-@dataclass
-class Recorder:
+@dataclass(eq=False)
+class Recorder(Drafter):
     """Notes what the drafters before it proposed: text -> {path: confidence}."""
 
     rounds: dict = field(default_factory=dict)
@@ -90,7 +93,58 @@ class Recorder:
 
 
 def path_of(node):
-    return (*path_of(node.parent), node.token) if node.parent else ()
+    return tuple(step.token for step in node.path())
+
+
+def heads_of(loop):
+    return [drafter.model for drafter in loop.drafters if hasattr(drafter, "model")]
+
+
+def dictate(text):
+    """A logits processor under which prompt and answer make up `text`."""
+
+    def process(tokens, logits):
+        logits[text[len(tokens)]] += 1000
+        return logits
+
+    return process
+
+
+def pass_time(rows):
+    return max(1 + 0.02 * (rows - 1), 0.19 * rows)
+
+
+class Machine:
+    """Puts an engine's budget on a fake clock, where a target's one-row pass takes a second."""
+
+    def __init__(self, engine, draft_share=0.1):
+        self.now, self.slowness, self.pass_time, self.engine = 0.0, 1.0, pass_time, engine
+        loop = loop_of(engine)
+        verify, draft = ({n: share * pass_time(n) for n in KNOTS} for share in (1, draft_share))
+        loop.policy = Budget(verify, lambda: self.now, draft=draft)
+        self.charge(loop.target, "forward", 1)
+        for model in heads_of(loop):
+            step = {"llama": "forward", "medusa": "project"}.get(model.spec.kind, "extrapolate")
+            self.charge(model, step, draft_share)
+
+    def charge(self, model, method, share):
+        def timed(rows, *more):
+            count = len(more[0] if method == "project" else rows)
+            self.now += self.slowness * share * self.pass_time(count)
+            return getattr(type(model), method)(model, rows, *more)
+
+        setattr(model, method, timed)
+
+    def speed_up(self, prompts, **settings):
+        """(plain time / speculative time, the speculative output)"""
+        times, outputs = [], []
+        for speculative in (False, True):
+            self.engine.core.reset()
+            start = self.now
+            outputs.append(self.engine.generate(prompts, speculative=speculative, **settings))
+            times.append(self.now - start)
+        assert [o.token_ids for o in outputs[0]] == [o.token_ids for o in outputs[1]]
+        return times[0] / times[1], outputs[1]
 
 
 def script(engine, prompts, answers, **settings):

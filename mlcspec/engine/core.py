@@ -100,6 +100,7 @@ class Core:
                 main,
                 guesser,
                 lookup=joins or self.speculative_mode == "lookup",
+                ngrams=joins,
                 has_token=self.tokenizer.has_token,
                 limits=limits,
                 overrides=settings,

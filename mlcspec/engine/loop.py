@@ -16,6 +16,7 @@ from mlcspec.engine.speculation.acceptance import DraftWatch
 from mlcspec.engine.speculation.policy import Policy
 from mlcspec.engine.speculation.tree import Node, root_of
 from mlcspec.engine.stats import Stats
+from mlcspec.engine.types import Usage
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.model import Columns, DeviceLogits, Model
 
@@ -96,7 +97,10 @@ class Loop:
                 self.scheduler.remove(request)
 
     def forget_prefixes(self) -> None:
+        """And what drafters keep of earlier texts, which could tell as much."""
         self.slots.forget_prefixes()
+        for drafter in self.drafters:
+            drafter.forget()
         self.update_levels()
 
     def update_levels(self) -> None:
@@ -113,7 +117,7 @@ class Loop:
             return []
         for drafter in self.drafters:
             with self._dispensable(drafter):
-                drafter.propose(roots, self.policy)
+                self.policy.consult(drafter, roots)
         guesses = []
         for node in self.policy.select(roots)[: self.scheduler.max_rows - rows]:
             if node.slot is None and self.slots.available:
@@ -180,12 +184,11 @@ class Loop:
         before = request.generated
         last = self._accept(root, verdicts)
         if before:  # also the pass that ends a recomputation
-            verified = [node.depth for node in root.descendants() if node in verdicts.row_of]
-            request.usage.verify_rounds += 1
-            request.usage.drafted_tokens += len(verified)
+            verified = [node for node in root.descendants() if node in verdicts.row_of]
+            _count_guesses(request.usage, verified, last)
             self.stats.verify_rounds += 1
             self.stats.decode_tokens += request.generated - before
-            self.stats.drafted_at_depth.update(set(verified))
+            self.stats.drafted_at_depth.update({node.depth for node in verified})
             self.stats.accepted_at_depth.update(range(1, last.depth + 1))
 
     def _accept(self, node: Node, verdicts: Verdicts) -> Node:
@@ -213,7 +216,21 @@ class Loop:
 
     def _retire(self, request: Request) -> None:
         self.scheduler.remove(request)
+        if request.sampling.speculative and request.generated:
+            self.policy.learn(request)
+            for drafter in self.drafters:
+                with self._dispensable(drafter):
+                    drafter.learn(request)
         self.stats.finished_requests += 1
         self.stats.prompt_tokens += request.usage.prompt_tokens
         self.stats.completion_tokens += request.usage.completion_tokens
         self.stats.last_finished = request.usage
+
+
+def _count_guesses(usage: Usage, verified: list[Node], last_accepted: Node) -> None:
+    usage.verify_rounds += 1
+    usage.drafted_tokens += len(verified)
+    predicted = {node for node in verified if "prediction" in node.evidence}
+    accepted = len(predicted.intersection(last_accepted.path()))
+    usage.accepted_prediction_tokens += accepted
+    usage.rejected_prediction_tokens += len(predicted) - accepted

@@ -37,7 +37,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "logit_bias": (Mapping, "a dict from token ids to numbers"),
     "json_schema": (Mapping | None, "a dict"),
     "logits_processor": (Collection, "a callable or a list of them"),
-    "prediction": (Collection, "text or a list of token ids"),
+    "prediction": (list | tuple, "text or a list of token ids"),
     "ignore_eos": _FLAG,
     "skip_special_tokens": _FLAG,
     "prompt_logprobs": _FLAG,

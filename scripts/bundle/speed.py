@@ -10,6 +10,7 @@ import numpy as np
 from shapes import SHAPES
 
 from mlcspec.artifact.config import ChatConfig
+from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.drafters.eagle import EagleHead
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.loop import Loop
@@ -34,7 +35,7 @@ DRAFT_LENGTHS, ACCEPTANCE = (3, 7), 0.8
 
 
 @dataclass
-class Script:
+class Script(Drafter):
     """Overwrites a head's chain, at its real cost, so that each guess is right at a set rate."""
 
     text: list

@@ -1,7 +1,10 @@
+from contextlib import nullcontext
+
 import pytest
 from drafting import tiny
 
 from mlcspec.engine.devices import self_check
+from mlcspec.engine.loop import Loop
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.gen_config import gen_config
 from support import VECTORS
@@ -9,14 +12,19 @@ from support import VECTORS
 
 @pytest.fixture(scope="module", autouse=True)
 def no_falling_back():
-    """An engine drops a fast path that is not exact, which would hide the fault from a test."""
+    """An engine drops an inexact fast path or a failing drafter, which would hide the fault.
+
+    Its value undoes that for drafters, in one loop.
+    """
 
     def heed(verdict, model):
         assert not verdict.faults()
 
+    dispensable = Loop._dispensable
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(self_check, "heed", heed)
-        yield
+        patch.setattr(Loop, "_dispensable", lambda loop, drafter: nullcontext())
+        yield lambda loop: setattr(loop, "_dispensable", dispensable.__get__(loop))
 
 
 @pytest.fixture(scope="session")

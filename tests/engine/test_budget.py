@@ -3,44 +3,9 @@
 import random
 
 import pytest
-from drafting import GREEDY, loop_of, tiny
+from drafting import GREEDY, Machine, loop_of, tiny
 
-from mlcspec.engine.speculation.budget import Budget
 from mlcspec.engine.speculation.costs import KNOTS, CostCurve
-
-
-def pass_time(rows):
-    return max(1 + 0.02 * (rows - 1), 0.19 * rows)
-
-
-class Machine:
-    def __init__(self, engine, draft_share=0.1):
-        self.now, self.slowness, self.pass_time, self.engine = 0.0, 1.0, pass_time, engine
-        loop = loop_of(engine)
-        loop.policy = Budget(CostCurve({n: pass_time(n) for n in KNOTS}, 0.25), lambda: self.now)
-        self.charge(loop.target, 1)
-        if hasattr(loop.drafters[-1], "model"):
-            self.charge(loop.drafters[-1].model, draft_share)
-
-    def charge(self, model, share):
-        forward = model.forward
-
-        def timed(rows):
-            self.now += self.slowness * share * self.pass_time(len(rows))
-            return forward(rows)
-
-        model.forward = timed
-
-    def speed_up(self, prompts, **settings):
-        """(plain time / speculative time, the speculative output)"""
-        times, outputs = [], []
-        for speculative in (False, True):
-            self.engine.core.reset()
-            start = self.now
-            outputs.append(self.engine.generate(prompts, speculative=speculative, **settings))
-            times.append(self.now - start)
-        assert [o.token_ids for o in outputs[0]] == [o.token_ids for o in outputs[1]]
-        return times[0] / times[1], outputs[1]
 
 
 def steer(token_at):
@@ -114,9 +79,44 @@ def test_a_good_draft_is_dropped_when_rows_become_dear(perfect):
 
 def test_no_short_answer_pays_for_reading_its_long_prompt(perfect):
     machine = Machine(perfect, draft_share=0.3)
-    machine.speed_up(["a"], max_tokens=120, **GREEDY)
     for _ in range(30):
         assert machine.speed_up([NOISE[:230]], max_tokens=8, **GREEDY)[0] > 0.99
+
+
+def test_answers_that_stop_early_teach_it_not_to_read_long_prompts(perfect):
+    machine = Machine(perfect, draft_share=0.3)
+    stop_soon = {"logits_processor": steer(lambda n: 257 if n == 206 else None), "temperature": 0}
+    speed_ups = [machine.speed_up([NOISE[:200]], **stop_soon)[0] for _ in range(5)]
+    assert min(speed_ups[2:]) > 0.99
+    assert machine.speed_up(["a"], max_tokens=120, **GREEDY)[0] > 1.3
+
+
+def test_a_draft_larger_than_its_target_costs_nothing_from_the_first_request(perfect):
+    machine = Machine(perfect, draft_share=10)
+    assert machine.speed_up([NOISE[:100]], max_tokens=100, **GREEDY)[0] > 0.99
+
+
+def test_a_text_that_defies_the_draft_does_not_silence_it_for_the_next(perfect):
+    machine, wrong = Machine(perfect), steer(NOISE.__getitem__)
+    machine.speed_up(["a"], max_tokens=60, **GREEDY)
+    assert machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)[0] > 0.95
+    assert machine.speed_up(["a"], max_tokens=30, **GREEDY)[0] > 1.6
+
+
+def test_lookup_is_charged_its_own_time():
+    with tiny(mode="lookup") as engine:
+        machine, (lookup,) = Machine(engine), loop_of(engine).drafters
+        propose = lookup.propose
+
+        def slowly(roots, policy):
+            machine.now += 0.3
+            propose(roots, policy)
+
+        lookup.propose = slowly
+        fresh = {"max_tokens": 250, "logits_processor": steer(NOISE.__getitem__), **GREEDY}
+        assert machine.speed_up([[256]], **fresh)[0] > 0.98
+        repeating = fresh | {"logits_processor": steer(lambda position: position % 5)}
+        assert machine.speed_up([[256]], **repeating)[0] > 1.5
 
 
 def test_lookup_rests_on_fresh_text_and_strides_once_it_repeats():
@@ -126,7 +126,7 @@ def test_lookup_rests_on_fresh_text_and_strides_once_it_repeats():
         sizes.append(engine.core.stats.draft_size)
         return NOISE[position % 100]
 
-    with tiny() as engine:
+    with tiny(mode="lookup") as engine:
         settings = {"max_tokens": 250, "logits_processor": steer(token_at), **GREEDY}
         speed_up, (output,) = Machine(engine).speed_up([[256]], **settings)
     assert not any(sizes[250:345]) and min(sizes[400:490]) > 3

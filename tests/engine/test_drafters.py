@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from drafting import GREEDY, SEEDED, TREE, Recorder, loop_of, tiny
+from drafting import GREEDY, SEEDED, TREE, Machine, Recorder, loop_of, tiny
 from safetensors.numpy import load_file, save_file
 
 from mlcspec import Engine
@@ -42,9 +42,10 @@ def test_lookup_resumes_a_copy_after_an_edit(written, resumed):
 @pytest.mark.parametrize(
     ("mode", "overrides", "drafters"),
     [
-        ("auto", {}, ["Lookup", "SmallDraft"]),
+        ("auto", {}, ["Lookup", "Ngrams", "SmallDraft"]),
         ("auto", {"spec_draft_length": 2}, ["SmallDraft"]),
         ("small_draft", {}, ["SmallDraft"]),
+        ("lookup", {}, ["Lookup"]),
         ("disable", {}, []),
     ],
 )
@@ -56,6 +57,7 @@ def test_lookup_joins_under_auto(mode, overrides, drafters):
 def test_a_shortlist_holds_the_common_tokens_and_those_in_the_text(monkeypatch, plain):
     monkeypatch.setattr(shortlist, "COMMON_TOKENS", 64)
     with tiny("target", mode="small_draft") as engine:
+        Machine(engine)
         loop_of(engine).drafters.append(recorder := Recorder())
         output = engine.generate([200, 5], max_tokens=30, **SEEDED)
     assert output.token_ids == plain.generate([200, 5], max_tokens=30, **SEEDED).token_ids

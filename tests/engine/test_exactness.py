@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from typing import NamedTuple
 
 import pytest
 from drafting import (
@@ -11,9 +10,11 @@ from drafting import (
     PROMPTS,
     SEEDED,
     TREE,
+    Machine,
     Recorder,
     Scripted,
     bits,
+    heads_of,
     loop_of,
     script,
     tiny,
@@ -22,6 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hardware import uses_stand_in
+from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.speculation.policy import FixedShape
 
 SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
@@ -52,15 +54,28 @@ def solo(device):
 def test_every_mode_equals_plain(device, solo, unquantized, draft, shape):
     source = unquantized.get(draft) if draft != "target" else draft
     with tiny(source, device, **shape) as engine:
-        usages = []
+        if not shape:  # on a real clock, drafting for so small a model might never pay
+            Machine(engine, draft_share=0.01)
+        usages, guessers = [], set()
         for sampling, expected in zip(SAMPLINGS, solo, strict=True):
             prompts = PROMPTS[: len(expected)]
             outputs = [answers(engine, prompts[1], sampling), *answers(engine, prompts, sampling)]
             assert [*map(bits, outputs)] == [expected[1], *expected]
             usages += [output.usage for output in outputs]
+            guessers.update(*(output.guessed_by for output in outputs))
         assert engine.core.stats.kv_in_use == 0
-    if shape:
-        assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
+    assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
+    assert ("draft" in guessers) == bool(draft)
+
+
+def test_a_prediction_changes_nothing_whether_right_or_wrong(device, solo):
+    with tiny(device=device, **TREE) as engine:
+        for sampling, (_, expected, *_) in zip(SAMPLINGS, solo, strict=True):
+            prediction = [*expected[0][:9], 1, 2, 3, *expected[0][11:]]
+            output = answers(engine, PROMPTS[1], sampling, prediction=prediction)
+            assert bits(output) == expected
+            assert output.usage.accepted_prediction_tokens > 10
+            assert output.usage.rejected_prediction_tokens
 
 
 @pytest.fixture(scope="module", params=["q0f32", "q4f16_1"])
@@ -133,10 +148,6 @@ def test_leaving_fast_paths_out_changes_no_bit(device, unquantized, quantization
     assert all(result == results[0] for result in results)
 
 
-def heads_of(loop):
-    return [drafter.model for drafter in loop.drafters if hasattr(drafter, "model")]
-
-
 def test_a_thousand_tokens_drafted_by_the_targets_own_4_bit_copy(plain):
     request = {"max_tokens": 1024, "temperature": 0, "top_p": 0, "seed": 42, "ignore_eos": True}
     with tiny("target", context_window_size=1100, **CHAIN) as engine:
@@ -161,8 +172,9 @@ def test_proposals_after_partial_acceptance_equal_those_from_scratch(
         assert engine.generate(prompt, max_tokens=40, **sampling).usage.accepted_tokens > 15
 
         # With no drafts before that round, the drafter reads the whole text at once.
-        class From(NamedTuple):
-            length: int
+        class From(Drafter):
+            def __init__(self, length):
+                self.length = length
 
             def propose(self, roots, policy):
                 if len(roots[0].request.tokens) == self.length:

@@ -3,6 +3,7 @@ import pytest
 from drafting import GREEDY, SEEDED, TREE, loop_of, tiny
 
 from mlcspec import RequestError
+from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.noise import gumbel
 from mlcspec.engine.sampler import Sampler
 from mlcspec.engine.types import Sampling
@@ -62,7 +63,7 @@ def test_a_reversed_draft_biases_nothing():
     def four_tokens(tokens, logits):
         return np.pad(np.log(CHANCES), (0, len(logits) - 4), constant_values=-np.inf)
 
-    class Reversed:
+    class Reversed(Drafter):
         def propose(self, roots, policy):
             for root in roots:
                 noise = gumbel(np.arange(4), root.noise()[1:])

@@ -1,9 +1,9 @@
 """The one interface of drafters, and the tree growing that all draft models share."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,21 +14,29 @@ from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.policy import Policy
+from mlcspec.engine.speculation.timing import chain_of
 from mlcspec.engine.speculation.tree import Node, likeliest
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.model import Columns, Model
 from mlcspec.runtime.rows import Rows
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    @abstractmethod
     def propose(self, roots: list[Node], policy: Policy) -> None:
         """Grow guesses under the roots. Each request's tokens and slots show what was kept."""
+
+    def learn(self, request: Request) -> None:  # noqa: B027
+        """An answer has ended. One that did not ask for speculation is never shown."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop all that is kept of earlier requests' text."""
 
 
 Guesses = tuple[list[list[int]], list[list[float]]]  # for each node: tokens, log-probabilities
 
 
-class ModelDrafter(ABC):
+class ModelDrafter(Drafter):
     """Grows every request's tree a level at a time, with one batch for each level."""
 
     max_depth = 1 << 30
@@ -45,36 +53,48 @@ class ModelDrafter(ABC):
 
     @abstractmethod
     def first_state(self, rows: Rows) -> Tensor:
-        """The state that the model guesses from, after one row in the first slot."""
+        """The states that the model guesses from, after rows in the first slots."""
 
-    def rehearse(self) -> None:
-        """Run each of the model's kernels, while no request holds the first slot."""
-        rows, output = Rows(), self.shortlist.output
-        rows.add(0, rows.share([0]), 1)
-        columns = output.columns(output.column_ids(np.ones(1, np.bool_)), np.arange(1))
-        output.project(self.first_state(rows), [0], columns, head=0).rank([(0.0, 0, 0)], 1)
+    def rehearse(self, count: int = 1) -> float:
+        """The seconds of a step that reads `count` rows. No request may hold the first slots."""
+        start, state = time.perf_counter(), self.first_state(chain_of(count))
+        logits = self.shortlist.output.project(state, [0], self.shortlist.columns([]), head=0)
+        logits.rank([(0.0, 0, 0)], 1)
+        return time.perf_counter() - start
 
     def can_draft(self, request: Request) -> bool:
         return True
 
     def propose(self, roots: list[Node], policy: Policy) -> None:
         eligible = (root for root in roots if self.can_draft(root.request))
-        backlogs = {root: len(self.unread(root.request)) for root in eligible}
+        backlogs = {root: self.backlog(root.request) for root in eligible}
         frontier = policy.start(backlogs)
-        if not frontier:
-            return
-        columns = self.shortlist.columns([root.request for root in frontier])
-        rows = sum(backlogs[root] for root in frontier)
+        rows, columns = sum(backlogs[root] for root in frontier), None
+        levels = min(policy.height, self.max_depth)
         while frontier:
             with policy.drafting(rows):
+                columns = columns or self.shortlist.columns([root.request for root in frontier])
                 guesses = self.guess(frontier, columns, min(policy.width, MAX_RANKED))
-                newest = list(_grow(frontier, guesses, policy))
-            if frontier[0].depth + 1 == min(policy.height, self.max_depth):
-                break
-            frontier = policy.frontier([n for n in newest if n.can_grow], not self.runs_nodes)
-            if self.runs_nodes:
-                frontier = self._with_slots(frontier)
+                newest = [node for node in self.grow(frontier, guesses, policy) if node.can_grow]
+                if not (levels := levels - 1):
+                    break
+                frontier = policy.frontier(newest, not self.runs_nodes)
+                if self.runs_nodes:
+                    frontier = self.with_slots(frontier)
             rows = len(frontier)
+
+    def grow(self, frontier: list[Node], guesses: Guesses, policy: Policy) -> Iterator[Node]:
+        """Add the guesses to the trees. Yields the nodes that the next step could expand."""
+        for parent, tokens, logprobs in zip(frontier, *guesses, strict=True):
+            parent.expanded = True
+            for token, chance in usable(tokens, logprobs):
+                child = parent.child(token)
+                child.evidence["draft"] = chance
+                yield child
+            policy.judge(parent.children.values())
+
+    def backlog(self, request: Request) -> int:
+        return len(self.unread(request))
 
     def unread(self, request: Request) -> NDArray[np.intp]:
         """The positions that the model has yet to read. The root's is always the last of them."""
@@ -99,7 +119,7 @@ class ModelDrafter(ABC):
                 batch.add_token(request, position)
             yield batch, [request.slots[position - 1] for request, position in chunk]
 
-    def _with_slots(self, nodes: list[Node]) -> list[Node]:
+    def with_slots(self, nodes: list[Node]) -> list[Node]:
         """When slots or rows run short, the draft shrinks."""
         room = min(self.slots.available, self.max_rows)
         if len(nodes) > room:
@@ -110,12 +130,8 @@ class ModelDrafter(ABC):
         return nodes
 
 
-def _grow(frontier: list[Node], guesses: Guesses, policy: Policy) -> Iterator[Node]:
-    for parent, tokens, logprobs in zip(frontier, *guesses, strict=True):
-        parent.expanded = True
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            if token != NO_TOKEN and logprob <= 1:  # NaN fails this too
-                child = parent.child(token)
-                child.confidence = min(math.exp(logprob), 1.0)
-                yield child
-        policy.judge(parent.children.values())
+def usable(tokens: list[int], logprobs: list[float]) -> Iterator[tuple[int, float]]:
+    """One node's guesses, with their probabilities."""
+    for token, logprob in zip(tokens, logprobs, strict=True):
+        if token != NO_TOKEN and logprob <= 1:  # NaN fails this too
+            yield token, min(math.exp(logprob), 1.0)

@@ -19,7 +19,7 @@ class EagleHead(ModelDrafter):
     _row_of: dict[Node | None, int]
 
     def first_state(self, rows: Rows) -> Tensor:
-        self._run(rows, self.model.read_features(self.target, [0]), [0])
+        self._run(rows, self.model.read_features(self.target, [0]), [0] * len(rows))
         return self.model.finish(self._states)
 
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:

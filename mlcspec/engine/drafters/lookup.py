@@ -1,76 +1,118 @@
-"""Prompt lookup: where the last tokens have appeared before, guess what followed them then."""
+"""Lookup: where the last tokens appear in the text or its prediction, guess what follows there."""
 
+from array import array
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.policy import Policy
-from mlcspec.engine.speculation.tree import Node
+from mlcspec.engine.speculation.tree import Node, Source
 
-_GRAMS = (8, 4, 2, 1)
 _LONGEST_MATCH = 16  # longer ones are no surer
-_LEAST_REACH = 0.03
 _SHORTEST_COPY = 4
 _LONGEST_EDIT = 6
 _RESUMING_BONUS = 2  # being in the right place is as good as this many more matching tokens
 
 
-class _Index:
-    """Where each n-gram last ended, and where copying has got to. A token is indexed once."""
+class _Original:
+    """Tokens that an answer may copy, and where copying has got to. They may grow."""
 
-    def __init__(self) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}
-        self._indexed = 1
-        self._copying: tuple[int, int] | None = None  # the latest copy's next position: from, to
+    def __init__(self, tokens: Sequence[int], copying: tuple[int, int] | None = None) -> None:
+        self.tokens = tokens
+        self._copying = copying  # the latest copy's next position: here, and in the text
+        self._padded = array("i", [-1] * _LONGEST_MATCH)
 
-    def matches(self, tokens: list[int]) -> list[tuple[int, int]]:
-        """(length, position after it) of earlier copies of the text's end, longest first."""
-        for end in range(self._indexed, len(tokens)):
-            for size in _GRAMS:
-                if size <= end:
-                    self._follower[tuple(tokens[end - size : end])] = end
-        self._indexed = len(tokens)
-        ends = {self._follower.get(tuple(tokens[-size:])) for size in _GRAMS}
-        lengths = {end: _match_length(tokens, end) for end in ends if end}
-        if end_of_edit := self._end_of_edit(tokens):
-            lengths[end_of_edit] = _match_length(tokens, end_of_edit) + _RESUMING_BONUS
+    def matches(self, text: list[int]) -> list[tuple[int, int]]:
+        """(length, position after it) of copies of the text's end, longest first."""
+        end_of_edit = self._end_of_edit(text)
+        lengths = self._search(text)
+        if end_of_edit is not None:
+            lengths[end_of_edit] = self._match_length(text, end_of_edit) + _RESUMING_BONUS
         found = sorted(((length, end) for end, length in lengths.items()), reverse=True)
         if found and found[0][0] >= _SHORTEST_COPY:
-            self._copying = found[0][1], len(tokens)
+            self._copying = found[0][1], len(text)
         return found
 
-    def _end_of_edit(self, tokens: list[int]) -> int | None:
+    def _search(self, text: list[int]) -> dict[int, int]:
+        """The last match; and for each length the next from where copying has got to, or the last.
+
+        A scan takes microseconds a round, where an index of a long prompt would take a second.
+        """
+        self._padded.extend(self.tokens[len(self._padded) - _LONGEST_MATCH :])
+        padded = np.frombuffer(self._padded, np.int32)
+        ends = (padded[_LONGEST_MATCH - 1 : -1] == text[-1]).nonzero()[0]
+        onward = self._copying[0] if self._copying else len(padded)
+        lengths = {end: self._match_length(text, end) for end in ends[-1:].tolist()}
+        while ends.size:
+            end = int(ends[min(ends.searchsorted(onward), ends.size - 1)])
+            lengths[end] = length = self._match_length(text, end)
+            if length == min(_LONGEST_MATCH, len(text)):
+                break
+            for back in range(length + 1, 1, -1):  # keep those that match for longer
+                ends = ends[padded[ends + (_LONGEST_MATCH - back)] == text[-back]]
+                if not ends.size:
+                    break
+        return lengths
+
+    def _end_of_edit(self, text: list[int]) -> int | None:
         """A copy that has just broken off tends to resume near by: after a replaced word, say."""
         if not self._copying:
             return None
-        source, copy = self._copying
-        while copy < len(tokens) and tokens[source] == tokens[copy]:
-            source, copy = source + 1, copy + 1
-        self._copying, written = (source, copy), len(tokens) - copy
-        if not 0 < written <= _LONGEST_EDIT:
+        (place, copy), tokens = self._copying, self.tokens
+        while copy < len(text) and place < len(tokens) and tokens[place] == text[copy]:
+            place, copy = place + 1, copy + 1
+        self._copying, written = (place, copy), len(text) - copy
+        if written > _LONGEST_EDIT:
             return None
-        near = range(source, min(source + _LONGEST_EDIT + 1, len(tokens)))
-        return max(near, key=lambda end: (_match_length(tokens, end), -abs(end - source - written)))
+        near = range(place, min(place + (_LONGEST_EDIT if written else 0) + 1, len(tokens)))
+        return max(
+            near,
+            key=lambda end: (self._match_length(text, end), -abs(end - place - written)),
+            default=None,
+        )
+
+    def _match_length(self, text: list[int], end: int) -> int:
+        limit, tokens = min(end, len(text), _LONGEST_MATCH), self.tokens
+        return next((n for n in range(limit) if tokens[end - 1 - n] != text[-1 - n]), limit)
 
 
-def _match_length(tokens: list[int], end: int) -> int:
-    limit = min(end, _LONGEST_MATCH)
-    return next((n for n in range(limit) if tokens[end - 1 - n] != tokens[-1 - n]), limit)
-
-
-class Lookup:
+class Lookup(Drafter):
     def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Request, _Index] = WeakKeyDictionary()
+        self._originals: WeakKeyDictionary[Request, dict[Source, _Original]] = WeakKeyDictionary()
 
     def propose(self, roots: list[Node], policy: Policy) -> None:
         for root in roots:
-            tokens = root.request.tokens
-            if root.request not in self._indexes:
-                self._indexes[root.request] = _Index()
-            for length, start in self._indexes[root.request].matches(tokens)[: policy.width]:
-                node, period = root, len(tokens) - start
-                while node.can_grow and node.depth < policy.height and node.reach > _LEAST_REACH:
-                    # A copy that runs into the present goes on repeating itself.
-                    child = node.child(tokens[start + node.depth % period])
-                    child.match = max(child.match, length + node.depth)
-                    policy.judge([child])
-                    node = child
+            for source, original in self._originals_of(root.request).items():
+                for length, start in original.matches(root.request.tokens)[: policy.width]:
+                    ahead = original.tokens[start : start + policy.height]
+                    if source == "copy":  # one that runs into the present goes on repeating itself
+                        ahead = [ahead[depth % len(ahead)] for depth in range(policy.height)]
+                    _grow_chain(root, ahead, source, length, policy)
+
+    def _originals_of(self, request: Request) -> dict[Source, _Original]:
+        if request not in self._originals:
+            originals = self._originals[request] = {"copy": _Original(request.tokens)}
+            if prediction := request.sampling.prediction:
+                originals["prediction"] = _Original(prediction, (0, request.usage.prompt_tokens))
+        return self._originals[request]
+
+
+def _grow_chain(
+    node: Node, tokens: Sequence[int], source: Source, length: int, policy: Policy
+) -> None:
+    reach = 1.0
+    for matched, token in enumerate(tokens, length):
+        if not node.can_grow or reach <= policy.least_reach:
+            break
+        node = node.child(token)
+        node.evidence[source] = max(node.evidence.get(source, 0), _goes_on(matched))
+        policy.judge([node])
+        reach *= node.chance
+
+
+def _goes_on(length: int) -> float:
+    """A first guess at how often a repeat of this length goes on for another token."""
+    return float(1 - 5 / (length**1.5 + 5))

@@ -4,6 +4,7 @@ import logging
 import shlex
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from mlcspec.engine.drafters.base import Drafter, ModelDrafter
 from mlcspec.engine.drafters.eagle import EagleHead
 from mlcspec.engine.drafters.lookup import Lookup
 from mlcspec.engine.drafters.medusa import MedusaHeads
+from mlcspec.engine.drafters.ngrams import Ngrams
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.small import SmallDraft
 from mlcspec.engine.loop import Loop
@@ -23,7 +25,6 @@ from mlcspec.engine.setup.limits import Limits
 from mlcspec.engine.setup.options import Overrides
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.budget import Budget
-from mlcspec.engine.speculation.costs import CostCurve
 from mlcspec.engine.speculation.policy import FixedShape, Policy
 from mlcspec.engine.speculation.timing import measure_costs, pass_seconds
 from mlcspec.errors import MlcspecError
@@ -58,6 +59,7 @@ def assemble(
     draft: Artifact | None,
     *,
     lookup: bool,
+    ngrams: bool = False,
     has_token: NDArray[np.bool_],
     limits: Limits,
     overrides: Overrides,
@@ -78,7 +80,7 @@ def assemble(
     _report(verdict, device, target, needs_batches)
     self_check.heed(verdict, model)
     if verdict.batches_differ:  # a guess would take a second row
-        draft, lookup = None, False
+        draft, lookup, ngrams = None, False, False
     model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec) if draft else taps)
     columns = model.columns(model.column_ids(has_token))
     pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
@@ -90,6 +92,9 @@ def assemble(
     )
 
     drafters: list[Drafter] = [Lookup()] if lookup else []
+    if ngrams:
+        drafters.append(Ngrams(remembers=cache_prefixes))
+    drafter = None
     if draft:
         guesser = Model(device, draft.library, draft.weights.tensors, context)
         self_check.heed(verdict, guesser)
@@ -108,11 +113,15 @@ def assemble(
         # A node is verified together with its ancestors, so a deeper one never could be.
         policy = FixedShape(min(length, nodes - 1, max_rows - 1), width, nodes)
     else:
-        curve = CostCurve(
-            measure_costs(model, columns, min(limits.slots, max_rows)), scale_rate=0.25
+        most_rows = min(limits.slots, max_rows)
+        policy = Budget(
+            measure_costs(model, partial(pass_seconds, model, columns), most_rows),
+            time.perf_counter,
+            draft=measure_costs(drafter.model, drafter.rehearse, most_rows) if drafter else None,
+            depths=3 if draft and draft.config.spec.is_head else 1,
+            width=width,
+            nodes=nodes,
         )
-        depths = 3 if draft and draft.config.spec.is_head else 1
-        policy = Budget(curve, time.perf_counter, depths=depths, width=width, nodes=nodes)
     scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
     keeper = PrefixKeeper(prefix_folder, target, model, slots) if prefix_folder else None
     return Loop(model, columns, scheduler, drafters, policy, keeper)

@@ -2,60 +2,108 @@
 
 import bisect
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
 
 logger = logging.getLogger("mlcspec")
 
-_CONFIDENCE_STEPS = (0.03, 0.08, 0.16, 0.3, 0.45, 0.6, 0.75, 0.9)
-_MATCH_STEPS = (1, 2, 3, 4, 6, 9, 16)
+_STEPS = (0.03, 0.08, 0.16, 0.3, 0.45, 0.6, 0.75, 0.9)
+_FAINT = 0.2  # text that says less than this adds nothing to what a draft model says
 _PRIOR_WEIGHT = 2.0  # in accepted guesses
-_MEMORY = 0.99
+_CLASS_MEMORY, _REQUEST_MEMORY = 0.99, 0.96
 _CERTAIN = 0.995
+_YIELD_MEMORY = 0.98
+_USUAL_WEIGHT = 10  # in guesses: what other requests say of a new one
+_USUAL_RATE = 0.35
+
+
+@dataclass(slots=True)
+class _Record:
+    accepted: float = 0.0
+    promised: float = 0.0
+    ratio: float = 1.0
+
+    def add(self, accepted: bool, promised: float, memory: float) -> None:
+        self.accepted = memory * self.accepted + accepted
+        self.promised = memory * self.promised + promised
+        self.ratio = (self.accepted + _PRIOR_WEIGHT) / (self.promised + _PRIOR_WEIGHT)
 
 
 class Acceptance:
-    """Guesses with like evidence form a class, whose stated chances are scaled to its record."""
+    """Guesses with like evidence form a class, whose stated chances are scaled to its record.
+
+    Then their odds are scaled to the request's own record, since some texts defy every guess.
+    """
 
     def __init__(self, depths: int) -> None:
         """`depths`: a head's guesses get worse with depth, so tell this many apart."""
         self._depths = depths
-        self._records: defaultdict[Hashable, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._classes: defaultdict[Hashable, _Record] = defaultdict(_Record)
+        self._requests: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
 
     def chance(self, node: Node) -> float:
-        kind, stated = self._classify(node)
-        accepted, promised = self._records[kind]
-        return min(stated * (accepted + _PRIOR_WEIGHT) / (promised + _PRIOR_WEIGHT), _CERTAIN)
+        chance, own = self._usual_chance(*self._classify(node)), self._requests.get(node.request)
+        scale = own.ratio if own else 1.0
+        return chance * scale / (1 + chance * (scale - 1))
 
     def observe(self, parent: Node, token: int) -> None:
         """The target chose `token` after `parent`. That judges every child, verified or not."""
+        promised = 0.0
         for node in parent.children.values():
             kind, stated = self._classify(node)
-            record = self._records[kind]
-            record[0] = _MEMORY * record[0] + (node.token == token)
-            record[1] = _MEMORY * record[1] + stated
+            promised += self._usual_chance(kind, stated)
+            self._classes[kind].add(node.token == token, stated, _CLASS_MEMORY)
+        own = self._requests.setdefault(parent.request, _Record())
+        own.add(token in parent.children, min(promised, 1), _REQUEST_MEMORY)
+
+    def _usual_chance(self, kind: Hashable, stated: float) -> float:
+        return min(stated * self._classes[kind].ratio, _CERTAIN)
 
     def _classify(self, node: Node) -> tuple[Hashable, float]:
         assert node.parent
+        seen = {source: chance for source, chance in node.evidence.items() if source != "draft"}
+        text, confidence = max(seen.values(), default=0.0), node.confidence
         if not node.parent.expanded:
-            return bisect.bisect_right(_MATCH_STEPS, node.match), match_chance(node.match)
-        level = bisect.bisect_right(_CONFIDENCE_STEPS, node.confidence)
-        if not node.match:
-            return (
-                level,
-                min(node.depth, self._depths),
-                node.request.sampling.greedy,
-            ), node.confidence
-        either = 1 - (1 - node.confidence) * (1 - match_chance(node.match) / 2)
-        return (level // 2, bisect.bisect_right(_MATCH_STEPS, node.match) // 2), either
+            return tuple((source, _level(chance)) for source, chance in seen.items()), text
+        if not confidence:  # a draft model passed it over
+            return _level(text) // 2, text / 3
+        if text < _FAINT:
+            depth = min(node.depth, self._depths)
+            return (_level(confidence), depth, node.request.sampling.greedy), confidence
+        either = 1 - (1 - confidence) * (1 - text / 2)
+        return (_level(confidence) // 2, _level(text) // 2), either
 
 
-def match_chance(length: int) -> float:
-    """A first guess at how often a repeat of this length goes on for another token."""
-    return 1 - 5 / (math.pow(length, 1.5) + 5)
+def _level(chance: float) -> int:
+    return bisect.bisect_right(_STEPS, chance)
+
+
+class Yields:
+    """How often a draft model's best guess is right. That varies from one text to the next."""
+
+    def __init__(self) -> None:
+        self._usual = 0.6
+        self._own: WeakKeyDictionary[Request, tuple[float, float]] = WeakKeyDictionary()
+
+    def of(self, request: Request, usual_weight: float = _USUAL_WEIGHT) -> float:
+        right, tries = self._own.get(request, (0, 0))
+        return (right + usual_weight * self._usual) / (tries + usual_weight)
+
+    def observe(self, parent: Node, token: int) -> None:
+        if parent.expanded:
+            best = max(parent.children.values(), key=lambda node: node.confidence, default=None)
+            is_right = best is not None and best.confidence > 0 and best.token == token
+            right, tries = self._own.get(parent.request, (0, 0))
+            self._own[parent.request] = _YIELD_MEMORY * right + is_right, _YIELD_MEMORY * tries + 1
+
+    def learn(self, request: Request) -> None:
+        # Nearly at face value: a poor draft is paused before it has had many tries.
+        self._usual += _USUAL_RATE * (self.of(request, usual_weight=2) - self._usual)
 
 
 class DraftWatch:

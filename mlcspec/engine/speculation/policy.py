@@ -4,17 +4,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Protocol
 
-from mlcspec.engine.speculation.acceptance import match_chance
+from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node, likeliest
+
+
+class Proposer(Protocol):
+    def propose(self, roots: list[Node], policy: "Policy") -> None: ...
 
 
 class Policy(ABC):
     width: int  # children that a draft model guesses for a node
     height: int
+    least_reach = 0.03  # a guess less likely than this is not worth a row
 
     def begin_round(self, decoding: int, rows: int) -> None:  # noqa: B027
         """`rows` are in the pass already, `decoding` of them roots."""
+
+    def consult(self, drafter: Proposer, roots: list[Node]) -> None:
+        """Have a drafter propose, if that is worth its time."""
+        drafter.propose(roots, self)
 
     @abstractmethod
     def judge(self, nodes: Iterable[Node]) -> None:
@@ -45,6 +55,9 @@ class Policy(ABC):
     def observe(self, parent: Node, token: int) -> None:  # noqa: B027
         """The target chose `token` after `parent`."""
 
+    def learn(self, request: Request) -> None:  # noqa: B027
+        """An answer has ended."""
+
 
 class FixedShape(Policy):
     """EAGLE-2's tree: each level grows from its best `width` nodes, and the best of all stay."""
@@ -54,7 +67,7 @@ class FixedShape(Policy):
 
     def judge(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            node.chance = match_chance(node.match) if node.match else node.confidence
+            node.chance = max(node.evidence.values())
 
     def start(self, backlogs: Mapping[Node, int]) -> list[Node]:
         return list(backlogs)

@@ -1,6 +1,7 @@
-"""Time the target's passes. They write to the first KV slots, so no request may hold those."""
+"""Time a model's passes. They write to the first KV slots, so no request may hold those."""
 
 import time
+from collections.abc import Callable
 
 from mlcspec.artifact.library import GRAPHS
 from mlcspec.engine.speculation.costs import KNOTS
@@ -10,25 +11,33 @@ from mlcspec.runtime.rows import Rows
 START_UP_SECONDS = 0.7
 
 
-def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -> float:
-    """Verifying a chain of `count` tokens after `context` others."""
-    start, rows = time.perf_counter(), Rows()
+def chain_of(count: int, context: int = 0) -> Rows:
+    """`count` tokens after `context` others."""
+    rows = Rows()
     place = rows.share(range(context + count))
     for position in range(context, context + count):
         rows.add(0, place, position + 1)
+    return rows
+
+
+def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -> float:
+    """Verifying a chain of `count` tokens after `context` others."""
+    start, rows = time.perf_counter(), chain_of(count, context)
     model.project(model.forward(rows), range(count), columns).rank([(0.0, 0, 0)] * count, 1)
     return time.perf_counter() - start
 
 
-def measure_costs(model: Model, columns: Columns, most_rows: int) -> dict[int, float]:
+def measure_costs(
+    model: Model, seconds: Callable[[int], float], most_rows: int
+) -> dict[int, float]:
     """Seconds by row count: the best of a few sweeps, since noise only adds."""
     counts = [knot for knot in KNOTS if knot <= min(most_rows, 16)]
     for count in counts * 2 if GRAPHS in model.fast_paths else ():  # the second pass makes one
-        pass_seconds(model, columns, count)
+        seconds(count)
     deadline = time.perf_counter() + START_UP_SECONDS
     best: dict[int, float] = {}
     for count in counts * 3:
         if len(best) >= 3 and time.perf_counter() > deadline:
             break
-        best[count] = min(pass_seconds(model, columns, count), best.get(count, float("inf")))
+        best[count] = min(seconds(count), best.get(count, float("inf")))
     return best

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.types import Guesser
+
+Source = Literal["draft", "copy", "prediction", "ngrams"]
 
 
 @dataclass(eq=False, slots=True)
@@ -14,9 +17,8 @@ class Node:
     parent: "Node | None" = None
     depth: int = 0
     children: dict[int, "Node"] = field(default_factory=dict)
-    # The evidence for it, given its parent.
-    confidence: float = 0.0  # a draft model's probability
-    match: int = 0  # the length of the earlier text that it continues
+    # Its chance given its parent, according to each source that guessed it.
+    evidence: dict[Source, float] = field(default_factory=dict)
     expanded: bool = False  # a draft model has guessed its children
 
     chance: float = 1.0  # that the target takes it, having taken its parent
@@ -28,6 +30,11 @@ class Node:
         return self.chance * self.parent.reach if self.parent else 1.0
 
     @property
+    def confidence(self) -> float:
+        """A draft model's."""
+        return self.evidence.get("draft", 0.0)
+
+    @property
     def guesser(self) -> Guesser:
         """Where both guessed it, the draft model has the credit."""
         return "draft" if self.confidence else "lookup"
@@ -36,6 +43,10 @@ class Node:
         if token not in self.children:
             self.children[token] = Node(self.request, token, self, self.depth + 1)
         return self.children[token]
+
+    def path(self) -> list["Node"]:
+        """From below the root down to this node."""
+        return [*self.parent.path(), self] if self.parent else []
 
     def branch(self) -> list[int]:
         """The slots from below the root down to this node."""
