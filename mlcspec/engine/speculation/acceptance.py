@@ -17,7 +17,7 @@ _FAINT = 0.2  # text that says less than this adds nothing to what a draft model
 _PRIOR_WEIGHT = 2.0  # in accepted guesses
 _CLASS_MEMORY, _REQUEST_MEMORY = 0.99, 0.96
 _CERTAIN = 0.995
-_YIELD_MEMORY = 0.98
+_YIELD_MEMORY = 0.95
 _USUAL_WEIGHT = 10  # in guesses: what other requests say of a new one
 _USUAL_RATE = 0.35
 
@@ -92,6 +92,7 @@ class Yields:
 
     def of(self, request: Request, usual_weight: float = _USUAL_WEIGHT) -> float:
         right, tries = self._own.get(request, (0, 0))
+        usual_weight *= 1 - tries * (1 - _YIELD_MEMORY)  # it fades like the oldest try
         return (right + usual_weight * self._usual) / (tries + usual_weight)
 
     def observe(self, parent: Node, token: int) -> None:

@@ -1,7 +1,6 @@
 """When to rest from what pays, when to try again what does not, and how far to look ahead."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable
 from statistics import median_low
 
 from mlcspec.engine.request import Request
@@ -24,7 +23,7 @@ class Pacing:
         self._price = price
         self._streak = 0  # rounds since one without guesses
         self._probe_credit = 0.0
-        self._accounts: defaultdict[Hashable, float] = defaultdict(lambda: _FIRST_CREDIT)
+        self._accounts: defaultdict[object, float] = defaultdict(lambda: _FIRST_CREDIT)
         self._lengths = deque([16, _USUAL_ANSWER, 2 * _USUAL_ANSWER], maxlen=7)  # of late answers
 
     @property
@@ -36,12 +35,12 @@ class Pacing:
     def end_round(self, guessed: bool) -> None:
         self._streak = self._streak + 1 if guessed else 0
 
-    def affords(self, drafter: Hashable) -> bool:
+    def affords(self, drafter: object) -> bool:
         """Call once a round. A drafter in debt sits out until its allowance has paid that off."""
         self.settle(drafter, ALLOWANCE * self._price.plain_round)
         return self._accounts[drafter] > 0
 
-    def settle(self, drafter: Hashable, time_saved: float) -> None:
+    def settle(self, drafter: object, time_saved: float) -> None:
         balance = self._accounts[drafter] + time_saved
         self._accounts[drafter] = min(max(balance, -_MOST_OWED), _MOST_SAVED)
 
