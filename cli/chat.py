@@ -3,11 +3,9 @@
 import io
 import logging
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,10 +14,17 @@ from mlcspec.cli.model_flags import ModelFlags
 from mlcspec.errors import MlcspecError, RequestError
 
 if TYPE_CHECKING:
+    from mlcspec.api.conversation import Turn
+    from mlcspec.api.run import Run
     from mlcspec.engine.engine import Engine
-    from mlcspec.engine.types import Output, Usage
+    from mlcspec.engine.types import Sampling, Usage
 
 _log = logging.getLogger("mlcspec")
+
+
+def _flag(text: str) -> bool:
+    return {"true": True, "false": False}[text.lower()]
+
 
 _SETTINGS: dict[str, Callable[[str], Any]] = {
     "temperature": float,
@@ -32,7 +37,8 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "frequency_penalty": float,
     "repetition_penalty": float,
     "stop": lambda text: text.split(","),
-    "speculative": lambda text: {"true": True, "false": False}[text.lower()],
+    "speculative": _flag,
+    "thinking": _flag,
 }
 _HELP = f"""\
 /set KEY=VALUE;...  change {", ".join(_SETTINGS)}
@@ -54,13 +60,11 @@ def chat(
     ] = False,
 ) -> None:
     """Chat with a model. From a pipe, each line is a turn."""
-    sampling = _parse_settings(settings)
+    chosen = _parse_settings(settings)
     opening = [{"role": "system", "content": system}] if system else []
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack what the model writes
-        sys.stdout.reconfigure(errors="replace")
     with flags.open() as engine:
-        engine.core.sampling(**sampling)  # a wrong value is refused now, not at every question
-        conversation = _Conversation(engine, opening, sampling, show_drafts)
+        _sampling(engine, chosen)  # a wrong value is refused now, not at every question
+        conversation = _Conversation(engine, opening, chosen, show_drafts)
         if prompt is not None:
             conversation.answer(prompt)
             return
@@ -118,9 +122,9 @@ def _parse_settings(text: str) -> dict[str, Any]:
 class _Conversation:
     engine: "Engine"
     opening: list[dict[str, str]]
-    sampling: dict[str, Any]
+    settings: dict[str, Any]
     show_drafts: bool
-    turns: list[dict[str, str]] = field(default_factory=list)
+    turns: list[dict[str, Any]] = field(default_factory=list)
     usage: "Usage | None" = None
 
     def obey(self, line: str) -> None:
@@ -131,10 +135,10 @@ class _Conversation:
             case "/reset":
                 self.turns.clear()
             case "/set":
-                changed = self.sampling | _parse_settings(argument)
-                checked = self.engine.core.sampling(**changed)
-                self.sampling = changed
-                _log.info("; ".join(f"{key}={getattr(checked, key)}" for key in _SETTINGS))
+                changed = self.settings | _parse_settings(argument)
+                values = changed | vars(_sampling(self.engine, changed))
+                self.settings = changed
+                _log.info("; ".join(f"{key}={values.get(key)}" for key in _SETTINGS))
             case "/stats" | "/metrics":
                 print(_describe(self.usage) if self.usage else "No answer has finished yet.")
             case _:
@@ -142,42 +146,52 @@ class _Conversation:
 
     def answer(self, question: str) -> None:
         """An answer that Ctrl-C cuts short stays in the conversation, as far as it got."""
-        asked = {"role": "user", "content": question}
-        reply = {"role": "assistant", "content": ""}
-        show = _DraftPainter(self.engine) if self.show_drafts else lambda piece: piece.text
+        from mlcspec.api.conversation import Turn
+        from mlcspec.text.reply import Call, Reasoning
+
+        asked, reply = Turn("user", question), Turn("assistant")
         try:
-            stream = self.engine.stream([*self.opening, *self.turns, asked], **self.sampling)
-            with closing(stream):
-                for piece in stream:
-                    reply["content"] += piece.text
-                    self.usage = piece.usage
-                    print(show(piece), end="", flush=True)
+            with closing(self._start(asked).steps()) as steps:
+                for step in steps:
+                    for part, guessed_by in step.released:
+                        assert not isinstance(part, Call)  # no tools are offered
+                        colour = "green" if guessed_by and self.show_drafts else None
+                        if isinstance(part, Reasoning):
+                            reply.reasoning_content += part.text
+                            _show_reasoning(part.text, colour)
+                            continue
+                        if reply.reasoning_content and not reply.content:
+                            _show_reasoning("\n\n", None)
+                        reply.content += part.text
+                        shown = typer.style(part.text, colour) if colour else part.text
+                        print(shown, end="", flush=True)
+                    self.usage = step.output.usage
         except KeyboardInterrupt:
             pass
         except RequestError as error:
             hint = " /reset starts a new conversation." if self.turns else ""
             raise RequestError(f"{error}{hint}") from None
         print(flush=True)
-        self.turns += [asked, reply]
+        self.turns += [asked.message(), reply.message()]
+
+    def _start(self, asked: "Turn") -> "Run":
+        from mlcspec.api.job import Job
+        from mlcspec.api.run import Run
+
+        core, sampling = self.engine.core, _sampling(self.engine, self.settings)
+        messages = [*self.opening, *self.turns, asked.message()]
+        thinking = self.settings.get("thinking")
+        prompt = core.tokenizer.encode_chat(messages, core.context_size, thinking=thinking)
+        return Run(core, Job([prompt], sampling, stream=True, chat=True))
 
 
-class _DraftPainter:
-    """Text lags behind tokens, so each character's origin waits here until it is shown."""
+def _show_reasoning(text: str, colour: str | None) -> None:
+    """A pipe gets the answer alone."""
+    typer.secho(text, nl=False, err=not sys.stdout.isatty(), fg=colour, dim=True)
 
-    def __init__(self, engine: "Engine") -> None:
-        from mlcspec.text.text_stream import TextStream
 
-        self._text = TextStream(engine.core.tokenizer, [], (), continues_prompt=False)
-        self._drafted: deque[bool] = deque()
-
-    def __call__(self, piece: "Output") -> str:
-        for token, drafted in zip(piece.token_ids, piece.drafted, strict=True):
-            self._drafted += [drafted] * len(self._text.push(token))
-        runs = groupby(piece.text, lambda _: bool(self._drafted) and self._drafted.popleft())
-        return "".join(
-            typer.style("".join(run), fg="green") if drafted else "".join(run)
-            for drafted, run in runs
-        )
+def _sampling(engine: "Engine", settings: dict[str, Any]) -> "Sampling":
+    return engine.core.sampling(**{key: settings[key] for key in settings.keys() - {"thinking"}})
 
 
 def _describe(usage: "Usage") -> str:

@@ -21,7 +21,8 @@ def serve(
     host: Annotated[str, _option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
     port: Annotated[int, _option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, _option(envvar="MLCSPEC_API_KEY", help="Required of all but /health.")
+        str | None,
+        _option(envvar="MLCSPEC_API_KEY", help="Required of all but /health and the page."),
     ] = None,
     max_queue_size: Annotated[
         int, _option(min=1, help="Answers waiting or running; more get a 429.")
@@ -43,7 +44,7 @@ def serve(
     ] = False,
     enable_debug: Annotated[bool, _option("--enable-debug", help="Add the /debug routes.")] = False,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs, and a page to chat in."""
     api_key = api_key and api_key.strip()  # HTTP drops the space around a header's value
     if api_key == "":
         raise MlcspecError("--api-key is empty. Give a key, or leave the flag out to need none.")

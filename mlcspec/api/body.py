@@ -46,6 +46,8 @@ class ResponseFormat(Fields):
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    name: str | None = None
+    strict: bool = False
     value: Annotated[JsonObject | None, BeforeValidator(_parsed)] = Field(
         default=None, alias="schema"
     )

@@ -88,7 +88,8 @@ class ChoicesFormat(Format[BodyType]):
 
     def _usage(self) -> CompletionUsage:
         endings = [self._endings[index] for index in sorted(self._endings)]
-        return completion_usage([ending.usage for ending in endings], self.body.n)
+        reasoning_tokens = sum(ending.reasoning_tokens for ending in endings)
+        return completion_usage([ending.usage for ending in endings], self.body.n, reasoning_tokens)
 
     def _reply(self, choices: list[Choice], usage: CompletionUsage | None = None) -> Reply:
         return Reply(

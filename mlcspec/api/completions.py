@@ -1,12 +1,13 @@
 """OpenAI's text completions."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from mlcspec.api.choices import ChoicesBody, ChoicesFormat, token_name
-from mlcspec.api.fields import Lacking, Listed
+from mlcspec.api.fields import Listed
 from mlcspec.api.job import Job, Model, Step
 from mlcspec.api.replies import Reply, TextChoice, TextLogprobs
 from mlcspec.engine.types import Output, TokenLogprob
@@ -30,7 +31,7 @@ class TextBody(ChoicesBody):
     prompt: Annotated[
         Listed[str] | Listed[Listed[int]], Field(min_length=1), WrapValidator(_as_batch)
     ]
-    suffix: Lacking = None
+    suffix: str = ""
     echo: bool = False
     logprobs: Annotated[int | None, BeforeValidator(_off_if_false)] = None  # 0 is not off
 
@@ -44,13 +45,19 @@ class TextBody(ChoicesBody):
 
     def job(self, model: Model) -> Job:
         sampling = self.sampling(model)
-        prompts = [
-            model.tokenizer.encode(prompt, model.context_size)
-            if isinstance(prompt, str)
-            else prompt
-            for prompt in self.prompt
-        ]
-        return Job(prompts, sampling, self.n, stream=self.stream)
+        prompts = [self._tokens(prompt, model) for prompt in self.prompt]
+        if self.suffix:
+            stops = [*sampling.stop_token_ids, *model.tokenizer.infill_stop_ids]
+            sampling = replace(sampling, stop_token_ids=stops)
+        return Job(prompts, sampling, self.n, self.stream)
+
+    def _tokens(self, prompt: str | list[int], model: Model) -> list[int]:
+        tokenizer, most = model.tokenizer, model.context_size
+        if not self.suffix:
+            return tokenizer.encode(prompt, most) if isinstance(prompt, str) else prompt
+        if self.echo or not isinstance(prompt, str):
+            raise RequestError("suffix needs a prompt of text, and no echo.", "suffix")
+        return tokenizer.encode_infill(prompt, self.suffix, most)
 
 
 class TextFormat(ChoicesFormat[TextBody]):
@@ -78,7 +85,8 @@ class _Writer:
         self._tokenizer, self._scored = form.model.tokenizer, form.body.logprobs is not None
         self._prompt, self._prompt_ids = form.body.prompt[prompt], form.job.prompts[prompt]
         self._echo_due = form.body.echo
-        self._characters = TextStream(self._tokenizer, self._prompt_ids, (), continues_prompt=True)
+        skips = form.job.sampling.skip_special_tokens
+        self._characters = TextStream(self._tokenizer, self._prompt_ids, (), True, skips)
         self._offset = 0  # of the next token, in this choice's text
 
     def write(self, piece: Output) -> TextChoice:

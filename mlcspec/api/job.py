@@ -4,7 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from mlcspec.engine.types import Guesser, Output, Sampling, Usage
+from mlcspec.text.reply import Call, Reasoning, Text
 from mlcspec.text.tokenizer import Tokenizer
+from mlcspec.text.tools import Toolset
+
+Part = Text | Reasoning | Call
+Released = tuple[Part, Guesser | None]  # a part, and who guessed the token that completed it
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Model(Protocol):
@@ -19,37 +25,42 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class Job:
-    """Its seed is fixed, so it gives the same tokens wherever it runs."""
+    """Once its seed is set, it gives the same tokens wherever it runs."""
 
     prompts: list[list[int]]
     sampling: Sampling
     n: int = 1  # answer j to prompt i has the index i * n + j
-    chat: bool = False
     stream: bool = False  # otherwise each answer comes in one step
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-Part = Text
+    chat: bool = False  # the one prompt is a conversation, so its answers have parts
+    tools: Toolset | None = None
+    continues: bool = False  # the conversation ends inside a message
 
 
 @dataclass(frozen=True)
 class Ending:
-    reason: Literal["stop", "length"]
+    reason: FinishReason
     usage: Usage
+    reasoning_tokens: int = 0
+    stop_string: str | None = None
 
 
 @dataclass
 class Step:
-    """What is new in one answer. Each part comes with who guessed the token that released it."""
+    """What is new in one answer: the engine's tokens, and in a chat the parts that they make."""
 
     output: Output
-    parts: list[tuple[Part, Guesser | None]] = field(default_factory=list)
+    released: list[Released] = field(default_factory=list)
     ending: Ending | None = None
 
     @property
     def index(self) -> int:
         return self.output.index
+
+    def runs(self) -> list[list[Released]]:
+        """Neighbouring text, neighbouring reasoning, and each call by itself."""
+        runs: list[list[Released]] = []
+        for part, guessed_by in self.released:
+            if isinstance(part, Call) or not runs or type(part) is not type(runs[-1][0][0]):
+                runs.append([])
+            runs[-1].append((part, guessed_by))
+        return runs

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from mlcspec.engine.types import FinishReason
+from mlcspec.api.job import FinishReason
+from mlcspec.engine.types import Guesser
 
 
 class PromptTokensDetails(BaseModel):
@@ -12,6 +13,7 @@ class PromptTokensDetails(BaseModel):
 
 
 class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
 
@@ -48,10 +50,28 @@ class TextLogprobs(BaseModel):
     text_offset: list[int] = []
 
 
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str  # a JSON object
+
+
+class ToolCall(BaseModel):
+    index: int
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class ReplyMessage(BaseModel):
     role: Literal["assistant"] | None
-    content: str
-    tool_calls: None = None
+    content: str | None  # None only if tools were offered
+    reasoning_content: str | None
+    tool_calls: list[ToolCall] | None
+
+
+class GuessedToken(BaseModel):
+    text: str
+    guessed_by: Guesser | None
 
 
 class _Choice(BaseModel):
@@ -67,6 +87,7 @@ class ChatChoice(_Choice):
 class ChatChunkChoice(_Choice):
     delta: ReplyMessage
     logprobs: ChatLogprobs | None
+    tokens: list[GuessedToken] | None
 
 
 class TextChoice(_Choice):

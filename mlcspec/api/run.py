@@ -2,51 +2,77 @@
 
 import asyncio
 import queue
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import product
 
-from mlcspec.api.job import Ending, Job, Step, Text
+from mlcspec.api.job import Ending, Job, Step
 from mlcspec.engine.core import Core
+from mlcspec.engine.request import Request
 from mlcspec.engine.types import Output
+from mlcspec.text.grammar import Grammar
+from mlcspec.text.reply import Call, ReplyForm, ReplyParser
 
 _News = Output | Exception | None  # None: aborted
 
 
 class Run:
-    """Making one checks the job and prepares its grammar, which may be slow.
+    """Making one checks the job and prepares its grammar, which may take seconds.
 
     It runs while its steps are read. Closing their iterator early cancels what still runs.
     """
 
-    def __init__(self, core: Core, job: Job) -> None:
+    def __init__(self, core: Core, job: Job, cancelled: threading.Event | None = None) -> None:
         self._core, self._job = core, job
         self._post: Callable[[_News], object] = lambda news: None
-        self.aborted = False
-        self._unfinished = {
-            index: core.request(
+        self._aborted = False
+        sampling, form = job.sampling, None
+        if job.chat:
+            (prompt,) = job.prompts
+            form = ReplyForm(core.tokenizer, prompt, job.tools, sampling.json_schema, job.continues)
+            grammar = form.grammar(cancelled)
+        elif sampling.json_schema is not None:
+            grammar = Grammar.for_schema(core.tokenizer, sampling.json_schema, cancelled)
+        else:
+            grammar = None
+
+        self._unfinished: dict[int, _Answer] = {}
+        for index, (prompt, choice) in enumerate(product(job.prompts, range(job.n))):
+            request = core.request(
                 prompt,
-                job.sampling,
+                sampling,
                 self._deliver,
                 index=index,
                 choice=choice,
                 chat=job.chat,
+                grammar=grammar,
             )
-            for index, (prompt, choice) in enumerate(product(job.prompts, range(job.n)))
-        }
+            skips = sampling.skip_special_tokens
+            parser = form.parser(request.stop_strings, skips) if form else None
+            self._unfinished[index] = _Answer(request, parser)
         self._unsent = [Output(index) for index in self._unfinished]
 
     @classmethod
     async def prepare(cls, core: Core, job: Job) -> "Run":
-        return await asyncio.to_thread(cls, core, job)
+        """On a thread of its own: in a shared pool, slow grammars would hold up every request."""
+        thread, cancelled = ThreadPoolExecutor(1, "mlcspec-prepare"), threading.Event()
+        try:
+            return await asyncio.wrap_future(thread.submit(cls, core, job, cancelled))
+        finally:
+            cancelled.set()
+            thread.shutdown(wait=False)
 
     def steps(self) -> Generator[Step, None, None]:
         inbox: queue.SimpleQueue[_News] = queue.SimpleQueue()
         with self._running(inbox.put):
-            while self._unfinished and not self.aborted:
+            while self._unfinished and not self._aborted:
                 self._core.worker.check_caller()
                 if news := inbox.get():
-                    yield self._step(news)
+                    answer, output = self._addressed(news)
+                    yield answer.step(output)
 
     async def async_steps(self) -> AsyncGenerator[Step, None]:
         inbox: asyncio.Queue[_News] = asyncio.Queue()
@@ -57,25 +83,28 @@ class Run:
                 loop.call_soon_threadsafe(inbox.put_nowait, news)
 
         with self._running(post):
-            while self._unfinished and not self.aborted:
-                if news := await inbox.get():
-                    yield self._step(news)
-                await asyncio.sleep(0)  # a backlog would otherwise keep the loop to itself
+            while self._unfinished and not self._aborted and (news := await inbox.get()):
+                answer, output = self._addressed(news)
+                if self._job.stream:
+                    yield answer.step(output)
+                    await asyncio.sleep(0)  # a backlog would otherwise keep the loop to itself
+                else:  # thousands of tokens to parse
+                    yield await asyncio.to_thread(answer.step, output)
 
     def abort(self) -> None:
         """End the steps early, from any thread."""
-        self.aborted = True
+        self._aborted = True
         self._post(None)
 
     @contextmanager
     def _running(self, post: Callable[[_News], object]) -> Iterator[None]:
         self._post = post
         try:
-            self._core.submit(*self._unfinished.values())
+            self._core.submit(*(answer.request for answer in self._unfinished.values()))
             yield
         finally:
-            for request in self._unfinished.values():
-                self._core.cancel(request)
+            for answer in self._unfinished.values():
+                self._core.cancel(answer.request)
             self._unfinished.clear()  # they refer to self, and would wait for the cycle collector
 
     def _deliver(self, news: Output | Exception) -> None:
@@ -88,11 +117,35 @@ class Run:
             self._unsent[news.index], news = Output(news.index), unsent
         self._post(news)
 
-    def _step(self, news: Output | Exception) -> Step:
+    def _addressed(self, news: Output | Exception) -> tuple["_Answer", Output]:
         if isinstance(news, Exception):
             raise news
-        step = Step(news, [(Text(news.text), None)] if news.text else [])
-        if news.finish_reason and news.usage:
+        answer = self._unfinished[news.index]
+        if news.finish_reason:
             del self._unfinished[news.index]
-            step.ending = Ending(news.finish_reason, news.usage)
+        return answer, news
+
+
+@dataclass
+class _Answer:
+    request: Request
+    parser: ReplyParser | None
+    has_called: bool = False
+
+    def step(self, output: Output) -> Step:
+        step, parser, reason = Step(output), self.parser, output.finish_reason
+        if parser:
+            for token, guessed_by in zip(output.token_ids, output.guessed_by, strict=True):
+                if token not in self.request.stop_ids:
+                    step.released += ((part, guessed_by) for part in parser.push([token]))
+            if reason:
+                step.released += ((part, None) for part in parser.finish(cut=reason == "length"))
+            self.has_called |= any(isinstance(part, Call) for part, _ in step.released)
+        if reason:
+            step.ending = Ending(
+                "tool_calls" if self.has_called and reason == "stop" else reason,
+                self.request.usage,
+                parser.reasoning_tokens if parser else 0,
+                parser.stop_string if parser else None,
+            )
         return step

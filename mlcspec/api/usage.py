@@ -9,7 +9,9 @@ from mlcspec.engine.stats import Stats
 from mlcspec.engine.types import Usage
 
 
-def completion_usage(answers: Sequence[Usage], n: int = 1) -> CompletionUsage:
+def completion_usage(
+    answers: Sequence[Usage], n: int = 1, reasoning_tokens: int = 0
+) -> CompletionUsage:
     """`answers` has `n` for each prompt. They run side by side: counts add up, times overlap."""
     prompts = answers[::n]
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
@@ -25,6 +27,7 @@ def completion_usage(answers: Sequence[Usage], n: int = 1) -> CompletionUsage:
         total_tokens=prompt_tokens + completion_tokens,
         prompt_tokens_details=PromptTokensDetails(cached_tokens=cached_tokens),
         completion_tokens_details=CompletionTokensDetails(
+            reasoning_tokens=reasoning_tokens,
             accepted_prediction_tokens=sum(usage.accepted_prediction_tokens for usage in answers),
             rejected_prediction_tokens=sum(usage.rejected_prediction_tokens for usage in answers),
         ),

@@ -7,18 +7,18 @@ from collections.abc import AsyncGenerator
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from mlcspec.api.chat import ChatFormat
-from mlcspec.api.completions import TextFormat
 from mlcspec.api.job import Job, Step
+from mlcspec.api.messages import MessagesBody
 from mlcspec.api.run import Run
 from mlcspec.api.usage import engine_metrics
 from mlcspec.engine.engine import Engine
 from mlcspec.errors import EngineStoppedError, MlcspecError
+from mlcspec.server.apis import APIS
 from mlcspec.server.chat_page import page_routes
 from mlcspec.server.errors import error_response
 from mlcspec.server.exchange import ApiRoute
@@ -32,7 +32,12 @@ def make_app(engine: Engine, settings: Settings) -> ASGIApp:
     page = page_routes()
     app: ASGIApp = Starlette(
         routes=[*_routes(engine, settings), *page],
-        exception_handlers={404: _no_route, HTTPException: _refuse, MlcspecError: _refuse},
+        exception_handlers={
+            404: _no_route,
+            HTTPException: _refuse,
+            MlcspecError: _refuse,
+            ClientDisconnect: _hang_up,
+        },
     )
     if settings.api_key:
         app = require_key(app, settings.api_key, {"/health", *(route.path for route in page)})
@@ -50,7 +55,7 @@ def make_app(engine: Engine, settings: Settings) -> ASGIApp:
 
 def _routes(engine: Engine, settings: Settings) -> list[Route]:
     core, queue = engine.core, Queue(settings.max_queue_size)
-    metrics = Metrics(core, queue)
+    metrics, bodies = Metrics(core, queue), Bodies(settings.max_body_bytes)
     card = {"id": core.name, "object": "model", "created": int(time.time()), "owned_by": "mlcspec"}
 
     def check_alive() -> None:
@@ -64,6 +69,10 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
     async def health(request: Request) -> Response:
         check_alive()
         return JSONResponse({"status": "ok"})
+
+    async def count_tokens(request: Request) -> Response:
+        body = await bodies.read(request, MessagesBody)
+        return JSONResponse(await asyncio.to_thread(body.count_tokens, core))
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
@@ -81,10 +90,12 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
         await asyncio.to_thread(core.reset)
         return JSONResponse({"status": "ok"})
 
-    shared = core, run, Bodies(settings.max_body_bytes), queue, metrics
     routes = [
-        Route("/v1/chat/completions", ApiRoute(ChatFormat, *shared), methods=["POST"]),
-        Route("/v1/completions", ApiRoute(TextFormat, *shared), methods=["POST"]),
+        *(
+            Route(path, ApiRoute(api, core, run, bodies, queue, metrics), methods=["POST"])
+            for path, api in APIS.items()
+        ),
+        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -102,9 +113,13 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error, request.scope["path"])
 
 
+async def _hang_up(request: Request, error: Exception) -> Response:
+    return Response(status_code=400)  # nobody is left to read it
+
+
 async def _no_route(request: Request, error: Exception) -> Response:
     message = (
-        f"{request.url.path} is not there. This server has /v1/chat/completions, /v1/completions, "
+        f"{request.url.path} is not there. This server has {', '.join(APIS)}, "
         "/v1/models, /metrics and /health."
     )
     return await _refuse(request, HTTPException(404, message))

@@ -5,8 +5,10 @@ import logging
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from mlcspec.api.format import Fault, Format, as_json
+from mlcspec.api.chat import ChatFormat
+from mlcspec.api.format import Fault, as_json
 from mlcspec.errors import EngineStoppedError, RequestError
+from mlcspec.server.apis import APIS
 
 
 def fault_of(error: Exception) -> Fault:
@@ -23,4 +25,5 @@ def fault_of(error: Exception) -> Fault:
 
 def error_response(error: Exception, path: str) -> Response:
     fault, headers = fault_of(error), error.headers if isinstance(error, HTTPException) else None
-    return Response(as_json(Format.error(fault)), fault.status, headers, "application/json")
+    api = next((api for route, api in APIS.items() if route in path), ChatFormat)
+    return Response(as_json(api.error(fault)), fault.status, headers, "application/json")

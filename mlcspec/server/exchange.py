@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -34,13 +34,12 @@ class ApiRoute:
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            body = await self.bodies.read(Request(scope, receive), self.api.body_type)
-            async with asyncio.TaskGroup() as tasks:
-                answer = tasks.create_task(self._answer(body, scope, receive, send))
-                # With the body read, the one message left is the end of the exchange.
-                await receive()
-                answer.cancel()
+        body = await self.bodies.read(Request(scope, receive), self.api.body_type)
+        async with asyncio.TaskGroup() as tasks:
+            answer = tasks.create_task(self._answer(body, scope, receive, send))
+            # With the body read, the one message left is the end of the exchange.
+            await receive()
+            answer.cancel()
 
     async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -6,7 +6,7 @@ import pytest
 
 import mlcspec
 from mlcspec import AsyncMLCEngine, EngineConfig, MLCEngine, MlcspecError, RequestError
-from mlcspec.text import tokenizer
+from mlcspec.api.chat import ChatBody
 from serving import built, examples, wait_until
 
 MESSAGES = [{"role": "user", "content": "abcabcabc"}]
@@ -106,12 +106,10 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized(plain):
         plain.chat.completions.create(messages=[{"role": "user", "content": text}])
 
 
-def test_a_messages_name_reaches_the_template(plain, monkeypatch):
-    rendered = []
-    monkeypatch.setattr(tokenizer, "render", lambda _, turns, __: rendered.extend(turns) or "a")
+def test_a_messages_name_reaches_the_template():
     messages = [{"role": "user", "content": "Hi", "name": "tester"}, *MESSAGES]
-    plain.chat.completions.create(messages=messages, max_tokens=1)
-    assert rendered == messages
+    turns = ChatBody.parse({"messages": messages}).conversation().turns
+    assert [turn.message() for turn in turns] == messages
 
 
 def test_engine_config_reaches_the_engine():

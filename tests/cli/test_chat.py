@@ -1,14 +1,19 @@
 import io
 import re
 import signal
+import sys
+from contextlib import nullcontext
 
 import pytest
 
 from mlcspec import Engine
+from mlcspec.api.run import Run
+from scripted import scripted_engine
 from serving import built, model_flags
 
 SET = "temperature=0;max_tokens=24"
 GREEN = re.compile("\x1b\\[32m(.*?)\x1b\\[0m", re.S)
+DIM = re.compile("\x1b\\[2m(.*?)\x1b\\[0m", re.S)
 
 
 @pytest.fixture(scope="module")
@@ -61,19 +66,37 @@ def test_drafted_tokens_are_coloured(mlcspec, answer):
     assert mlcspec("chat", *model_flags(), *flags).out == answer("One") + "\n"
 
 
-def test_ctrl_c_stops_the_answer_and_not_the_program(mlcspec, answer, monkeypatch):
-    stream, said = Engine.stream, []
+def test_reasoning_is_dimmed_and_kept_out_of_a_pipe(mlcspec, monkeypatch, tmp_path):
+    with scripted_engine(tmp_path / "model") as engine:
+        monkeypatch.setattr(
+            "mlcspec.cli.model_flags.ModelFlags.open", lambda _: nullcontext(engine)
+        )
+        script = engine.core.sampling
+        script.say("<think>\nHmm.\n</think>\n\nYes.")
+        piped = mlcspec("chat", "model", "--prompt", "One")
+        assert (piped.out, piped.err) == ("Yes.\n", "Hmm.\n\n")
 
-    def interrupted(*arguments, **fields):
-        monkeypatch.setattr(Engine, "stream", stream)
-        for piece in stream(*arguments, **fields):
-            yield piece
-            said.append(piece.text)
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+        shown = mlcspec("chat", "model", "--prompt", "One").out
+        assert ("".join(DIM.findall(shown)), DIM.sub("", shown)) == ("Hmm.\n\n", "Yes.\n")
+
+        mlcspec("chat", "model", "--prompt", "One", "--set", "thinking=false")
+        assert script.prompts[-1].endswith("</think>\n\n")
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_program(mlcspec, answer, monkeypatch):
+    steps, said = Run.steps, []
+
+    def interrupted(run):
+        monkeypatch.setattr(Run, "steps", steps)
+        for step in steps(run):
+            yield step
+            said.append(step.output.text)
             if len("".join(said)) >= 3:
                 signal.raise_signal(signal.SIGINT)
 
     whole = answer("One")
-    monkeypatch.setattr(Engine, "stream", interrupted)
+    monkeypatch.setattr(Run, "steps", interrupted)
     out = mlcspec("chat", *model_flags(), "--set", SET, stdin="One\nTwo\n").out
     part = "".join(said)
     assert whole.startswith(part) and part != whole

@@ -1,0 +1,72 @@
+"""What Responses and Messages share: one answer, as blocks that begin, grow and end in turn."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from mlcspec.api.format import BodyType, Format, Json
+from mlcspec.api.job import Ending, Job, Model, Part, Step
+from mlcspec.text.reply import Call, Reasoning, Text
+
+Prose = Text | Reasoning
+
+
+class BlocksFormat(Format[BodyType]):
+    """The whole reply is the one that the stream's events build, so the two cannot differ."""
+
+    def __init__(self, model: Model, body: BodyType, job: Job, name: str | None = None) -> None:
+        super().__init__(model, body, job, name)
+        self.blocks: list[Json] = []  # those that have ended
+        self._open: list[Prose] = []  # the pieces of the next
+
+    @abstractmethod
+    def begin(self, first: Prose) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def grow(self, piece: Prose) -> Json: ...
+
+    @abstractmethod
+    def end(self, whole: Prose, is_cut: bool) -> Iterator[Json]:
+        """Adds to `blocks`."""
+
+    @abstractmethod
+    def call(self, call: Call) -> Iterator[Json]:
+        """A block from its beginning to its end. Adds to `blocks`."""
+
+    @abstractmethod
+    def finish(self, ending: Ending) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def reply(self, ending: Ending | None) -> Json:
+        """As it stands. Without an ending, it is still being written."""
+
+    def whole(self, answers: Sequence[Step]) -> Json:
+        (step,) = answers
+        deque(self.frames(step), maxlen=0)
+        return self.reply(step.ending)
+
+    def frames(self, step: Step) -> Iterator[Json]:
+        for run in step.runs():
+            part = _joined([part for part, _ in run])
+            if self._open and type(part) is not type(self._open[0]):
+                yield from self._close(is_cut=False)
+            if isinstance(part, Call):
+                yield from self.call(part)
+                continue
+            if not self._open:
+                yield from self.begin(part)
+            self._open.append(part)
+            yield self.grow(part)
+        if step.ending:
+            if self._open:
+                yield from self._close(is_cut=step.ending.reason == "length")
+            yield from self.finish(step.ending)
+
+    def _close(self, is_cut: bool) -> Iterator[Json]:
+        pieces, self._open = self._open, []
+        return self.end(type(pieces[0])("".join(piece.text for piece in pieces)), is_cut)
+
+
+def _joined(run: Sequence[Part]) -> Part:
+    first, texts = run[0], (part.text for part in run if not isinstance(part, Call))
+    return first if isinstance(first, Call) else type(first)("".join(texts))

@@ -1,0 +1,110 @@
+"""What Chat Completions, Responses and Messages each come down to, and its job."""
+
+import secrets
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlcspec.api.body import Body
+from mlcspec.api.fields import Fields, JsonObject
+from mlcspec.api.job import Job, Model
+from mlcspec.errors import RequestError
+from mlcspec.text.tools import Toolset
+
+
+@dataclass
+class Turn:
+    role: str
+    content: str = ""
+    name: str | None = None
+    reasoning_content: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    tool_call_id: str | None = None  # of the call that a tool's turn answers
+
+    def add_call(self, id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        function = {"name": name, "arguments": arguments}
+        self.tool_calls.append({"id": id, "type": "function", "function": function})
+
+    def message(self) -> dict[str, Any]:
+        """Templates test whether a key is there, so empty ones are left out."""
+        return {name: value for name, value in vars(self).items() if value or name == "content"}
+
+
+class Function(Fields):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    turns: Sequence[Turn]
+    tools: Toolset | None
+    thinking: bool | None  # None: as the template has it
+    continues: bool = False  # the answer goes on inside the last turn
+    opens_answer: bool = True
+
+
+class ConversationBody(Body):
+    chat_template_kwargs: JsonObject = {}
+
+    def conversation(self) -> Conversation:
+        raise NotImplementedError
+
+    def prompt(self, model: Model, conversation: Conversation, most_tokens: int) -> list[int]:
+        return model.tokenizer.encode_chat(
+            [turn.message() for turn in conversation.turns],
+            most_tokens,
+            tools=conversation.tools,
+            thinking=conversation.thinking,
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=conversation.opens_answer,
+            continue_final_message=conversation.continues,
+        )
+
+    def job(self, model: Model) -> Job:
+        sampling, conversation = self.sampling(model), self.conversation()
+        prompts = [self.prompt(model, conversation, model.context_size)]
+        tools, continues = conversation.tools, conversation.continues
+        return Job(
+            prompts,
+            sampling,
+            self.answers,
+            self.stream,
+            chat=True,
+            tools=tools,
+            continues=continues,
+        )
+
+
+def toolset(
+    functions: Sequence[Function], mode: str, name: str | None, parallel: bool
+) -> Toolset | None:
+    """`mode` is auto, none or required. A `name` requires that one function."""
+    if not functions:
+        if name or mode == "required":
+            raise RequestError("tool_choice asks for a call, so give tools too.", "tool_choice")
+        return None
+    names = set(Function.model_fields)
+    tools = [
+        {"type": "function", "function": function.model_dump(include=names, exclude_none=True)}
+        for function in functions
+    ]
+    choice = {"type": "function", "function": {"name": name}} if name else mode
+    return Toolset(tools, choice, parallel)
+
+
+def as_choice(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+def thinks_at(effort: str | None) -> bool | None:
+    """Templates have only a switch."""
+    return None if effort is None else effort != "none"
+
+
+def new_call_id() -> str:
+    """Nine letters and digits suit every template."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

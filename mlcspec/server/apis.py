@@ -1,0 +1,16 @@
+"""Which API each route speaks. A path beneath a route has that API's errors."""
+
+from typing import Any
+
+from mlcspec.api.chat import ChatFormat
+from mlcspec.api.completions import TextFormat
+from mlcspec.api.format import Format
+from mlcspec.api.messages import MessagesFormat
+from mlcspec.api.responses import ResponsesFormat
+
+APIS: dict[str, type[Format[Any]]] = {
+    "/v1/chat/completions": ChatFormat,
+    "/v1/completions": TextFormat,
+    "/v1/responses": ResponsesFormat,
+    "/v1/messages": MessagesFormat,
+}
