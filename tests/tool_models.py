@@ -3,28 +3,32 @@
 import json
 from dataclasses import dataclass
 
+from mlcspec.text.reply import Call, Reasoning, ReplyForm, Text
+from mlcspec.text.tools import Toolset
 from support import VECTORS
 
 _TURNS = """
-{%- set switched_off = enable_thinking is defined and not enable_thinking %}
 {%- macro turn(role, text) %}{{ "<|start|>" ~ role ~ "\\n" ~ text ~ "<|end|>" }}{% endmacro %}
 """
 
 # Prints neither calls nor reasoning nor a late system message, and lists tools as Python does.
 _SMOLLM3 = """
+{%- set switched_off = enable_thinking is defined and not enable_thinking %}
 {%- set system = messages[0].content if messages[0].role == "system" else "" %}
 {%- set off = switched_off or "/no_think" in system %}
 {%- set offer = tools | string ~ " Call in <tool_call></tool_call>." if tools else "" %}
 {{- turn("system", system.replace("/no_think", "") ~ offer) }}
 {%- for m in messages if m.role != "system" %}
     {%- set said = m.role == "assistant" %}
-    {{- turn(m.role if said else "user", ("<think></think>" if said and off else "") ~ m.content) }}
+    {%- set thought = "<think></think>\\n" if said and off else "" %}
+    {{- turn(m.role if said else "user", thought ~ m.content) }}
 {%- endfor %}
-{%- if add_generation_prompt %}{{ "<|start|>assistant\\n" ~ ("<think></think>" if off else "") }}
+{%- if add_generation_prompt %}{{ "<|start|>assistant\\n" ~ ("<think></think>\\n" if off else "") }}
 {%- endif %}"""
 
 # Keeps reasoning only after the user's last turn. PRINT_CALL and OPENS are filled in.
 _QWEN = """
+{%- set switched_off = enable_thinking is defined and not enable_thinking %}
 {{- turn("tools", tools | tojson) if tools }}
 {%- for m in messages %}
     {%- if m.role == "assistant" %}
@@ -157,3 +161,47 @@ FAMILIES = {
         ("<|start|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     ),
 }
+
+
+def tool(name, strict=False, **properties):
+    """All its parameters are required."""
+    parameters = {
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+    function = {"name": name, "parameters": {"type": "object"} | parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def form_of(tokenizer, tools=None, choice="auto", parallel=True, schema=None, **options):
+    offered = Toolset(tools, choice, parallel) if tools else None
+    prompt = tokenizer.encode_chat([user("Hi")], tools=offered, **options)
+    return ReplyForm(tokenizer, prompt, offered, schema)
+
+
+def read(form, reply, cut=False, **options):
+    """The reasoning, the text and the calls of a reply, which is text or token ids."""
+    parser = form.parser(**options)
+    ids = form.tokenizer.encode(reply) if isinstance(reply, str) else reply
+    events = parser.push(ids) + parser.finish(cut)
+    texts = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))
+    return *texts, [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, Call)]
+
+
+def allows(grammar, tokenizer, text):
+    """Whether the text can be written, and the turn then ended."""
+    grammar = grammar.copy()
+    for token in [*tokenizer.encode(text), tokenizer.stop_token_ids[0]]:
+        if not grammar.allowed()[token]:
+            return False
+        grammar.accept(token)
+    return True

@@ -1,6 +1,7 @@
 """A conversation as the text of a prompt, in which only the template's markers are unveiled."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mlcspec.errors import RequestError
@@ -32,8 +33,7 @@ class Chat:
         both = (plain, with_tools)
         frames = "".join(each.frames for each in both)
         source = "\0".join(text for each in both for text in each.outline.literals)
-        # Some vocabularies add runs of spaces, or single letters, as tokens.
-        candidates = {text for text in added if len(text.strip()) > 1} - {*special}
+        candidates = {text for text in added if not _is_plain(text.strip())} - {*special}
         self.turn_markers = {*special, *(t for t in candidates if t in frames)} - thought_marks
         reply_marks = {*thought_marks, *(self.calls.marks if self.calls else ())}
         self.markers = self.turn_markers | {
@@ -41,10 +41,10 @@ class Chat:
         }
 
         sought = {text for each in both for text in each.outline.sought}
-        self._veil = Veil(self.markers, _clear_of(self.markers, sought))
+        self._veil = Veil(self.markers, {*sought, *added})
         # The model's own marks in its earlier answers are there for the template to find.
-        own = _clear_of(self.turn_markers, sought | thought_marks)
-        self._answer_veil = Veil(self.markers - own, own)
+        own = (sought | thought_marks) - self.turn_markers
+        self._answer_veil = Veil(self.markers - own, {*sought, *added, *own})
         self._roles = {*_ROLES, *_roles_of(plain), *_roles_of(with_tools)}
 
     def prompt(
@@ -73,8 +73,6 @@ class Chat:
         given["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         if habits.switch in variables:
             thinking = None
-        elif thinking is None and not habits.switch:  # clients send the usual name to any model
-            thinking = variables.get("enable_thinking") if self.thought else None
         text = unescaped(habits.render(turns, given | _switched(habits, thinking)))
         if continue_final_message:
             return _cut(text)
@@ -86,17 +84,17 @@ class Chat:
         ignored = habits.switch and text == unescaped(
             habits.render(turns, given | _switched(habits, False))
         )
-        unmarked = not (tools or self.thought.opener in self.last_turn(text))
+        unmarked = not (tools or self.thought.opener in self._last_turn(text))
         return text + self.thought.opening if ignored and unmarked else text
 
-    def last_turn(self, text: str) -> str:
+    def _last_turn(self, text: str) -> str:
         ends = (at + len(mark) for mark in self.turn_markers if (at := text.rfind(mark)) >= 0)
         return text[max(ends, default=0) :]
 
     def _end_of_thought(self, text: str, habits: Habits) -> str:
         """What stops the reasoning of a model whose template does not."""
         assert self.thought
-        thought, last = self.thought, self.last_turn(text)
+        thought, last = self.thought, self._last_turn(text)
         if thought.is_open_after(last):
             return thought.closing
         reasons = habits.template.name != OWN or habits.outline.mentions(thought.closer)
@@ -105,12 +103,11 @@ class Chat:
 
     def _listed(self, tools: Toolset) -> Any:
         if not self.calls:
-            other = (
-                "" if self._plain.template.name == OWN else ", or serve it with its own template"
-            )
+            is_own = self._plain.template.name == OWN
+            fix = "use a model that was trained for them" if is_own else "serve its own template"
             raise RequestError(
                 "This model's chat template has no format for tool calls that mlcspec knows. "
-                f"Leave tools out, or use a model that was trained for them{other}.",
+                f"Leave tools out, or {fix}.",
                 "tools",
             )
         listed = self._veil(tools.definitions)
@@ -129,24 +126,28 @@ class Chat:
         return {"role": role, "content": veil(content), **self._veil(message)}
 
 
+def _is_plain(text: str) -> bool:
+    """Some vocabularies add runs of spaces, or single letters and digits, as tokens."""
+    return len(text) <= 1 and (text.isascii() or text.isalnum())
+
+
 def _find_thought(habits: Habits, added: Collection[str]) -> ThoughtFormat | None:
     """The template's word counts first. Ours speak of marks that a model may not have."""
     mentions = habits.outline.mentions
     known = [each for each in THOUGHT_FORMATS if each.closer in added]
     if habits.template.name == OWN:
         known[:0] = [t for t in THOUGHT_FORMATS if mentions(t.opener) or mentions(t.closer)]
-    found = known[0] if known else None
-    return GRANITE if found is THINK and mentions("<response>") else found
+    if not known or (known[0] is THINK and mentions("<response>")):
+        return GRANITE if known else None
+    # The blank lines before an answer are as many as the template writes there.
+    endings = (text.rpartition(known[0].closer) for text in sorted(habits.outline.literals))
+    gaps = [after for _, closer, after in endings if closer and after.isspace()]
+    return replace(known[0], outer_gap=gaps[0]) if gaps else known[0]
 
 
 def _roles_of(habits: Habits) -> set[str]:
     spelled_out = habits.template.variables.get("conversation", {}).get("roles", ())
     return {*spelled_out, *filter(str.isidentifier, habits.outline.literals)}
-
-
-def _clear_of(markers: Collection[str], texts: Collection[str]) -> set[str]:
-    """The texts that neither hold a marker nor begin one."""
-    return {t for t in texts if not any(mark in t or mark.startswith(t) for mark in markers)}
 
 
 def _switched(habits: Habits, thinking: bool | None) -> dict[str, Any]:

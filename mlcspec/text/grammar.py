@@ -4,9 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import sha256
 from threading import Event
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +14,6 @@ from mlcspec.text import grammar_trial
 from mlcspec.text.schema import Schema, json_value
 from mlcspec.text.tokenizer import Tokenizer
 
-_REMEMBERED = 256
 _SUBJECT = "The JSON schema"
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 
@@ -27,8 +24,6 @@ class Grammar:
     Making one takes up to a few seconds, so a request makes one and each answer takes a copy.
     """
 
-    _passed: ClassVar[set[bytes]] = set()  # digests of grammars that need no second trial
-
     def __init__(
         self, tokenizer: Tokenizer, lark: str, param: str, cancelled: Event | None = None
     ) -> None:
@@ -38,12 +33,8 @@ class Grammar:
         self._param, self._vocab_size = param, tokenizer.vocab_size
         self._stop_ids = list(tokenizer.stop_token_ids)
         guidance = tokenizer.guidance
-        if (digest := sha256(ascii(lark).encode()).digest()) not in self._passed:
-            if fault := grammar_trial.faults([lark], guidance.vocab_size, cancelled)[0]:
-                raise refusal(fault, param)
-            if len(self._passed) >= _REMEMBERED:
-                self._passed.clear()
-            self._passed.add(digest)
+        if fault := faults(tokenizer, [lark], param, cancelled)[0]:
+            raise refusal(fault, param)
         self._matcher = grammar_trial.with_stack(
             2 * grammar_trial.STACK_BYTES, lambda: LLMatcher(guidance, lark, log_level=0)
         )
@@ -82,6 +73,18 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise refusal(self._matcher.get_error(), self._param)
+
+
+def faults(
+    tokenizer: Tokenizer, grammars: list[str], param: str, cancelled: Event | None
+) -> list[str]:
+    """For each grammar, why it cannot be used, or the empty string."""
+    try:
+        return grammar_trial.faults(grammars, tokenizer.guidance.vocab_size, cancelled)
+    except TimeoutError:
+        raise RequestError(
+            "The server is too busy to prepare a schema. Try again.", param
+        ) from None
 
 
 @contextmanager

@@ -6,6 +6,7 @@ nothing of mlcspec.
 """
 
 import json
+import math
 import os
 import resource
 import subprocess
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from hashlib import sha256
 from typing import TypeVar
 
 CPU_SECONDS = 3
@@ -27,7 +29,10 @@ _TOO_COSTLY = (
     f"it is too large or too deeply nested to prepare in {CPU_SECONDS} seconds and "
     f"{MEMORY_BYTES >> 20} MB. Make it smaller"
 )
+_READY = b"ready\n"
+_MOST_REMEMBERED = 256
 
+_remembered: dict[bytes, list[str]] = {}  # clients send the same schemas again and again
 _places = threading.Semaphore(4)  # bounds the memory of all trials together
 _stack_size = threading.Lock()  # the setting is the whole process's
 _T = TypeVar("_T")
@@ -36,24 +41,35 @@ _T = TypeVar("_T")
 def faults(
     grammars: Sequence[str], vocab_size: int, cancelled: threading.Event | None
 ) -> list[str]:
-    """For each grammar, why it cannot be used, or "". They share one allowance, in order."""
-    cancelled = cancelled or threading.Event()
+    """For each grammar, why it cannot be used, or "". They share one allowance, in order.
+
+    Raises CancelledError soon after `cancelled` is set, and TimeoutError if it gets no turn.
+    """
+    request = json.dumps([vocab_size, *grammars]).encode()
+    if (found := _remembered.get(digest := sha256(request).digest())) is not None:
+        return found
     deadline = time.monotonic() + _PATIENCE_S
 
-    def may_wait() -> bool:
-        if cancelled.is_set():
+    def check_wait() -> None:
+        if cancelled and cancelled.is_set():
             raise CancelledError
-        return time.monotonic() < deadline
+        if time.monotonic() > deadline:
+            raise TimeoutError
 
     while not _places.acquire(timeout=_POLL_S):
-        if not may_wait():
-            return ["too many other schemas are being prepared. Try again"] * len(grammars)
+        check_wait()
     try:
-        output = _run(json.dumps([vocab_size, *grammars]).encode(), may_wait)
+        output, errors = _run(request, check_wait)
     finally:
         _places.release()
-    found = [json.loads(line) for line in output.split(b"\n")[:-1]]
-    return found + [_TOO_COSTLY] * (len(grammars) - len(found))
+    if not output.startswith(_READY):
+        raise RuntimeError(f"{sys.executable} cannot try a grammar: {errors[-300:]!r}")
+    found = [json.loads(line) for line in output.split(b"\n")[1:-1]]
+    found += [_TOO_COSTLY] * (len(grammars) - len(found))
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    _remembered[digest] = found
+    return found
 
 
 def with_stack(size: int, work: Callable[[], _T]) -> _T:
@@ -67,7 +83,7 @@ def with_stack(size: int, work: Callable[[], _T]) -> _T:
         return result.result()
 
 
-def _run(request: bytes, may_wait: Callable[[], bool]) -> bytes:
+def _run(request: bytes, check_wait: Callable[[], None]) -> tuple[bytes, bytes]:
     with tempfile.TemporaryFile() as given:
         given.write(request)
         given.seek(0)
@@ -75,35 +91,49 @@ def _run(request: bytes, may_wait: Callable[[], bool]) -> bytes:
             [sys.executable, "-S", "-P", __file__],
             stdin=given,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         ) as trial:
             try:
-                while may_wait():
+                while True:
+                    check_wait()
                     with suppress(subprocess.TimeoutExpired):
-                        return trial.communicate(timeout=_POLL_S)[0]
-                return b""
+                        return trial.communicate(timeout=_POLL_S)
             finally:
                 trial.kill()
 
 
-def _try_all() -> None:
-    from llguidance import LLMatcher, LLTokenizer
+class _Bytes:
+    """Stands in for the model's vocabulary, which takes a second to index."""
 
+    bos_token_id, eos_token_id = None, 256
+
+    def __init__(self, size: int) -> None:
+        self.tokens = [*(bytes([byte]) for byte in range(256)), b"\xffend", *[b""] * size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+def _try_all() -> None:
+    from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+    for kind, limit in [
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, math.floor(time.process_time()) + CPU_SECONDS),
+        (resource.RLIMIT_DATA, MEMORY_BYTES),
+    ]:
+        with suppress(ValueError):  # it is lower already
+            resource.setrlimit(kind, (limit, limit))
+    os.write(sys.stdout.fileno(), _READY)
     vocab_size, *grammars = json.load(sys.stdin.buffer)
-    tokenizer = LLTokenizer("byte", max(vocab_size, 512), slices=[])
+    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(vocab_size)), slices=[])
     for grammar in grammars:
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.try_consume_tokens([*b'{"'])  # too many properties show only at the first key
         matcher.compute_bitmask()
         print(json.dumps(matcher.get_error()[:500]), flush=True)
 
 
 if __name__ == "__main__":
-    for kind, limit in [
-        (resource.RLIMIT_CORE, 0),
-        (resource.RLIMIT_CPU, CPU_SECONDS),
-        (resource.RLIMIT_DATA, MEMORY_BYTES),
-    ]:
-        with suppress(ValueError):  # it is lower already
-            resource.setrlimit(kind, (limit, limit))
     with_stack(STACK_BYTES, _try_all)

@@ -43,7 +43,11 @@ class Habits:
     def __init__(self, template: Template, named_tokens: Mapping[str, str]) -> None:
         self.template, self.outline = template, Outline.of(template.source)
         self._named_tokens = named_tokens
-        self.switch = next((name for name in SWITCHES if name in self.outline.variables), None)
+        read = (name for name in SWITCHES if name in self.outline.variables)
+        # Some levels of effort have no "none", and so are no switch.
+        self.switch = next(
+            (n for n in read if SWITCHES[n][0] in {False, *self.outline.literals}), None
+        )
 
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         return render(self.template, messages, {**self._named_tokens, **variables})

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 from mlcspec.errors import RequestError
@@ -57,7 +57,7 @@ def fitted(
         and roles[-1] == "tool"
         and habits.loses_system_after_results
     ):
-        messages = [_joined(messages[0], messages[1], like=messages[1]), *messages[2:]]
+        messages = [_joined(messages[:2], like=messages[1]), *messages[2:]]
     return messages
 
 
@@ -76,20 +76,17 @@ def _checked_call(call: Any) -> Message:
 
 def _without_late_system(messages: list[Message]) -> list[Message]:
     """Its text stays where it is: moving it to the top would change every token after it."""
-    kept: list[Message] = []
-    was_system = False
-    for message in messages:
-        role, before = message["role"], kept[-1]["role"] if kept else None
-        if role == "system" and before in ("system", "user", "tool"):
-            kept[-1] = _joined(kept[-1], message, like=kept[-1])
-        elif role == "system" and before:
-            kept.append(message | {"role": "user"})
-        elif role == before == "user" and was_system:
-            kept[-1] = _joined(kept[-1], message, like=message)
+    runs = [messages[:1]]
+    for before, message in pairwise(messages):
+        leads_user = runs[-1][0]["role"] == before["role"] == "system" and len(runs) > 1
+        if (message["role"] == "system" and before["role"] != "assistant") or (
+            message["role"] == "user" and leads_user
+        ):
+            runs[-1].append(message)
         else:
-            kept.append(message)
-        was_system = role == "system"
-    return kept
+            runs.append([message])
+    first, *later = (_joined(run, like=run[0]) for run in runs)
+    return [first, *(m | {"role": "user"} if m["role"] == "system" else m for m in later)]
 
 
 def _with_calls_shown(
@@ -156,20 +153,20 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
 
 def _alternating(messages: list[Message]) -> list[Message]:
     """Agents add text of the user's after their own, and after results."""
-    kept = messages[:1]
-    for message in messages[1:]:
-        if message["role"] == "user" and kept[-1]["role"] in ("user", "tool"):
-            kept[-1] = _joined(kept[-1], message, like=kept[-1])
-        elif message["role"] == kept[-1]["role"] == "assistant" and "tool_calls" not in kept[-1]:
-            kept[-1] = _joined(kept[-1], message, like=message)
+    runs = [messages[:1]]
+    for before, message in pairwise(messages):
+        roles = (before["role"], message["role"])
+        goes_on = roles == ("assistant", "assistant") and "tool_calls" not in before
+        if goes_on or roles in (("user", "user"), ("tool", "user")):
+            runs[-1].append(message)
         else:
-            kept.append(message)
-    return kept
+            runs.append([message])
+    return [_joined(run, like=run[-1 if run[0]["role"] == "assistant" else 0]) for run in runs]
 
 
 def _is_empty_answer(message: Message) -> bool:
     return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
 
 
-def _joined(first: Message, second: Message, like: Message) -> Message:
-    return like | {"content": "\n\n".join(filter(None, [first["content"], second["content"]]))}
+def _joined(run: list[Message], like: Message) -> Message:
+    return like | {"content": "\n\n".join(each["content"] for each in run if each["content"])}

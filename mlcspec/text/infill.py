@@ -10,6 +10,9 @@ class InfillFormat:
     marks: tuple[str, ...]  # numbered in the layout
     ends: tuple[str, ...] = ()  # other tokens that end the middle, where the vocabulary has them
 
+    def tokens(self, added: Collection[str]) -> list[str]:
+        return [text for text in (*self.marks, *self.ends) if text in added]
+
     def prompt(self, prefix: str, suffix: str) -> str:
         return self.layout.format(*self.marks, prefix=prefix, suffix=suffix)
 

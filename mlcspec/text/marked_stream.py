@@ -43,11 +43,12 @@ class MarkedStream:
     def push(self, token: int) -> str:
         if self._stream.stopped:
             return ""
-        text, mark = self._stream.push(token), self._marks.get(token)
+        mark = self._marks.get(token)
+        text = (self._stream.end_character() if mark else "") + self._stream.push(token)
         end = self._released + len(text) + self._stream.held
         if self._stream.stopped:
-            pass
-        elif self._is_skipped(token):
+            return self._with_insertions(text)
+        if self._is_skipped(token):
             spelling = self._tokenizer.token_bytes(token).decode()
             self._insertions.append((end, _MARK + mark if mark else spelling.join([_UNSHOWN] * 2)))
         elif mark:
@@ -76,6 +77,13 @@ class MarkedStream:
             parts += [text[:cut], insertion]
             text, start = text[cut:], start + cut
         return "".join([*parts, text])
+
+
+def after(text: str, count: int) -> str:
+    """What follows the first `count` characters of `spelled(text)`, with its flags."""
+    for flag in re.finditer(f"[{_MARK}{_UNSHOWN}]", text):
+        count += flag.start() < count
+    return text[count:]
 
 
 def spelled(text: str) -> str:

@@ -6,8 +6,7 @@ from threading import Event
 from typing import TYPE_CHECKING
 
 from mlcspec.errors import RequestError
-from mlcspec.text import grammar_trial
-from mlcspec.text.grammar import Grammar, blaming, refusal
+from mlcspec.text.grammar import Grammar, blaming, faults, refusal
 from mlcspec.text.lark import ANY_TEXT, Lark
 from mlcspec.text.schema import ANY_OBJECT, json_value
 from mlcspec.text.tools import Tool
@@ -54,13 +53,12 @@ def _enforceable(form: "ReplyForm", tools: list[Tool], cancelled: Event | None) 
         except RequestError:
             if tool.strict:
                 raise
-    size = form.tokenizer.guidance.vocab_size
-    found = grammar_trial.faults(list(grammars.values()), size, cancelled)
-    faults = dict(zip(grammars, found, strict=True))
+    found = faults(form.tokenizer, list(grammars.values()), "tools", cancelled)
+    fault = dict(zip(grammars, found, strict=True))
     for tool in tools:
-        if tool.strict and faults[tool.name]:
-            raise refusal(faults[tool.name], "tools", _subject(tool))
-    return [tool for tool in tools if faults.get(tool.name) == ""]
+        if tool.strict and fault[tool.name]:
+            raise refusal(fault[tool.name], "tools", _subject(tool))
+    return [tool for tool in tools if fault.get(tool.name) == ""]
 
 
 def _with_calls(form: "ReplyForm", held: Collection[Tool]) -> str:
@@ -72,13 +70,12 @@ def _with_calls(form: "ReplyForm", held: Collection[Tool]) -> str:
     with blaming("tools"):
         blocks = lark.rule(calls.blocks_rule(lark, lark.either(rules), tools.parallel))
         opener = lark.mark(calls.opener) + "?" * calls.opener_is_optional
-        answers = [f"{opener} {blocks}"]
         if tools.required:
-            pass
+            answers = [f"{opener} {blocks}"]
         elif form.json_schema is not None:
-            answers.append(_json_answer(form, lark))
+            answers = [f"{opener} {blocks}", _json_answer(form, lark)]
         elif calls.opener_is_optional:
-            answers.append(_prose(form, lark))
+            answers = [f"{opener} {blocks}", _prose(form, lark)]
         else:
             banned = [form.thought.opener] if form.thought else []
             answers = [

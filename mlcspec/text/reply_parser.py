@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mlcspec.text.calls.base import Cursor
-from mlcspec.text.marked_stream import MarkedStream, spelled
+from mlcspec.text.marked_stream import MarkedStream, after, spelled
 from mlcspec.text.tools import Call
 
 if TYPE_CHECKING:
@@ -118,11 +118,11 @@ class ReplyParser:
         assert self._thought
         self.reasoning_tokens = self._tokens
         closer = self._stream.flagged(self._thought.closer)
-        before, closed, after = self._pending.partition(closer)
+        before, closed, rest = self._pending.partition(closer)
         if closed:
             self._reason(before)
             self._blank = ""
-            return self._go(self._after_thought, after)
+            return self._go(self._after_thought, rest)
         marks = [closer, *self._openers[:1]]
         while True:
             self._reason(self._take_until(marks))
@@ -234,12 +234,13 @@ class ReplyParser:
         for end in ends.finditer(text, max(searched, 1)):
             calls, rest = self._body(text[: end.start()])
             if rest is not None and not (self._closer and rest.strip()):
-                after = text[end.end() if end[0] == self._closer else end.start() :]
-                return calls, after if self._closer else rest + after
+                beyond = text[end.end() if end[0] == self._closer else end.start() :]
+                return calls, beyond if self._closer else rest + beyond
         if not self._ended or (self._cut and self._closer):
             return None
         calls, rest = self._body(text)
         if rest is not None and self._closer:
+            # The closer may be missing, or spelled in ordinary tokens.
             rest = re.sub(rf"\A\s*{re.escape(self._calls.closer)}", "", rest)
             rest = None if self._calls.closer in rest else rest
         return None if rest is None else (calls, rest)
@@ -247,13 +248,14 @@ class ReplyParser:
     def _body(self, text: str) -> tuple[list[Call], str | None]:
         """The calls as far as they can be read, and the text after them if all could."""
         assert self._calls and self._tools
-        cursor, calls = Cursor(spelled(text.removeprefix(self._opener))), []
+        text = text.removeprefix(self._opener)
+        cursor, calls = Cursor(spelled(text)), []
         try:
             for call in self._calls.read(cursor, self._tools.by_name):
                 calls.append(call)
         except (ValueError, RecursionError):
             return calls, None
-        return calls, cursor.rest
+        return calls, after(text, cursor.position)
 
     def _is_only_calls(self, text: str) -> bool:
         while text.startswith(self._opener) and (block := self._block(text)):

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from google.protobuf.message import DecodeError
-from sentencepiece import sentencepiece_model_pb2
+from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
@@ -29,7 +28,7 @@ def from_sentencepiece(model: bytes, settings: Mapping[str, Any], origin: str) -
         models.BPE(
             ids,
             merges,
-            unk_token=trainer.unk_piece,
+            unk_token=next(piece.piece for piece in proto.pieces if piece.type == kinds.UNKNOWN),
             fuse_unk=True,
             byte_fallback=trainer.byte_fallback,
         )
@@ -54,7 +53,13 @@ def _parse(model: bytes, origin: str) -> Any:
     proto = sentencepiece_model_pb2.ModelProto()
     try:
         proto.ParseFromString(model)
-    except DecodeError:
+        # SentencePiece checks the pieces and the table of replacements. tokenizers trusts them.
+        SentencePieceProcessor(model_proto=model)
+        if not all(isinstance(piece.piece, str) for piece in proto.pieces):  # bytes: not UTF-8
+            proto.Clear()
+        if table := proto.normalizer_spec.precompiled_charsmap:
+            normalizers.Precompiled(table)
+    except Exception:  # tokenizers raises nothing narrower
         proto.Clear()
     if not proto.pieces or proto.trainer_spec.model_type != proto.trainer_spec.BPE:
         raise MlcspecError(

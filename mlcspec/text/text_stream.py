@@ -56,9 +56,13 @@ class TextStream:
             piece, self._strip_space = piece.removeprefix(b" "), False
         return self._release(self._utf8.decode(piece))
 
+    def end_character(self) -> str:
+        """Gives up on one whose last bytes have not come."""
+        return self._release(self._utf8.decode(b"", final=True))
+
     def finish(self) -> str:
         """What was held back."""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
+        text = self.end_character() + self._held
         self._held = ""
         return text
 

@@ -23,7 +23,7 @@ from mlcspec.text.habits import Habits
 from mlcspec.text.infill import find_infill
 from mlcspec.text.tokenizer_files import TokenizerFiles, is_byte_level
 from mlcspec.text.tools import Toolset
-from mlcspec.text.veil import VEIL, Veil
+from mlcspec.text.veil import VEIL, Veil, unveilers
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -79,12 +79,10 @@ class Tokenizer:
 
         markers = {self._added[i].content for i in {*self._special, *stops} if i in self._added}
         self.chat = self._open_chat(template, files, markers) if template else None
-        self._infill = infill = find_infill(self.added)
-        infill_marks = (
-            [m for m in (*infill.marks, *infill.ends) if m in self.added] if infill else []
-        )
+        self._infill = find_infill(self.added)
+        infill_marks = self._infill.tokens(self.added) if self._infill else []
         self.infill_stop_ids = tuple(self.added[mark] for mark in infill_marks)
-        self._infill_veil = Veil({*markers, *infill_marks})
+        self._infill_veil = Veil({*markers, *infill_marks}, self.added if self._infill else ())
         self._remove_veils({*markers, *infill_marks, *(self.chat.markers if self.chat else ())})
 
     @classmethod
@@ -199,7 +197,7 @@ class Tokenizer:
     def _remove_veils(self, markers: set[str]) -> None:
         """The normalizer does that, so every marker has to be sought before it runs."""
         backend = self._backend
-        steps = [normalizers.Replace(VEIL, ""), backend.normalizer]
+        steps = [*unveilers(markers), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         backend.add_tokens(
             [
@@ -239,7 +237,9 @@ class Tokenizer:
                 param,
             ) from None
         if context_size and self._plainly_exceeds(text, context_size):
-            raise _too_long(f"{len(text)} characters", context_size, param)
+            raise _too_long(
+                f"{len(text) - len(VEIL) * text.count(VEIL)} characters", context_size, param
+            )
         ids = self._ids(text)
         if (highest := max(ids, default=0)) >= self.vocab_size:
             spelling = self._backend.id_to_token(highest)

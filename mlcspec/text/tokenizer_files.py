@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
@@ -99,7 +100,7 @@ class TokenizerFiles:
             from mlcspec.text.sentencepiece_model import from_sentencepiece
 
             tokenizer = from_sentencepiece(model, self.settings, self.origin)
-            if stated:  # then only add_bos_token adds one
+            if stated or kind:  # then only add_bos_token adds one
                 tokenizer.post_processor = None
             if kind and not kind.byte_level:
                 kind.set_splitting(tokenizer, self.settings)
@@ -112,7 +113,7 @@ class TokenizerFiles:
                     "Put the model's tokenizer.json beside it."
                 )
             try:
-                tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+                tokenizer = _from_byte_pairs(vocab, merges)
             except Exception as error:  # tokenizers raises nothing narrower
                 raise self._damaged("vocab.json or merges.txt", error) from None
             kind.set_splitting(tokenizer, self.settings)
@@ -123,9 +124,10 @@ class TokenizerFiles:
     def _apply_class(self, config: dict[str, Any]) -> None:
         """Of a tokenizer.json, a class keeps the vocabulary and the rule for BOS."""
         settings = self.settings
-        if "add_bos_token" in settings and stated_class(settings, config):
+        kind = find_class(settings, config)
+        if "add_bos_token" in settings and (kind or stated_class(settings, config)):
             self._update_settings({"add_bos_token": None})
-        if kind := find_class(settings, config):
+        if kind:
             tokenizer = self._parsed()
             if kind.byte_level == is_byte_level(tokenizer):  # else the class is a mistake
                 kind.set_splitting(tokenizer, settings)
@@ -209,6 +211,19 @@ class TokenizerFiles:
 
     def _damaged(self, name: str, cause: object) -> MlcspecError:
         return MlcspecError(f"{name} in {self.origin} cannot be read ({cause}). {self.remedy}")
+
+
+def _from_byte_pairs(vocab: Path, merges: Path) -> Tokenizer:
+    ids = json.loads(vocab.read_bytes())
+    lines = merges.read_text(encoding="utf-8-sig").splitlines()
+    pairs: list[Any] = [
+        tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"
+    ]
+    if not lines or {*map(len, pairs)} - {2} or {*map(type, ids.values())} != {int}:
+        raise ValueError("one must hold whole numbers as ids, and the other two tokens on a line")
+    if unknown := next((pair for pair in pairs if "".join(pair) not in ids), None):
+        raise ValueError(f"{' '.join(unknown):.40} merges into no token")  # tokenizers may panic
+    return Tokenizer(models.BPE(ids, pairs))
 
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:

@@ -2,43 +2,61 @@
 
 import re
 from collections.abc import Collection, Mapping
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
+
+from tokenizers import normalizers
 
 # Noncharacters. The normalizer, which runs after that search, removes them, so the text is then
 # tokenized like any other.
 VEIL = "\ufdd0\ufdef"
 _ESCAPED = ascii(VEIL)[1:-1]  # as repr and JSON spell it
-_BRACKETS = "<["
 
 
 class Veil:
     """Goes after a marker's first character.
 
     If that is a bracket, it goes after every such bracket, since a template may complete a marker
-    by joining texts or cutting something out of one. Only text in `spared` is left whole.
+    by joining texts or cutting something out of one. Only the `spared` texts are left whole, and
+    only those that can be no part of a marker.
     """
 
     def __init__(self, markers: Collection[str], spared: Collection[str] = ()) -> None:
-        self._patterns = []
-        markers = [*markers, _ESCAPED]
-        for first in {text[0] for text in markers}:
-            if first in _BRACKETS:
-                rests = (text[1:] for text in spared if text[0] == first)
-                follows = f"(?!{_any_of([rest for rest in rests if rest])})"
-            else:
-                follows = f"(?={_any_of([text[1:] for text in markers if text[0] == first])})"
-            replacement = first.replace("\\", "\\\\") + VEIL
-            self._patterns.append((re.compile(re.escape(first) + follows), replacement))
+        self._stand_ins = _stand_ins(markers)
+        markers = {*markers} - {*self._stand_ins}
+        self._brackets = {text[0] for text in markers} & {"<", "["}
+        others = {text for text in (*markers, _ESCAPED) if text[0] not in self._brackets}
+        firsts = re.escape("".join({text[0] for text in others}))  # lets the search skip ahead
+        self._other_starts = re.compile(f"[{firsts}](?<=(?={_any_of(others)}).)", re.DOTALL)
+        starts = {text[:end] for text in markers for end in range(1, len(text) + 1)}
+        whole = [
+            text
+            for text in spared
+            if self._brackets & {*text}
+            and not any(text[at:] in starts for at in range(len(text)))
+            and not any(marker in text for marker in markers)
+        ]
+        self._spared = re.compile(f"({_any_of(whole)})")
 
     def __call__(self, value: Any) -> Any:
         """A copy of JSON-like data, with all its text veiled."""
         if isinstance(value, str):
-            for pattern, replacement in self._patterns:
-                value = pattern.sub(replacement, value)
+            parts = self._spared.split(self._other_starts.sub(rf"\g<0>{VEIL}", value))
+            for bracket in self._brackets:
+                parts[::2] = [part.replace(bracket, bracket + VEIL) for part in parts[::2]]
+            value = "".join(parts)
+            for marker, stand_in in self._stand_ins.items():
+                value = value.replace(marker, stand_in)
             return value
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def unveilers(markers: Collection[str]) -> list[normalizers.Normalizer]:
+    back = [normalizers.Replace(hidden, marker) for marker, hidden in _stand_ins(markers).items()]
+    return [*back, normalizers.Replace(VEIL, "")]
 
 
 def unescaped(rendered: str) -> str:
@@ -46,5 +64,17 @@ def unescaped(rendered: str) -> str:
     return rendered.replace(_ESCAPED, VEIL)
 
 
-def _any_of(texts: list[str]) -> str:
-    return "|".join(map(re.escape, texts)) or "(?!)"
+def _stand_ins(markers: Collection[str]) -> dict[str, str]:
+    """A marker of one character has no inside to put a veil in."""
+    return {text: f"{VEIL}{ord(text)}{VEIL}" for text in markers if len(text) == 1}
+
+
+def _any_of(texts: Collection[str]) -> str:
+    """Shaped as a tree, longest first: some vocabularies add thousands of tokens."""
+    if len(texts) == 1:
+        return re.escape(*texts)
+    branches = [
+        re.escape(first) + _any_of([text[1:] for text in group])
+        for first, group in groupby(sorted(filter(None, texts)), itemgetter(0))
+    ]
+    return f"(?:{'|'.join(branches + [''] * ('' in texts))})" if texts else "(?!)"

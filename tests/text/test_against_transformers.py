@@ -1,16 +1,23 @@
+import json
+from functools import cache
+
 import pytest
 
 from mlcspec.text.text_stream import TextStream
+from mlcspec.text.tools import Toolset
+from tool_models import allows, form_of, read, tool, user
 
 pytestmark = pytest.mark.real_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"
 QUESTIONS = [
     "Hello there!",
     "  the dog\n\n runs  ",
     "漢字 🙂 é <b> |> \\n",
     "",
     "def f():\n\treturn 30",
+    "It's\n    2024.",
 ]
 CHATS = [
     chat
@@ -29,6 +36,14 @@ TEMPLATE = """{{ bos_token }}{% for message in messages %}
 [INST] {{ message.content }} [/INST]
   {% endif %}
 {% endfor %}"""
+
+
+@pytest.fixture(scope="module")
+def both(tokenizer_of):
+    """Ours and the reference. Fetches no weights."""
+    from transformers import AutoTokenizer
+
+    return cache(lambda name: (tokenizer_of(name), AutoTokenizer.from_pretrained(name)))
 
 
 def assert_same_chats(ours, reference):
@@ -55,21 +70,76 @@ def test_smollm2(tokenizer_of):
     assert tokenizer_of(SMOL, "chatml").encode_chat(CHATS[1]) == ours.encode_chat(CHATS[1])
 
 
-@pytest.mark.parametrize(
-    ("name", "stop"),
-    [
-        ("HuggingFaceTB/SmolLM3-3B", "<|im_end|>"),
-        ("ibm-granite/granite-3.3-2b-instruct", "<|end_of_text|>"),
-    ],
-)
-def test_templates_that_tell_the_date(tokenizer_of, name, stop):
-    """Fetches no weights."""
-    from transformers import AutoTokenizer
-
-    ours, reference = tokenizer_of(name), AutoTokenizer.from_pretrained(name)
+@pytest.mark.parametrize(("name", "stop"), [(SMOL3, "<|im_end|>"), (GRANITE, "<|end_of_text|>")])
+def test_templates_that_tell_the_date(both, name, stop):
+    ours, reference = both(name)
     assert_same_chats(ours, reference)
     assert [ours.encode(text) for text in QUESTIONS] == reference(QUESTIONS)["input_ids"]
     assert ours.stop_token_ids == (reference.convert_tokens_to_ids(stop),)
+
+
+TOOLS = [tool("find", word={"type": "string", "description": "<b> [x] é"})]
+
+
+@pytest.mark.parametrize(("name", "switch"), [(SMOL3, "enable_thinking"), (GRANITE, "thinking")])
+def test_tools_variables_and_continuing(both, name, switch):
+    ours, reference = both(name)
+
+    def theirs(chat, **options):
+        options.setdefault("add_generation_prompt", True)
+        return reference.apply_chat_template(chat, **options)["input_ids"]
+
+    chat = [user("Hi")]
+    assert ours.encode_chat(chat, tools=Toolset(TOOLS)) == theirs(chat, tools=TOOLS)
+    for on in (True, False):
+        assert ours.encode_chat(chat, thinking=on) == theirs(chat, **{switch: on})
+        assert ours.encode_chat(chat, variables={switch: on}) == theirs(chat, **{switch: on})
+    chat.append({"role": "assistant", "content": "<think>So", "reasoning_content": "hm"})
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    assert ours.encode_chat(chat, **options) == theirs(chat, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        (SMOL3, '<tool_call>\n{"name": "find", "arguments": {"word": "a"}}\n</tool_call>'),
+        (GRANITE, '<|tool_call|>[{"arguments": {"word": "a"}, "name": "find"}]'),
+    ],
+)
+def test_a_call_is_forced_read_and_sent_back(both, name, call):
+    ours, _ = both(name)
+    form = form_of(ours, TOOLS, "required", thinking=False)
+    assert read(form, call) == ("", "", [("find", {"word": "a"})])
+    grammar = form.grammar()
+    assert allows(grammar, ours, call) and not allows(grammar, ours, call.replace("word", "bird"))
+
+    function = {"name": "find", "arguments": json.dumps({"word": "a"})}
+    made = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    result = {"role": "tool", "tool_call_id": "1", "content": f"{call}<think>"}
+    ids = ours.encode_chat([user("Hi"), made, result], tools=form.tools, thinking=False)
+    turn = [*form.prompt_ids, *ours.encode(call)]
+    assert ids[: len(turn)] == turn and ours.encode(call)[0] not in ids[len(turn) :]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        (SMOL3, "<think>\nUse <code>.\n</think>\n{}"),
+        (GRANITE, "<think>Use <code>.</think>{}"),
+    ],
+)
+def test_a_schema_follows_the_reasoning(both, name, reply):
+    ours, _ = both(name)
+    form = form_of(ours, schema={"type": "object"}, thinking=True)
+    assert read(form, reply) == ("Use <code>.", "{}", [])
+    assert allows(form.grammar(), ours, reply)
+    assert not allows(form.grammar(), ours, reply.replace("{}", "<response>"))
+
+
+def test_granite_has_the_tokens_to_fill_in(both):
+    ours, reference = both(GRANITE)
+    prompt = "<fim_prefix>def f(<fim_suffix>):<fim_middle>"
+    assert ours.encode_infill("def f(", "):") == reference(prompt)["input_ids"]
 
 
 @pytest.mark.parametrize("legacy", [True, False])
@@ -84,4 +154,5 @@ def test_sentencepiece(checkpoint, tokenizer_of, legacy, saved):
     reference = AutoTokenizer.from_pretrained(source)
     if saved:
         reference.save_pretrained(source)
+        reference = AutoTokenizer.from_pretrained(source)
     assert_same_chats(tokenizer_of(source), reference)

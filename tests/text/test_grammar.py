@@ -1,9 +1,17 @@
 import json
+import sys
+import threading
+import time
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import reduce
 
 import numpy as np
+import psutil
 import pytest
 
 from mlcspec.errors import RequestError
+from mlcspec.text import grammar_trial
 from mlcspec.text.grammar import Grammar
 
 PERSON = {
@@ -89,3 +97,83 @@ def test_a_schema_that_cannot_be_enforced_is_a_request_error(bytewise, schema):
     with pytest.raises(RequestError, match="cannot be enforced") as error:
         Grammar.for_schema(bytewise, schema)
     assert error.value.param == "response_format" and "\n" not in str(error.value)
+
+
+def test_copies_go_their_own_ways(bytewise):
+    grammar = Grammar.for_schema(bytewise, {"enum": [1, 20]})
+    first, second = grammar.copy(), grammar.copy()
+    first.accept(*bytewise.encode("1"))
+    second.accept(*bytewise.encode("2"))
+    assert first.finished and not second.finished and grammar.allowed().sum() == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit"),
+    [("integer", 2**63), ("number", 3.4028235e38), ("number", sys.float_info.max)],
+)
+def test_the_limits_of_machine_types_are_accepted(bytewise, kind, limit):
+    whole = {"type": kind, "minimum": -limit, "maximum": limit - 1}
+    properties = {
+        "minimum": whole,
+        "const": {"type": kind, "exclusiveMinimum": 5e-324, "exclusiveMaximum": limit},
+        "text": {"type": "string", "maxLength": 2**63 - 1},
+        "data": {"const": {"maximum": 2**63 - 1}},
+    }
+    value = {"minimum": -(9 * 10**18), "const": 1, "text": "a", "data": {"maximum": 2**63 - 1}}
+    assert after(bytewise, {"type": "object", "properties": properties}, json.dumps(value)).finished
+
+
+def chain(depth, link):
+    links = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(depth)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{depth}": {"type": "null"}}}
+
+
+def optional_properties(count):
+    return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
+
+
+def nested(depth):
+    return reduce(lambda inner, _: {"items": inner}, range(depth), {})
+
+
+LINKS = {
+    "object": lambda rest: {"type": "object", "properties": {"a": rest}},
+    "array": lambda rest: {"type": "array", "items": rest},
+    "bare": lambda rest: rest,
+    "anyOf": lambda rest: {"anyOf": [rest, {"type": "null"}]},
+    "allOf": lambda rest: {"allOf": [rest, rest]},
+}
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("link", LINKS)
+def test_a_chain_of_references_gets_a_grammar_or_a_refusal(bytewise, link):
+    assert Grammar.for_schema(bytewise, chain(5, LINKS[link])).allowed().any()
+    for depth in (600, 20_000):
+        with suppress(RequestError):
+            assert Grammar.for_schema(bytewise, chain(depth, LINKS[link])).copy().allowed().any()
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: optional_properties(9000), "too large|optional properties"),
+        (lambda: optional_properties(600), "too many optional properties"),
+        (lambda: nested(5000), "nested too deeply"),
+        (lambda: chain(5000, LINKS["object"]), "too large"),
+    ],
+)
+def test_a_costly_schema_is_refused_at_no_cost_to_this_process(bytewise, make, cause):
+    schema, before = make(), time.process_time()
+    with pytest.raises(RequestError, match=cause):
+        Grammar.for_schema(bytewise, schema)
+    assert time.process_time() - before < grammar_trial.CPU_SECONDS
+
+
+def test_cancelling_ends_the_preparation(bytewise):
+    cancelled, others = threading.Event(), set(psutil.Process().children())
+    threading.Timer(0.1, cancelled.set).start()
+    with pytest.raises(CancelledError):
+        Grammar.for_schema(bytewise, optional_properties(9001), cancelled)
+    assert set(psutil.Process().children()) <= others

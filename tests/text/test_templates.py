@@ -231,3 +231,37 @@ def test_a_template_as_mlc_llm_spells_it(checkpoint, tmp_path, changes, text):
     assert spelled(tokenizer, CHAT[1:]) == text
     assert spelled(tokenizer, CHAT) == text.replace("[D]", "[S]")
     assert (tokenizer.stop_token_ids, tokenizer.stop_strings) == ((7, 256, 257, 258), ("Q:",))
+
+
+@pytest.mark.parametrize(
+    ("changes", "turns", "text"),
+    [
+        (
+            {"strip_reasoning_in_history": True},
+            ["a", "<think>b</think>c", "d", "<think>e</think>f"],
+            "[Be kind.]Q:a;A:c;Q:d;A:<think>e</think>f;A:",
+        ),
+        ({"system_template": "[{system_message}]{function_string}"}, ["a"], "[Be kind.]Q:a;A:"),
+        (
+            {
+                "system_message": "Be{function_string} kind.",
+                "role_templates": {"user": "{function_string}{user_message}"},
+                "seps": [";{function_string}"],
+            },
+            ["a{function_string}"],
+            "[Be kind.]Q:a{function_string};A:",
+        ),
+    ],
+)
+def test_reasoning_and_functions_as_in_mlc_llm(checkpoint, tokenizer_of, changes, turns, text):
+    conversation = {
+        "system_template": "[{system_message}]",
+        "system_message": "Be kind.",
+        "roles": {"user": "Q", "assistant": "A"},
+        "seps": [";"],
+        "role_content_sep": ":",
+        "role_empty_sep": ":",
+    }
+    source = checkpoint({"mlc-chat-config.json": {"conv_template": conversation | changes}})
+    chat = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
+    assert spelled(tokenizer_of(source), chat) == text

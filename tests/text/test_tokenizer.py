@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from mlcspec.errors import MlcspecError, RequestError
 from mlcspec.stages.gen_config import gen_config
+from mlcspec.text.text_stream import TextStream
+from mlcspec.text.tokenizer import Tokenizer
 from support import VECTORS
 
 BOS, EOS, END = 256, 257, 258
@@ -146,6 +148,20 @@ def test_malformed_messages_are_request_errors(bytewise, messages):
 def test_damaged_files_are_named(checkpoint, tokenizer_of, files, cause):
     with pytest.raises(MlcspecError, match=cause):
         tokenizer_of(checkpoint(files))
+
+
+def test_a_converted_folders_damage_names_the_command(checkpoint, tmp_path):
+    config = gen_config(checkpoint(), "q0f32", tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(MlcspecError, match=r"again: mlcspec gen_config .* --quantization q0f32 -o"):
+        Tokenizer.open(tmp_path, config)
+
+
+def test_special_tokens_can_be_shown(bytewise):
+    ids = bytewise.encode("a<|end|>")
+    stream = TextStream(bytewise, [], (), continues_prompt=False, skip_special_tokens=False)
+    assert bytewise.decode(ids, skip_special_tokens=False) == "a<|end|>"
+    assert [*map(stream.push, ids)] == ["a", "<|end|>"]
 
 
 def test_files_saved_on_windows(checkpoint, tokenizer_of, bytewise):

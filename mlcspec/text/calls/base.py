@@ -56,10 +56,6 @@ class Cursor:
     def __init__(self, text: str) -> None:
         self.text, self.position = text, 0
 
-    @property
-    def rest(self) -> str:
-        return self.text[self.position :]
-
     def take(self, pattern: str) -> re.Match[str] | None:
         if found := re.compile(pattern, re.DOTALL).match(self.text, self.position):
             self.position = found.end()

@@ -14,6 +14,7 @@ class _Objects(CallFormat):
     """A call is an object with a name and arguments. A body is a list of them, or a run."""
 
     key = "arguments"
+    names_last = False  # the model tends to write the arguments first
     lead = re.compile(r"\s*(?:[{\[]|\Z)")
 
     def read(self, body: Cursor, tools: Mapping[str, Tool]) -> Iterator[Call]:
@@ -32,11 +33,16 @@ class _Objects(CallFormat):
             body.expect(r"\s*\]")
 
     def call_rule(self, lark: Lark, name: str, schema: Schema, strict: bool) -> str:
-        start = text(f'{{"name": {dumps(name)}, "{self.key}": ')
-        return f'{start} {lark.rule(json_value(schema, lenient=not strict))} "}}"'
+        arguments = lark.rule(json_value(schema, lenient=not strict))
+        named, key = f'"name": {dumps(name)}', f'"{self.key}": '
+        rule = f'{text(f"{{{named}, {key}")} {arguments} "}}"'
+        if self.names_last:
+            rule += f" | {text(f'{{{key}')} {arguments} {text(f', {named}}}')}"
+        return rule
 
     def _objects(self, calls: Sequence[tuple[str, Any]]) -> list[str]:
-        return [dumps({"name": name, self.key: arguments}) for name, arguments in calls]
+        members = ([("name", name), (self.key, arguments)] for name, arguments in calls)
+        return [dumps(dict(each[::-1] if self.names_last else each)) for each in members]
 
 
 class Hermes(_Objects):
@@ -51,7 +57,8 @@ class Hermes(_Objects):
 
 
 class JsonList(_Objects):
-    def __init__(self, opener: str) -> None:
+    def __init__(self, opener: str, names_last: bool = False) -> None:
+        self.names_last = names_last
         self.opener, self.sign = opener, re.compile(re.escape(opener))
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:

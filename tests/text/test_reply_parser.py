@@ -1,0 +1,260 @@
+"""Numbers in the names are those of the recurring faults in docs/prompts.md."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlcspec.text.reply import Call, Reasoning, ReplyForm, Text
+from mlcspec.text.text_stream import TextStream
+from tool_models import FAMILIES, form_of, read, tool, user
+
+seeded = settings(derandomize=True, deadline=None, max_examples=25)
+STRING = {"type": "string"}
+TOOLS = [tool("time"), tool("write", text=STRING, count={"type": "integer"}, more={})]
+CALL = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+XML_CALL = "<tool_call>\n<function=time>\n</function>\n</tool_call>"
+TIME = ("time", {})
+
+
+@pytest.fixture
+def answering(family):
+    """A form whose answer starts at once."""
+    return lambda name: form_of(family(name), TOOLS, thinking=False)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_1_the_format_is_found_from_the_template(answering, name):
+    reply = {
+        "qwen-xml": XML_CALL,
+        "granite": '<|tool_call|>[{"name": "time", "arguments": {}}]',
+        "llama": '{"name": "time", "parameters": {}}',
+        "mistral-list": '[TOOL_CALLS] [{"name": "time", "arguments": {}, "id": "123456789"}]',
+        "mistral": "[TOOL_CALLS]time[ARGS]{}",
+        "gemma": "<|tool_call>call:time{}<tool_call|>",
+    }.get(name, CALL)
+    assert read(answering(name), reply) == ("", "", [TIME])
+
+
+def test_1_a_call_without_its_opener_must_name_an_offered_tool(answering):
+    assert read(answering("qwen-xml"), "<function=time>\n</function> Done.") == (
+        "",
+        " Done.",
+        [TIME],
+    )
+    for name, reply in [
+        ("qwen-xml", "<function=other>\n</function>"),
+        ("llama", '{"name": "Ann", "parameters": {}}'),
+        ("llama", '{"name": "time", "age": 3}'),
+    ]:
+        assert read(answering(name), reply) == ("", reply, [])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_2_any_tokens_give_the_same_events_however_they_are_split(family, name):
+    tokenizer = family(name)
+    form, call = form_of(tokenizer, TOOLS), tokenizer.chat.calls.write([TIME])
+    words = [*tokenizer.added, call, call[:-4], "<think>", "</think>", "\n", " ", "é", "<", "{"]
+
+    @seeded
+    @given(st.lists(st.sampled_from(words), max_size=8), st.booleans(), st.data())
+    def check(parts, cut, data):
+        ids = tokenizer.encode("".join(parts))
+        at = data.draw(st.integers(0, len(ids)))
+        whole, halves = form.parser(), form.parser()
+        events = whole.push(ids) + whole.finish(cut)
+        assert events == halves.push(ids[:at]) + halves.push(ids[at:]) + halves.finish(cut)
+        assert all(json.dumps(vars(event), ensure_ascii=False).encode() for event in events)
+        assert Text("") not in events and Reasoning("") not in events
+
+    check()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "untokenized"])
+def test_2_text_and_calls_come_as_soon_as_they_are_certain(family, name):
+    tokenizer = family(name)
+    parser = form_of(tokenizer, TOOLS).parser()
+    steps = ["<think>\na", "\n</think>\n\nb", " <tool_call>{", CALL[13:]]
+    assert [parser.push(tokenizer.encode(step)) for step in steps] == [
+        [Reasoning("a")],
+        [Text("b")],
+        [],
+        [Call("time", "{}")],
+    ]
+    assert parser.reasoning_tokens == len(tokenizer.encode("<think>\na\n</think>"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_3_a_call_cut_anywhere_is_neither_repaired_nor_leaked(answering, name):
+    form = answering(name)
+    start = "" if name == "llama" else "Well. "
+    reply = form.tokenizer.encode(form.calls.write([("write", {"text": "a}", "count": 12})]))
+    # Until then it may be ordinary text.
+    certain = len({"llama": '{"name": "write"', "untokenized": "<tool_call>"}.get(name, "1"))
+    closes_a_list = name in ("granite", "mistral-list")  # by then the call itself is whole
+    for end in range(certain, len(reply) - closes_a_list):
+        ids = form.tokenizer.encode(start) + reply[:end]
+        assert read(form, ids, cut=True) == ("", start.strip(), [])
+
+
+def test_3_whole_calls_before_a_cut_one_are_kept(answering):
+    for name in ("qwen3", "granite", "mistral"):
+        form = answering(name)
+        ids = form.tokenizer.encode(form.calls.write([TIME, TIME]))
+        assert read(form, ids[:-6], cut=True) == ("", "", [TIME])
+
+
+def test_3_a_malformed_call_stays_text_and_spoils_no_other(answering):
+    broken = '<tool_call>{"name": "time", "arguments": {,}}</tool_call>'
+    assert read(answering("qwen3"), f"{broken}\n{CALL}") == ("", broken, [TIME])
+    for body in ('{"name": "time", "arguments": [1]}', '{"name": "time", "arguments": {"a": NaN}}'):
+        assert read(answering("qwen3"), f"<tool_call>{body}</tool_call>")[2] == []
+    assert read(answering("qwen3"), "<tool_call>" + "[" * 3000)[2] == []
+
+
+def test_6_a_call_sketched_in_a_thought_is_no_call(family):
+    form = form_of(family("qwen-xml"), TOOLS)
+    assert read(form, f"{XML_CALL}</think>No.") == (XML_CALL, "No.", [])
+    assert read(form, f"{XML_CALL} or not") == (f"{XML_CALL} or not", "", [])
+    assert read(form, f"Hm\n{XML_CALL}", cut=True) == (f"Hm\n{XML_CALL}", "", [])
+
+
+def test_6_a_call_that_ends_an_unclosed_thought_counts(family):
+    form = form_of(family("qwen-xml"), TOOLS)
+    reply = f"{XML_CALL} no.\n{XML_CALL}\n{XML_CALL}\n"
+    assert read(form, reply) == (f"{XML_CALL} no.", "", [TIME, TIME])
+
+
+def test_6_only_the_start_of_a_reply_opens_a_thought(family, bytewise):
+    assert read(form_of(family("qwen3")), "Say <think>a</think>")[:2] == (
+        "",
+        "Say <think>a</think>",
+    )
+    assert read(form_of(family("qwen3")), "\n<think>a")[:2] == ("a", "")
+    assert read(form_of(bytewise), "<think>a</think>")[:2] == ("", "<think>a</think>")
+
+
+def test_6_the_state_of_reasoning_comes_from_the_prompt(family):
+    def starts_in_thought(name, messages, **options):
+        tokenizer = family(name)
+        form = ReplyForm(tokenizer, tokenizer.encode_chat(messages, **options))
+        return read(form, "a") == ("a", "", [])
+
+    assert starts_in_thought("qwen-xml", [user("</think>")])
+    assert not starts_in_thought("qwen-xml", [user("Hi")], variables={"enable_thinking": False})
+    for name in ("qwen3", "untokenized"):
+        assert not starts_in_thought(name, [user("<think>")])
+        begun = [user("Hi"), {"role": "assistant", "content": "<think>So"}]
+        assert starts_in_thought(name, begun, continue_final_message=True)
+
+
+def test_granites_answer_loses_its_tags(family):
+    form = form_of(family("granite"), thinking=True)
+    assert read(form, "<think>a</think> <response>b <r></response>") == ("a", "b <r>", [])
+    assert read(form, "<think>a</think>b") == ("a", "b", [])
+    assert read(form, "<response>b</response>")[1] == "<response>b</response>"
+
+
+def test_7_text_that_only_spells_a_marks_token_is_text(answering):
+    form = answering("qwen3")
+    spelled = [token for character in CALL for token in form.tokenizer.encode(character)]
+    assert read(form, spelled) == ("", CALL, [])
+
+
+def test_7_text_around_calls_stays(answering):
+    prose = 'Use <tool_call> tags, or {"name": "time", "arguments": {}}.'
+    assert read(answering("qwen3"), f"{prose}\n{CALL} Done. ") == ("", f"{prose}\n Done.", [TIME])
+    assert read(answering("qwen3"), f" {prose}\n") == ("", f" {prose}\n", [])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_7_and_8_values_arrive_as_they_were_written(answering, name):
+    form = answering(name)
+    marks = [mark for mark in (*form.tokenizer.added, "</tool_call>") if mark != '<|"|>']
+    texts = st.lists(st.sampled_from([*marks, *' \n\t"\\}{é3', "</function>", "true"])).map("".join)
+
+    @seeded
+    @given(texts.filter(lambda text: "\n</function>" not in text), st.integers(-(10**30), 10**30))
+    def check(text, count):
+        call = ("write", {"text": text, "count": count, "more": [None, {"a": -1.5}]})
+        assert read(form, form.calls.write([call])) == ("", "", [call])
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("", "{}"),
+        (', "arguments": null', "{}"),
+        (', "arguments": "{\\"a\\": 1}"', '{"a": 1}'),
+        (', "arguments": {"a":0.12345678901234567890123}', '{"a": 0.12345678901234567890123}'),
+        (', "arguments": {"a": "raw\nline \\ud83d"}', '{"a": "raw\\nline \ufffd"}'),
+    ],
+)
+def test_8_arguments_are_always_a_json_object(answering, written, arguments):
+    form = answering("qwen3")
+    ids = form.tokenizer.encode(f'<tool_call>{{"name": "time"{written}}}</tool_call>')
+    assert form.parser().push(ids) == [Call("time", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        (STRING, "3", "3"),
+        ({"type": "number"}, "3", 3),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "3", "3"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"allOf": [{"$ref": "#/properties/other"}]}, '"3"', '"3"'),
+        ({"$ref": "#/properties/value"}, "3", 3),
+        ({"type": "integer"}, "three", "three"),
+    ],
+)
+def test_8_bare_values_take_their_types_from_the_schema(family, schema, written, value):
+    form = form_of(family("qwen-xml"), [tool("f", value=schema, other=STRING)], thinking=False)
+    reply = f"<function=f>\n<parameter=value>\n{written}\n</parameter>\n</function>"
+    [(_, arguments)] = read(form, reply)[2]
+    assert json.dumps(arguments) == json.dumps({"value": value})
+
+
+def test_without_tools_or_under_none_nothing_is_a_call(family):
+    for form in (form_of(family("qwen3")), form_of(family("qwen3"), TOOLS, "none")):
+        assert read(form, CALL) == ("", CALL, [])
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@seeded
+@given(
+    parts=st.lists(st.sampled_from(["a", "b", " ", "é", "<s>", "<|tool_call|>x y", "\n"])),
+    stop=st.lists(st.sampled_from(["ab", "é ", "<s>", "x y", "bbb"]), max_size=2),
+)
+def test_plain_text_is_the_engines_text(family, skip, parts, stop):
+    form = form_of(family("granite"), TOOLS)
+    ids = form.tokenizer.encode("".join(parts))
+    stream, parser = TextStream(form.tokenizer, (), stop, False, skip), form.parser(stop, skip)
+    text = "".join(map(stream.push, ids)) + stream.finish()
+    shown = "".join(event.text for event in parser.push(ids) + parser.finish(False))
+    assert parser.stop_string == stream.stop_string
+    # A stop string may leave an opener with nothing after it, which is a call that was cut.
+    assert shown == text or (stream.stopped and text.startswith(shown) and "<|t" in "".join(parts))
+
+
+def test_stop_strings_and_calls(answering):
+    form = answering("qwen3")
+    assert read(form, f"{CALL}{CALL}", stop=["</tool_call>"]) == ("", "", [TIME])
+    assert read(form, f"Now {CALL}", stop=["arguments"]) == ("", "Now", [])
+    assert read(form, f"Now {CALL}", stop=["w <tool_call>!"]) == ("", "Now", [TIME])
+
+
+def test_a_continued_message_keeps_its_first_space(piecewise):
+    prompt, whole = piecewise.encode("the"), piecewise.encode("the dog")
+    for continues, text in [(True, " dog"), (False, "dog")]:
+        form = ReplyForm(piecewise, prompt, continues=continues)
+        assert read(form, whole[len(prompt) :])[1] == text
+
+
+def test_a_special_token_after_a_call_stays_hidden(answering):
+    assert read(answering("llama"), '{"name": "time", "parameters": {}}<s>') == ("", "", [TIME])
