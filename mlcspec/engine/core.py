@@ -19,7 +19,7 @@ from mlcspec.engine.request import Evaluate, Request
 from mlcspec.engine.setup.assembly import assemble, tapped_layers
 from mlcspec.engine.setup.limits import MODES, Limits, plan_limits
 from mlcspec.engine.setup.options import Overrides, parse_additional_model, parse_speculative_mode
-from mlcspec.engine.setup.pairing import resolve_mode
+from mlcspec.engine.setup.pairing import foreign_tokenizer, resolve_mode
 from mlcspec.engine.types import Deliver, Sampling
 from mlcspec.engine.worker import Worker
 from mlcspec.errors import ContextLengthError, MlcspecError, RequestError
@@ -84,6 +84,7 @@ class Core:
 
         self.name, config = target.name, target.config
         self.tokenizer = Tokenizer.open(target.folder, config, conv_template)
+        foreign = foreign_tokenizer(target, draft) if draft else None
         self.vocab_size = config.spec.vocab_size or 0
         self._defaults = config.sampling_defaults
 
@@ -102,6 +103,7 @@ class Core:
                 lookup=joins or self.speculative_mode == "lookup",
                 ngrams=joins,
                 has_token=self.tokenizer.has_token,
+                tokenizers=(self.tokenizer, foreign) if foreign else None,
                 limits=limits,
                 overrides=settings,
                 cache_prefixes=prefix_cache_mode == "radix",

@@ -131,7 +131,7 @@ class Loop:
         """No answer needs a drafter. If the device has failed, the target's next pass says so."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:  # Rust's panics too
             self.drafters = [other for other in self.drafters if other is not drafter]
             logger.debug("A drafter has failed.", exc_info=True)
             logger.warning(

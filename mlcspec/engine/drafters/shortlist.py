@@ -16,12 +16,19 @@ COMMON_TOKENS = 16384  # tokenizers number their tokens roughly by frequency
 class Shortlist:
     """Every token; or, if `cut`, the common ones and the panels of those in the requests' text."""
 
-    def __init__(self, output: Model, has_token: NDArray[np.bool_], cut: bool) -> None:
+    def __init__(
+        self,
+        output: Model,
+        has_token: NDArray[np.bool_],
+        cut: bool,
+        ids: NDArray[np.int32] | None = None,
+    ) -> None:
+        """`ids` name the output's columns, where its own numbering is not the target's."""
         self.output = output
-        self._ids = output.column_ids(has_token)
+        self._ids = output.column_ids(has_token) if ids is None else ids
         self._all = output.columns(self._ids)
         self._cut = cut and self._ids.size > 2 * COMMON_TOKENS
-        self._panel_of = np.zeros(len(has_token), np.intp)
+        self._panel_of = np.zeros(max(len(has_token), self._ids.max() + 1), np.intp)
         columns = np.flatnonzero(self._ids.ravel() >= 0)
         self._panel_of[self._ids.ravel()[columns]] = columns // TILE
         self._seen: WeakKeyDictionary[Request, tuple[NDArray[np.bool_], int]] = WeakKeyDictionary()

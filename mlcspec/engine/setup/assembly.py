@@ -17,6 +17,7 @@ from mlcspec.engine.drafters.medusa import MedusaHeads
 from mlcspec.engine.drafters.ngrams import Ngrams
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.small import SmallDraft
+from mlcspec.engine.drafters.translated import TranslatedDraft
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.prefixes.folder import BlockFolder
 from mlcspec.engine.prefixes.keeper import PrefixKeeper
@@ -32,6 +33,7 @@ from mlcspec.loaders.spec import ModelSpec, usual_feature_layers
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.model import Model
 from mlcspec.stages.prepare import Artifact
+from mlcspec.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("mlcspec")
 
@@ -61,6 +63,7 @@ def assemble(
     lookup: bool,
     ngrams: bool = False,
     has_token: NDArray[np.bool_],
+    tokenizers: tuple[Tokenizer, Tokenizer] | None = None,
     limits: Limits,
     overrides: Overrides,
     cache_prefixes: bool,
@@ -71,6 +74,7 @@ def assemble(
     """Call on the thread that will run the loop. Each model runs once, so as to fail here.
 
     `taps` are the layers whose states are kept by slot, where no draft decides that.
+    `tokenizers` are the target's and the draft's, if they differ.
     """
     # Not limits.context: longrope's answers would then depend on how much memory is free.
     context = overrides.context_window_size or target.config.context_window_size
@@ -94,14 +98,18 @@ def assemble(
     drafters: list[Drafter] = [Lookup()] if lookup else []
     if ngrams:
         drafters.append(Ngrams(remembers=cache_prefixes))
-    drafter = None
+    drafter: ModelDrafter | None = None
     if draft:
         guesser = Model(device, draft.library, draft.weights.tensors, context)
         self_check.heed(verdict, guesser)
         guesser.allocate(limits.slots)
-        output = guesser if guesser.has_output else model
-        shortlist = Shortlist(output, has_token, cut=not length)
-        drafter = DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist)
+        if tokenizers:
+            own_slots = Slots(limits.slots, cache_prefixes, limits.ample_slots)
+            drafter = TranslatedDraft(guesser, model, own_slots, tokenizers, cut=not length)
+        else:
+            output = guesser if guesser.has_output else model
+            shortlist = Shortlist(output, has_token, cut=not length)
+            drafter = DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist)
         drafter.rehearse()
         drafters.append(drafter)
         max_rows = min(max_rows, guesser.max_rows)

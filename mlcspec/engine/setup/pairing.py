@@ -12,6 +12,7 @@ from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import Kind
 from mlcspec.stages.head_origin import size_mismatch
 from mlcspec.stages.prepare import Converted
+from mlcspec.text.tokenizer import Tokenizer
 from mlcspec.text.tokenizer_files import TOKENIZER_NAME, TokenizerFiles
 
 logger = logging.getLogger("mlcspec")
@@ -47,17 +48,31 @@ def resolve_mode(
             f"Pass --speculative-mode {fitting}, or give a draft that converts with "
             f"--model-type {'llama' if mode == 'small_draft' else mode}."
         )
-    is_head = draft.config.spec.is_head
-    fault = size_mismatch(draft.config.spec, target.config.spec) if is_head else None
+    if not draft.config.spec.is_head:
+        return fitting
+    fault = size_mismatch(draft.config.spec, target.config.spec)
     if fault := fault or _token_mismatch(target, draft):
-        fix = "a head trained for that model" if is_head else "a draft with the same tokenizer"
-        raise MlcspecError(f"{draft.name} cannot draft for {target.name}: {fault}. Use {fix}.")
-    if is_head and (doubt := _other_origin(target, draft)):
+        raise MlcspecError(
+            f"{draft.name} cannot draft for {target.name}: {fault}. "
+            "Use a head trained for that model."
+        )
+    if doubt := _other_origin(target, draft):
         logger.warning(
             f"{draft.name} fits {target.name} but seems made for another model: {doubt}. "
             "Answers will not change, but few drafts may be accepted."
         )
     return fitting
+
+
+def foreign_tokenizer(target: Converted, draft: Converted) -> Tokenizer | None:
+    """A small draft's tokenizer, if it is not the target's."""
+    if draft.config.spec.is_head or not (fault := _token_mismatch(target, draft)):
+        return None
+    logger.warning(
+        f"The tokenizers of {target.name} and {draft.name} differ: {fault}. Guesses will pass "
+        "through text. Answers will not change, but a draft with the same tokenizer gains more."
+    )
+    return Tokenizer.open(draft.folder, draft.config, "LM")
 
 
 def _refuse_head_as_target(target: Converted, draft: Converted | None) -> None:
@@ -87,10 +102,7 @@ def _token_mismatch(target: Converted, draft: Converted) -> str | None:
         spare = any(text is None or _SPARE_TOKEN.search(text) for text in texts)
         if ordinary or not spare:
             in_target, in_draft = ("absent" if text is None else repr(text) for text in texts)
-            return (
-                f"their vocabularies differ (token {index} is {in_target} in the target "
-                f"and {in_draft} in the draft)"
-            )
+            return f"token {index} is {in_target} in the target and {in_draft} in the draft"
     return None
 
 

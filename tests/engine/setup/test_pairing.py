@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from drafting import tiny
 
-from mlcspec.engine.setup.pairing import resolve_mode
+from mlcspec.engine.setup.pairing import foreign_tokenizer, resolve_mode
 from mlcspec.errors import MlcspecError
 from mlcspec.stages.prepare import prepare
 from support import VECTORS
@@ -142,15 +142,16 @@ def replace_special_tokens_with_a_word(fields):
         (replace_special_tokens_with_a_word, "token 256 is '<s>' in the target and 'ab'"),
     ],
 )
-def test_another_vocabulary_is_refused_by_its_first_token(model, retokenized, change, cause):
-    with pytest.raises(MlcspecError, match=cause):
-        resolve_mode(model("target"), retokenized(change), "auto")
+def test_another_vocabulary_is_noted_by_its_first_token(model, retokenized, caplog, change, cause):
+    pair = model("target"), retokenized(change)
+    assert resolve_mode(*pair, "auto") == "small_draft" and foreign_tokenizer(*pair)
+    assert "tokenizers of" in caplog.text and cause in caplog.text
 
 
 @pytest.mark.parametrize("change", [drop_last_special_token, keep_last_special_token_spare])
 def test_trailing_special_tokens_may_differ(model, retokenized, change):
     pair = model("target"), retokenized(change)
-    assert resolve_mode(*pair, "auto") == resolve_mode(*pair[::-1], "auto") == "small_draft"
+    assert foreign_tokenizer(*pair) is foreign_tokenizer(*pair[::-1]) is None
 
 
 def test_a_heads_copy_of_the_tokenizer_is_compared_too(model, retokenized):

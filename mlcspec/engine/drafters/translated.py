@@ -1,0 +1,151 @@
+"""A small language model with another tokenizer. Its guesses reach the tree through their text.
+
+A run of its tokens, spelled out and split by the target's tokenizer, is a path in the tree. One
+more token may extend that path or change its end, and takes its share of the chance along.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.engine.drafters.base import Guesses, usable
+from mlcspec.engine.drafters.retelling import Retelling, Retellings, tokens_of
+from mlcspec.engine.drafters.shortlist import Shortlist
+from mlcspec.engine.drafters.small import SmallDraft
+from mlcspec.engine.request import Request
+from mlcspec.engine.slots import Slots
+from mlcspec.engine.speculation.policy import Policy
+from mlcspec.engine.speculation.tree import Node, likeliest
+from mlcspec.runtime.model import Columns, Model
+from mlcspec.runtime.rows import Rows
+from mlcspec.text.tokenizer import Tokenizer
+
+_Row = tuple[Retelling, int, int, list[int]]  # a token, how much of the text it sees, its branch
+
+
+@dataclass
+class _Run:
+    """Of the draft's tokens, after the text."""
+
+    root: Node
+    token: int  # the last
+    text: bytes
+    chance: float
+    path: list[Node]
+    branch: list[int]  # the slots of the tokens that have been run
+
+
+class TranslatedDraft(SmallDraft):
+    def __init__(
+        self,
+        model: Model,
+        target: Model,
+        slots: Slots,
+        tokenizers: tuple[Tokenizer, Tokenizer],
+        cut: bool,
+    ) -> None:
+        """`slots` are its own. `tokenizers` are the target's and the draft's."""
+        self._target_tokenizer, self._tokenizer = tokenizers
+        aliases = _aliases(*tokenizers)
+        self._token_of = {int(alias): token for token, alias in enumerate(aliases)}
+        ids = model.column_ids(self._tokenizer.has_token)
+        ids = np.where(ids < 0, ids, aliases[ids])
+        shortlist = Shortlist(model, self._target_tokenizer.has_token, cut, ids)
+        super().__init__(model, target, slots, shortlist)
+        self._texts = Retellings(*tokenizers, slots)
+
+    def can_draft(self, request: Request) -> bool:
+        context = self.model.spec.context_size or 0
+        # Its own count is usually the higher, and finding it takes time.
+        fits = len(request.tokens) < context and self._texts.update(request)
+        return fits and len(self._texts[request].tokens) < context
+
+    def backlog(self, request: Request) -> int:
+        text = self._texts[request]
+        return len(text.tokens) - text.computed
+
+    def propose(self, roots: list[Node], policy: Policy) -> None:
+        self._texts.drop_ended()
+        self._runs = {root: _Run(root, 0, b"", 1.0, [], []) for root in roots}  # by last node
+        self._chances: defaultdict[Node, float] = defaultdict(float)  # of all runs through a node
+        self._borrowed: list[int] = []
+        super().propose(roots, policy)
+        self.slots.release(self._borrowed)
+
+    def learn(self, request: Request) -> None:
+        self._texts.drop_ended()
+
+    def forget(self) -> None:
+        self._texts.drop_ended()
+        self.slots.forget_prefixes()
+
+    def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
+        texts = [self._texts[node.request] for node in nodes]
+        if nodes[0].parent is None:
+            unread = [(t, at) for t in texts for at in range(t.computed, len(t.tokens) - 1)]
+            unread += [(text, len(text.tokens) - 1) for text in texts]
+            rows: list[_Row] = [(text, text.tokens[at], at + 1, []) for text, at in unread]
+            for text in texts:
+                text.computed = len(text.tokens)
+        else:
+            runs = zip(texts, (self._runs[node] for node in nodes), strict=True)
+            rows = [(text, run.token, len(text.tokens), run.branch) for text, run in runs]
+        for stop in reversed(range(len(rows), 0, -self.max_rows)):  # the last batch has the nodes
+            batch = Rows()
+            places: dict[Retelling, int] = {}
+            for text, token, seen, branch in rows[max(0, stop - self.max_rows) : stop]:
+                if text not in places:
+                    places[text] = batch.share(text.slots)
+                batch.add(token, places[text], seen, branch)
+            hidden = self.model.forward(batch)
+        logits = self.model.project(hidden, range(len(batch) - len(nodes), len(batch)), columns)
+        return logits.rank([node.noise() for node in nodes], count)
+
+    def grow(self, frontier: list[Node], guesses: Guesses, policy: Policy) -> Iterator[Node]:
+        earlier, self._runs = self._runs, {}
+        for node, aliases, logprobs in zip(frontier, *guesses, strict=True):
+            node.expanded = True
+            for alias, chance in usable(aliases, logprobs):
+                run = self._extended(earlier[node], self._token_of[alias], chance, policy.height)
+                if run.path:  # the likeliest to end at a node comes first, and stands for it
+                    self._runs.setdefault(run.path[-1], run)
+        for node, chance in self._chances.items():
+            assert node.parent
+            whole = self._chances.get(node.parent, 1.0)
+            node.evidence["draft"] = min(max(chance, 0) / max(whole, 1e-9), 1.0)
+        policy.judge(self._chances)
+        return iter(self._runs)
+
+    def with_slots(self, nodes: list[Node]) -> list[Node]:
+        nodes = likeliest(nodes)[: min(self.slots.available, self.max_rows)]
+        for node in nodes:
+            self._borrowed.append(slot := self.slots.take())
+            self._runs[node].branch.append(slot)
+        return nodes
+
+    def _extended(self, run: _Run, token: int, chance: float, height: int) -> _Run:
+        text, chance = run.text + self._tokenizer.token_bytes(token), run.chance * chance
+        node = run.root
+        for piece in tokens_of(self._target_tokenizer, text)[:height]:
+            if node.can_grow:
+                node.expanded, node = True, node.child(piece)
+        for step in run.path:
+            self._chances[step] -= chance
+        for step in (path := node.path()):
+            self._chances[step] += chance
+        return _Run(run.root, token, text, chance, path, [*run.branch])
+
+
+def _aliases(target: Tokenizer, draft: Tokenizer) -> NDArray[np.int32]:
+    """For each of the draft's ids, the target's of that spelling, or else one that it lacks.
+
+    Sampling noise goes by id, so under its alias a token draws what it will draw in the target.
+    """
+    ids = {target.token_bytes(token): token for token in target.token_ids.tolist()}
+    tokens = range(draft.vocab_size)
+    return np.array(
+        [ids.get(draft.token_bytes(t), target.vocab_size + t) for t in tokens], np.int32
+    )
