@@ -17,6 +17,10 @@ def bench(
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text or JSON Lines, one prompt a line.")
     ] = None,
+    after: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Other prompts, whose answers it may guess from."),
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="The most tokens in an answer.")] = 128,
     concurrency: Annotated[int, typer.Option(min=1, max=256, help="Requests at once.")] = 1,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
@@ -39,11 +43,21 @@ def bench(
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise MlcspecError(f"Cannot draw {plot}. Name a .png, .svg or .pdf file.")
     questions = read_questions(prompts or BUILT_IN)
+    earlier = read_questions(after) if after else []
+    if any(other.messages == timed.messages for other in earlier for timed in questions):
+        raise MlcspecError(
+            f"{after} holds a prompt that is to be timed, whose answer would then be known. "
+            "Give --after other prompts."
+        )
     overrides = dict(vars(Overrides.parse(flags.engine_arguments()["overrides"])))
-    overrides["max_num_sequence"] = overrides["max_num_sequence"] or concurrency
+    overrides["max_num_sequence"] = overrides["max_num_sequence"] or max(
+        concurrency, 16 * bool(after)
+    )
 
     with flags.open(prefix_cache_mode="disable", overrides=overrides) as engine:
         settings = {"max_tokens": max_tokens, "temperature": temperature}
+        if earlier:
+            measure.remember(engine, earlier, **settings)
         running = measure.run_pairs(engine, questions, concurrency, **settings)
         # Redrawn only between runs, so that it takes no core from them.
         quiet = {"auto_refresh": False, "console": Console(stderr=True), "transient": True}

@@ -7,10 +7,12 @@ from statistics import median
 from typing import Any
 
 from mlcspec.bench.prompts import Question
+from mlcspec.engine.drafters.ngrams import Ngrams
 from mlcspec.engine.engine import Engine
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.speculation.timing import pass_seconds
 from mlcspec.engine.stats import Stats
+from mlcspec.errors import MlcspecError
 
 ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 ROW_CONTEXT = 256
@@ -59,6 +61,20 @@ def run(engine: Engine, prompts: Sequence[Any], **settings: Any) -> Run:
     before, start = totals(), time.perf_counter()
     outputs = engine.generate(prompts, **settings)
     return Run([o.token_ids for o in outputs], time.perf_counter() - start, before, totals())
+
+
+def remember(engine: Engine, questions: Sequence[Question], **settings: Any) -> None:
+    """Let an engine with no prefix cache keep these answers, and no later one, to guess from."""
+    drafters = engine.core.worker.call(lambda loop: loop.drafters)
+    index = next((drafter for drafter in drafters if isinstance(drafter, Ngrams)), None)
+    if index is None:
+        raise MlcspecError(
+            "--after would change nothing: earlier answers are used only under --speculative-mode "
+            "auto, with no spec_draft_length."
+        )
+    index.remembers = True
+    engine.generate([question.messages for question in questions], **settings)
+    index.remembers = False
 
 
 def run_pairs(

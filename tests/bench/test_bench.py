@@ -6,6 +6,7 @@ import pytest
 from mlcspec import MlcspecError
 from mlcspec.bench.prompts import BUILT_IN, read_questions
 from mlcspec.cli import main
+from mlcspec.engine.drafters.ngrams import Ngrams
 from support import VECTORS
 
 MODEL = [str(VECTORS / "target"), "--quantization", "q0f32"]
@@ -43,6 +44,26 @@ def test_tables_and_plot_with_any_names_in_any_locale(capsys, tmp_path, monkeypa
     assert "Speed-up" in text and text.count("yes") == 4 and "A round: draft" in text
     assert "$5 (10%)" in text and "??" in text
     assert (tmp_path / "new" / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_no_timed_answer_is_remembered(capsys, tmp_path, monkeypatch, after):
+    learned, learn = [], Ngrams.learn
+
+    def spy(index, request):
+        learned.extend([request.usage.prompt_tokens] * index.remembers)
+        learn(index, request)
+
+    monkeypatch.setattr(Ngrams, "learn", spy)
+    (earlier := tmp_path / "earlier.txt").write_text("x" * 100)
+    bench(capsys, tmp_path, *["--after", str(earlier)] * after)
+    assert [length > 100 for length in learned] == [True] * after
+
+
+def test_a_timed_prompt_cannot_come_earlier_too(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *MODEL, "--after", str(BUILT_IN)])
+    assert "other prompts" in " ".join(capsys.readouterr().err.split())
 
 
 def test_the_built_in_prompts_cover_six_kinds_of_work():
