@@ -28,15 +28,13 @@ class Grammar:
         self, tokenizer: Tokenizer, lark: str, param: str, cancelled: Event | None = None
     ) -> None:
         """`param` is the field to blame. Raises CancelledError soon after `cancelled` is set."""
-        from llguidance import LLMatcher
-
         self._param, self._vocab_size = param, tokenizer.vocab_size
         self._stop_ids = list(tokenizer.stop_token_ids)
         guidance = tokenizer.guidance
         if fault := faults(tokenizer, [lark], param, cancelled)[0]:
             raise refusal(fault, param)
         self._matcher = grammar_trial.with_stack(
-            2 * grammar_trial.STACK_BYTES, lambda: LLMatcher(guidance, lark, log_level=0)
+            2 * grammar_trial.STACK_BYTES, lambda: grammar_trial.compiled(guidance, lark)
         )
         self._check()
 
@@ -101,6 +99,6 @@ def blaming(param: str, subject: str = _SUBJECT) -> Iterator[None]:
 def refusal(cause: str, param: str, subject: str = _SUBJECT) -> RequestError:
     """Drops what llguidance says of the Lark text, which the caller has never seen."""
     line = _PLACE.sub("", cause.strip().partition("\n")[0]).rstrip(".:")
-    if "too many items" in line.lower() or "left-recursive" in line:
-        line = "an object has too many optional properties. Require them, or list fewer"
+    if "left-recursive" in line:  # advice for those who write grammars
+        line = "too many things may come at one place. Make it simpler"
     return RequestError(f"{subject} cannot be enforced: {line:.300}.", param)

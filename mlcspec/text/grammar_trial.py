@@ -18,7 +18,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 CPU_SECONDS = 3
 MEMORY_BYTES = 400 * 2**20
@@ -72,6 +75,13 @@ def faults(
     return found
 
 
+def compiled(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    # The default of 2,000 fails in mid-answer at an object with hundreds of optional properties.
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=8000))
+
+
 def with_stack(size: int, work: Callable[[], _T]) -> _T:
     with ThreadPoolExecutor(1, "mlcspec-grammar") as pool:
         with _stack_size:
@@ -116,7 +126,7 @@ class _Bytes:
 
 
 def _try_all() -> None:
-    from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+    from llguidance import LLTokenizer, TokenizerWrapper
 
     for kind, limit in [
         (resource.RLIMIT_CORE, 0),
@@ -129,8 +139,7 @@ def _try_all() -> None:
     vocab_size, *grammars = json.load(sys.stdin.buffer)
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(vocab_size)), slices=[])
     for grammar in grammars:
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        matcher.try_consume_tokens([*b'{"'])  # too many properties show only at the first key
+        matcher = compiled(tokenizer, grammar)
         matcher.compute_bitmask()
         print(json.dumps(matcher.get_error()[:500]), flush=True)
 

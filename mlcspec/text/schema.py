@@ -16,6 +16,7 @@ _LENIENCY = {"lenient": True, "coerce_one_of": True}
 _LARGEST, _SMALLEST, _LONGEST = 2**63 - 1024, 1e-50, 2**31 - 1
 _OUTWARDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 _LENGTHS = ("maxLength", "maxItems", "maxProperties")
+_TOO_MANY_OPTIONAL = 500  # in one object. llguidance would give up only when an answer reaches it
 _MOST_STEPS = 2000
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -77,6 +78,10 @@ def _narrowed(part: Any) -> Any:
         return [_narrowed(item) for item in part]
     if not isinstance(part, dict):
         return part
+    properties, required = part.get("properties"), part.get("required")
+    optional = len(properties) if isinstance(properties, dict) else 0
+    if optional - (len(required) if isinstance(required, list) else 0) >= _TOO_MANY_OPTIONAL:
+        raise ValueError("an object has too many optional properties. Require them, or list fewer")
     fields = {}
     for key, value in part.items():
         if key in _BY_NAME and isinstance(value, dict):

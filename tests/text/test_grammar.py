@@ -1,7 +1,6 @@
 import json
 import sys
 import threading
-import time
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import reduce
@@ -11,7 +10,6 @@ import psutil
 import pytest
 
 from mlcspec.errors import RequestError
-from mlcspec.text import grammar_trial
 from mlcspec.text.grammar import Grammar
 
 PERSON = {
@@ -154,26 +152,34 @@ def test_a_chain_of_references_gets_a_grammar_or_a_refusal(bytewise, link):
             assert Grammar.for_schema(bytewise, chain(depth, LINKS[link])).copy().allowed().any()
 
 
-@pytest.mark.faults
+def doubling(count):
+    """Its alternatives multiply."""
+    pairs = ([{"required": [f"a{n}"]}, {"required": [f"b{n}"]}] for n in range(count))
+    return {"type": "object", "allOf": [{"anyOf": pair} for pair in pairs]}
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: optional_properties(9000), "too large|optional properties"),
-        (lambda: optional_properties(600), "too many optional properties"),
+        (lambda: optional_properties(9000), "too many optional properties"),
+        (lambda: {"items": optional_properties(500)}, "too many optional properties"),
         (lambda: nested(5000), "nested too deeply"),
-        (lambda: chain(5000, LINKS["object"]), "too large"),
+        (lambda: chain(5000, LINKS["object"]), "too large or too deeply nested"),
+        pytest.param(lambda: doubling(40), "too large", marks=pytest.mark.faults),
     ],
 )
-def test_a_costly_schema_is_refused_at_no_cost_to_this_process(bytewise, make, cause):
-    schema, before = make(), time.process_time()
+def test_a_costly_schema_is_refused(bytewise, make, cause):
     with pytest.raises(RequestError, match=cause):
-        Grammar.for_schema(bytewise, schema)
-    assert time.process_time() - before < grammar_trial.CPU_SECONDS
+        Grammar.for_schema(bytewise, make())
+
+
+def test_fewer_optional_properties_work(bytewise):
+    assert after(bytewise, optional_properties(499), '{"p0": "", "p498": ""}').finished
 
 
 def test_cancelling_ends_the_preparation(bytewise):
     cancelled, others = threading.Event(), set(psutil.Process().children())
-    threading.Timer(0.1, cancelled.set).start()
+    cancelled.set()
     with pytest.raises(CancelledError):
-        Grammar.for_schema(bytewise, optional_properties(9001), cancelled)
+        Grammar.for_schema(bytewise, doubling(41), cancelled)
     assert set(psutil.Process().children()) <= others

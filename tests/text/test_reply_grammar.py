@@ -183,6 +183,7 @@ def test_9_one_tools_schema_does_not_fail_the_request(family, name):
     [
         ("qwen3", {"type": "string", "pattern": "(?!a)"}),
         ("qwen3", {"type": "array", "uniqueItems": True}),
+        ("qwen3", {"properties": {f"p{n}": {} for n in range(600)}}),
         ("qwen3", {"const": float("nan")}),
         ("qwen-xml", {"type": "string", "format": "date"}),
         ("gemma", {"type": "string"}),
