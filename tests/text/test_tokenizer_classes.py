@@ -7,7 +7,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.loaders.source import Source
 from mlcspec.text.sentencepiece_model import from_sentencepiece
+from mlcspec.text.tokenizer_files import TokenizerFiles
 from support import VECTORS
 
 WORDS = ["the", " town", "  ", "\n\n", " 2024", "30", "I'M", "it's", "e\u0301", "漢", ".\n", "\t"]
@@ -155,3 +157,12 @@ def test_the_ids_are_autotokenizers(saved, tokenizer_of, seed):
             assert ours.decode(ids, skip) == reference.decode(ids, skip_special_tokens=skip)
         chat = [{"role": "user", "content": word} for word in words]
         assert ours.encode_chat(chat) == reference.apply_chat_template(chat)["input_ids"]
+
+
+def test_a_class_changes_no_id_so_older_folders_still_pair(saved):
+    source = saved("bytes", {"tokenizer_class": "Qwen2Tokenizer"})
+    now = TokenizerFiles.read(Source.find(source))
+    (source / "config.json").unlink()  # as in a converted folder
+    before = TokenizerFiles.read(Source.find(source))
+    assert before.contents["tokenizer.json"] == (source / "tokenizer.json").read_bytes()
+    assert now.contents != before.contents and now.load().get_vocab() == before.load().get_vocab()
