@@ -29,7 +29,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",
     "X-DNS-Prefetch-Control": "off",  # or a link in an answer is looked up without a click
     "Cache-Control": "no-cache",  # scripts from before an upgrade must not meet those from after
 }
