@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from scripted import scripted_engine
+from serving import held, hosted, wait_until
+
 pytestmark = pytest.mark.browser
 
 # The model is random, so its answers are held to one length and to letters.
@@ -81,6 +84,29 @@ def test_a_refusal_is_shown_in_the_servers_words_and_the_chat_goes_on(chat, serv
         chat.ask(question)
         chat.wait_for_end()
         assert len(chat.answer.text_content()) == 40
+
+
+def test_a_model_that_reasons_is_stopped_and_asked_again(visit, tmp_path, expect):
+    with (
+        scripted_engine(tmp_path) as engine,
+        hosted(engine) as server,
+        visit(f"http://127.0.0.1:{server.port}/") as chat,
+    ):
+        with held(engine):
+            chat.ask()
+            wait_until(lambda: server.metrics()["queue_size"] == 1)
+            chat.button("Stop").click()
+            wait_until(lambda: server.metrics()["queue_size"] == 0)
+        expect(chat.turn).to_contain_text("Stopped.")
+
+        engine.core.sampling.say("<think>\nHmm, <b>.\n</think>\n\n**Café** 🙂 <script>")
+        chat.switch.check()
+        chat.ask("Go on")
+        chat.wait_for_end()
+        expect(chat.turn.locator(".reasoning")).to_have_text("Hmm, <b>.")
+        expect(chat.answer.locator("strong")).to_have_text("Café")
+        assert "".join(chat.answer.locator(".token").all_text_contents()) == "Café 🙂 <script>"
+        expect(chat.answer.locator(".lookup").first).to_be_visible()
 
 
 def test_the_browser_is_told_to_refuse_markup_and_other_origins(browser, server, running_script):
