@@ -101,8 +101,10 @@ class Server:
 
 
 def events(text):
-    *data, done = (event.removeprefix("data: ") for event in text.strip().split("\n\n"))
-    assert done == "[DONE]"
+    """Of a stream that reached its end. Those of completions have no names, and an end mark."""
+    data = re.findall("^data: (.*)", text, re.M)
+    if not text.startswith("event: "):
+        assert data.pop() == "[DONE]"
     return [json.loads(event) for event in data]
 
 

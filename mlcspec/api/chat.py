@@ -118,7 +118,7 @@ class ChatBody(ChoicesBody, ConversationBody):
 
     def conversation(self) -> Conversation:
         last, roles = self.messages[-1], {message.role for message in self.messages[-2:]}
-        if "tool" not in roles:  # a tool's image may follow its result as a user's message
+        if "tool" not in roles:
             refuse_media(last.content or (), "messages")
         continues = self.continue_final_message or last.prefix
         opens = not continues if self.add_generation_prompt is None else self.add_generation_prompt

@@ -35,7 +35,10 @@ def text_of(parts: Iterable[Typed]) -> str:
 
 
 def refuse_media(question: Iterable[Typed], param: str) -> None:
-    """For what the user asks right now, which cannot be answered without them."""
+    """For what the user asks right now, which cannot be answered without them.
+
+    Not for a message beside a tool's result: clients put that tool's images there.
+    """
     if medium := next(filter(None, map(_medium, question)), None):
         raise RequestError(f"{param}: only text is read. Leave the {medium} out.", param)
 

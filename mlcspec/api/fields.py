@@ -60,8 +60,8 @@ class Fields(BaseModel, from_attributes=True):
         for name, value in given.items():
             if value is not None and name in known:
                 meant[name] = value
-            elif value is not None and len(_noted) < _MOST_NOTED:
-                _note_ignored(f"{name!a:.60}")
+            elif value is not None:
+                _note_ignored("field", name)
         return meant
 
 
@@ -78,6 +78,7 @@ def by_type(kinds: Mapping[str, type[Typed]]) -> PlainValidator:
         if not isinstance(value, Mapping) or not isinstance(name := value.get("type") or "", str):
             raise ValueError('this must be an object, such as {"type": "text", "text": "Hi"}')
         if name and name not in kinds:
+            _note_ignored("entry of type", name)
             value = {"type": name}
         return kinds.get(name, Typed).model_validate(value, context=info.context)
 
@@ -113,11 +114,11 @@ def _names(kind: type[Fields]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
-def _note_ignored(name: str) -> None:
-    if name not in _noted:
-        _noted.add(name)
+def _note_ignored(kind: str, name: object) -> None:
+    if len(_noted) < _MOST_NOTED and (subject := f"{kind} {name!a:.60}") not in _noted:
+        _noted.add(subject)
         more = " Further names will not be logged." if len(_noted) == _MOST_NOTED else ""
-        logging.getLogger("mlcspec").warning(f"The request field {name} is ignored.{more}")
+        logging.getLogger("mlcspec").warning(f"The request {subject} is ignored.{more}")
 
 
 def _explained(error: ValidationError) -> RequestError:

@@ -118,7 +118,9 @@ class MessagesBody(ConversationBody):
         return super().sampling_fields() | {"stop": stops, "json_schema": schema}
 
     def conversation(self) -> Conversation:
-        refuse_media(self.messages[-1].content, "messages")
+        last = self.messages[-1].content
+        if not any(isinstance(block, ToolResult) for block in last):
+            refuse_media(last, "messages")
         system = text_of(part for part in self.system if not _is_billing_note(part))
         turns = [Turn("system", system)] if system else []
         turns += (turn for message in self.messages for turn in message.turns())

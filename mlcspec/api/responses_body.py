@@ -156,7 +156,8 @@ class ResponsesBody(ConversationBody):
         return fields | {"json_schema": self.text.format.required_schema("text")}
 
     def conversation(self) -> Conversation:
-        if isinstance(last := self.input[-1], Message):
+        *_, before, last = None, *self.input[-2:]
+        if isinstance(last, Message) and not isinstance(before, Result):
             refuse_media(last.content, "input")
         return Conversation(
             turns=self._turns(),

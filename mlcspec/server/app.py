@@ -71,8 +71,8 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
         return JSONResponse({"status": "ok"})
 
     async def count_tokens(request: Request) -> Response:
-        body = await bodies.read(request, MessagesBody)
-        return JSONResponse(await asyncio.to_thread(body.count_tokens, core))
+        async with bodies.read(request, MessagesBody) as received:
+            return JSONResponse(await received.work(lambda body: body.count_tokens(core)))
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})

@@ -10,10 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from mlcspec.api.body import Body
 from mlcspec.api.format import Format, Frame, as_event, as_json
 from mlcspec.api.job import Job, Model, Step
 from mlcspec.server.errors import error_response, fault_of
-from mlcspec.server.intake import Bodies, Queue
+from mlcspec.server.intake import Bodies, Queue, Received
 from mlcspec.server.metrics import Metrics
 
 HEARTBEAT_S = 5.0
@@ -34,25 +35,25 @@ class ApiRoute:
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await self.bodies.read(Request(scope, receive), self.api.body_type)
-        async with asyncio.TaskGroup() as tasks:
-            answer = tasks.create_task(self._answer(body, scope, receive, send))
+        reading = self.bodies.read(Request(scope, receive), self.api.body_type)
+        async with reading as received, asyncio.TaskGroup() as tasks:
+            answer = tasks.create_task(self._answer(received, scope, receive, send))
             # With the body read, the one message left is the end of the exchange.
             await receive()
             answer.cancel()
 
-    async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(
+        self, received: Received[Body], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         try:
-            with self.queue.admit(body.answers) as leave:
-                job = await asyncio.to_thread(body.job, self.model)
-                form, steps = self.api(self.model, body, job), await self.run(job)
+            with self.queue.admit(received.body.answers) as leave:
+                job = await received.work(lambda body: body.job(self.model))
+                form, steps = self.api(self.model, received.body, job), await self.run(job)
                 inbox: _Inbox = asyncio.Queue()
                 collecting = asyncio.create_task(self._collect(steps, inbox, leave))
                 try:
-                    response = (
-                        _EventStream(form, inbox) if job.stream else await _whole(form, inbox)
-                    )
-                    await response(scope, receive, send)
+                    reply = _EventStream(form, inbox) if job.stream else await _whole(form, inbox)
+                    await reply(scope, receive, send)
                 finally:
                     collecting.cancel()
         except Exception as error:

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,30 +15,40 @@ from mlcspec.api.fields import Fields
 from mlcspec.errors import RequestError
 
 Parsed = TypeVar("Parsed", bound=Fields)
+Result = TypeVar("Result")
 
-_SMALL_BYTES = 2**16  # a body up to this size never waits for larger ones
-_MOST_LARGE_BODIES = 32
+_SMALL_BYTES = 2**16
+_MOST_LARGE_BODIES = 32  # of the largest size
 
 
-@dataclass
+@dataclass(frozen=True)
+class Received(Generic[Parsed]):
+    body: Parsed
+    _thread: Executor | None
+
+    async def work(self, action: Callable[[Parsed], Result]) -> Result:
+        """For what takes time in proportion to the body's size."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, action, self.body)
+
+
 class Bodies:
-    """JSON takes up to thirty times its size once parsed, so large bodies are parsed in turn."""
+    """Large bodies share a budget of bytes and one thread, so small ones never wait for them."""
 
-    limit: int
-    _held_bytes: int = 0
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    def __init__(self, limit: int) -> None:
+        self.limit, self._held_bytes = limit, 0
+        self._thread_for_large = ThreadPoolExecutor(1, "mlcspec-large-bodies")
 
-    async def read(self, request: Request, kind: type[Parsed]) -> Parsed:
+    @asynccontextmanager
+    async def read(self, request: Request, kind: type[Parsed]) -> AsyncIterator[Received[Parsed]]:
         data = bytearray()
         try:
             async for chunk in request.stream():
                 data += chunk
                 self._held_bytes += len(chunk)
                 self._check(len(data))
-            if len(data) <= _SMALL_BYTES:
-                return await asyncio.to_thread(_parse, data, kind)
-            async with self._turn:
-                return await asyncio.to_thread(_parse, data, kind)
+            thread = self._thread_for_large if len(data) > _SMALL_BYTES else None
+            body = await asyncio.get_running_loop().run_in_executor(thread, _parse, data, kind)
+            yield Received(body, thread)
         finally:
             self._held_bytes -= len(data)
 
@@ -48,7 +59,7 @@ class Bodies:
                 f"The request is over {self.limit} bytes. Shorten it, or raise --max-body-bytes.",
             )
         if size > _SMALL_BYTES and self._held_bytes > _MOST_LARGE_BODIES * self.limit:
-            raise _busy("Too many large requests are arriving at once.")
+            raise _busy("Too many large requests are in progress.")
 
 
 def _parse(data: bytearray, kind: type[Parsed]) -> Parsed:

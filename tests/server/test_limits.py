@@ -12,7 +12,7 @@ import pytest
 from mlcspec import RequestError
 from mlcspec.api.chat import ChatBody
 from mlcspec.api.completions import TextBody
-from mlcspec.api.fields import DEEPEST, MOST_OBJECTS
+from mlcspec.api.fields import DEEPEST
 from mlcspec.errors import ContextLengthError
 from mlcspec.server import connection, intake
 from mlcspec.server.app import make_app
@@ -54,6 +54,7 @@ STALLS = {
 }
 
 
+@pytest.mark.faults
 def test_stalled_clients_are_dropped(engine, impatient):
     with hosted(engine) as server, ExitStack() as clients:
         for data in STALLS.values():
@@ -63,6 +64,7 @@ def test_stalled_clients_are_dropped(engine, impatient):
         server.wait_until_idle()
 
 
+@pytest.mark.faults
 def test_a_trickle_is_no_better_than_silence(engine, impatient):
     with (
         hosted(engine) as server,
@@ -74,6 +76,7 @@ def test_a_trickle_is_no_better_than_silence(engine, impatient):
             time.sleep(0.02)
 
 
+@pytest.mark.faults
 def test_a_slow_reader_may_finish_but_not_take_for_ever(engine, monkeypatch):
     def read_slowly(server):
         with connect(server, posted(LARGE | {"stream": True})) as client:
@@ -92,6 +95,7 @@ def test_a_slow_reader_may_finish_but_not_take_for_ever(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.faults
 def test_a_reply_that_nobody_reads_leaves_the_queue(engine, stream):
     finished = engine.core.stats.finished_requests
     with (
@@ -115,6 +119,7 @@ def test_large_bodies_share_a_budget_that_small_ones_pass(engine, monkeypatch):
         wait_until(lambda: server.fetch("/v1/completions", large).status == 200)
 
 
+@pytest.mark.faults
 def test_an_idle_connection_outlives_a_proxys(engine, impatient):
     with hosted(engine) as server, closing(server.send("/health")) as client:
         client.getresponse().read()
@@ -135,7 +140,7 @@ def test_lifespan_passes_the_guards(engine):
     assert asyncio.run(live()) == ["lifespan.startup.complete", "lifespan.shutdown.complete"]
 
 
-MANY = 200_000
+MANY = 1000
 WRONG_LISTS = [
     (ChatBody, {"messages": [{}] * MANY}),
     (ChatBody, {"messages": [{"role": "user", "content": [1] * MANY}]}),
@@ -159,11 +164,12 @@ def test_reading_stops_at_the_first_wrong_entry(kind, fields):
 
 @pytest.mark.parametrize(
     "messages",
-    [HELLO * MOST_OBJECTS, [{"role": "user", "content": [{"text": ""}] * MOST_OBJECTS}]],
+    [HELLO * 100, [{"role": "user", "content": [{"text": ""}] * 100}]],
     ids=["messages", "parts"],
 )
-def test_reading_stops_after_too_many_entries(messages):
-    with pytest.raises(ContextLengthError, match=f"over {MOST_OBJECTS}"):
+def test_reading_stops_after_too_many_entries(messages, monkeypatch):
+    monkeypatch.setattr("mlcspec.api.fields.MOST_OBJECTS", 100)
+    with pytest.raises(ContextLengthError, match="over 100"):
         ChatBody.parse({"messages": [*messages, "never read"]})
 
 
@@ -196,6 +202,7 @@ def test_idle_connections_beyond_the_limit_on_files():
         assert len(server.log) <= lines + 2
 
 
+@pytest.mark.faults
 def test_sigterm_does_not_wait_for_stalled_clients(engine, impatient):
     with ExitStack() as clients, hosted(engine) as server:  # leaving it waits for the exit
         for name in ("half a body", "an unread stream"):

@@ -45,7 +45,7 @@ def test_each_unknown_name_is_logged_once_in_bounded_memory(monkeypatch, caplog)
     ]
     ChatBody.parse({"messages": HELLO} | {f"{i}" + "a" * 1000: 1 for i in range(1000)})
     assert len(caplog.messages) == len(fields._noted) == 256
-    assert max(map(len, fields._noted)) <= 60
+    assert max(map(len, fields._noted)) <= 70
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])

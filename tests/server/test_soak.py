@@ -1,4 +1,4 @@
-"""2,000 mixed requests from 32 clients on a small KV pool, a fifth of which hang up."""
+"""2,000 mixed requests from 32 clients on a small KV pool, a fifth of which misbehave."""
 
 import json
 import random
@@ -21,6 +21,7 @@ SETTINGS = [
     {"stop": ["e", "ab"]},
     {"speculative": False},
     {"response_format": {"type": "json_object"}},
+    {"prediction": {"type": "content", "content": "abc abc"}, "unknown": 1},
 ]
 
 
@@ -29,18 +30,30 @@ def make_request(seed):
     opening = rng.choice(["", "A shared opening. " * 2, "Another, longer shared opening. " * 3])
     text = opening + "".join(rng.choices("abc ", k=rng.randint(1, 40)))
     body = {"seed": seed, "max_tokens": rng.randint(1, 48), **rng.choice(SETTINGS)}
-    if rng.random() < 0.5:
-        messages = [{"role": "user", "content": text}]
+    messages, api = [{"role": "user", "content": text}], rng.random()
+    if api < 0.15:
+        return "/v1/responses", body | {"input": text}
+    if api < 0.3:
+        return "/v1/messages", body | {"messages": messages}
+    if api < 0.65:
         return "/v1/chat/completions", body | {"messages": messages, "logprobs": True}
     return "/v1/completions", body | {"prompt": text, "logprobs": 0, "echo": rng.random() < 0.2}
 
 
 def answers(server, path, body):
-    """Each choice's text, logprobs and ending, whether streamed or not."""
+    """What was said and how it ended, whether streamed or not."""
     response = server.fetch(path, body)
     assert response.status == 200, response.text
+    replies = events(response.text) if body.get("stream") else [json.loads(response.text)]
+    if path == "/v1/responses":
+        reply = replies[-1].get("response", replies[-1])
+        return [item["content"] for item in reply["output"]], reply["status"]
+    if path == "/v1/messages":
+        parts = [part for r in replies for part in (r, r.get("delta", {}), *r.get("content", ()))]
+        reasons = [part["stop_reason"] for part in parts if "stop_reason" in part]
+        return "".join(part.get("text", "") for part in parts), reasons
     joined = {}
-    for reply in events(response.text) if body.get("stream") else [json.loads(response.text)]:
+    for reply in replies:
         for choice in reply["choices"]:
             message = choice.get("message") or choice.get("delta")
             text, scores, _ = joined.get(choice["index"], ("", [], None))
@@ -65,9 +78,13 @@ def test_soak():
             body = body | {"stream": rng.random() < 0.5}
             if number % 5:
                 assert answers(server, path, body) == solo[which]
-            else:
+            elif number % 20:
                 with closing(server.send(path, body)):
                     time.sleep(rng.choice([0, 0.02, 0.2, 0.5]))
+            elif number % 40:  # hangs up inside its body
+                server.send(path, body, headers={"Content-Length": "9999"}).close()
+            else:  # is refused after it has taken its places in the queue
+                assert server.fetch(path, body | {"logit_bias": {"9999": 1}}).status == 400
 
         resident = []
         with ThreadPoolExecutor(32) as clients:
