@@ -53,6 +53,7 @@ def test_the_fixtures_were_found():
     assert {fixture.family for fixture in FIXTURES} == OURS.keys() and len(FIXTURES) >= 223
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.id)
 def test_fixture(family, fixture):
     tokenizer, theirs = family(family_of(fixture)), THEIRS[fixture.family]
