@@ -137,15 +137,24 @@ class Core:
             given["stop"] = [given["stop"]]
         if callable(given.get("logits_processor")):
             given["logits_processor"] = [given["logits_processor"]]
-        if isinstance(predicted := given.get("prediction"), str):
-            most = _CHARACTERS_PER_TOKEN * self.context_size  # no answer could reach the rest
-            given["prediction"] = self.tokenizer.encode(predicted[:most]) if predicted else ()
-        elif is_list(predicted):
-            given["prediction"] = self.tokenizer.check_ids(given["prediction"], "prediction")
+        if "prediction" in given:
+            given["prediction"] = self._predicted(given["prediction"])
         sampling = Sampling(**{**self._defaults, **given})
         for name in ("stop_token_ids", "logit_bias"):
             self.tokenizer.check_ids(getattr(sampling, name), name)
         return sampling
+
+    def _predicted(self, prediction: Any) -> Any:
+        """Its token ids, as far as an answer could reach. Sampling refuses what is neither kind."""
+        if isinstance(prediction, str):
+            text = prediction[: _CHARACTERS_PER_TOKEN * self.context_size]
+            # It cannot change the answer, so half of a surrogate pair is no reason to refuse one.
+            prediction = (
+                self.tokenizer.encode(text.encode(errors="replace").decode()) if text else []
+            )
+        if is_list(prediction):
+            return self.tokenizer.check_ids(prediction[: self.context_size], "prediction")
+        return prediction
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

@@ -111,8 +111,11 @@ class Engine:
         self, prompts: Sequence[Prompt], sampling: Sampling, evaluate: Evaluate | None = None
     ) -> tuple[list[Request], SimpleQueue[Output | Exception]]:
         inbox: SimpleQueue[Output | Exception] = SimpleQueue()
+        grammar = self.core.grammar(sampling)
         return [
-            self.core.request(prompt, sampling, inbox.put, index=index, evaluate=evaluate)
+            self.core.request(
+                prompt, sampling, inbox.put, index=index, grammar=grammar, evaluate=evaluate
+            )
             for index, prompt in enumerate(prompts)
         ], inbox
 

@@ -6,6 +6,7 @@ import pytest
 from drafting import GREEDY, SEEDED, TREE, loop_of, script, tiny
 
 from mlcspec import RequestError
+from mlcspec.text.grammar import Grammar
 
 PROMPT = "Tell me"
 
@@ -89,6 +90,19 @@ def test_a_schema_holds_against_drafts_that_break_it_or_run_on(engine):
     output = engine.generate(PROMPT, json_schema=schema, seed=1)
     assert (output.text, output.token_ids) == (expected.text, expected.token_ids)
     assert output.usage.accepted_tokens > 10
+
+
+def test_a_batch_prepares_its_schema_once_and_each_answer_follows_it_alone(plain, monkeypatch):
+    prepared, for_schema = [], Grammar.for_schema
+    monkeypatch.setattr(Grammar, "for_schema", lambda *a: prepared.append(a) or for_schema(*a))
+    outputs = plain.generate(["a", "b", "c"], json_schema={"enum": ["cat", "dog"]}, seed=1)
+    assert len(prepared) == 1 and {output.text for output in outputs} <= {'"cat"', '"dog"'}
+
+
+def test_special_tokens_show_when_asked_for(plain):
+    settings = {"logits_processor": forced([64, 256, 65]), "max_tokens": 3, **GREEDY}
+    texts = [plain.generate(PROMPT, skip_special_tokens=s, **settings).text for s in (True, False)]
+    assert texts == ["ab", "a<s>b"]
 
 
 def test_lookup_under_a_penalty_equals_penalized_plain(plain):

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlcspec import Engine, MlcspecError, Output
+from mlcspec.engine.prefixes import keeper
 from mlcspec.engine.slots import Slots
 from mlcspec.errors import EngineStoppedError
 from serving import PATIENCE_S
@@ -78,20 +79,24 @@ def test_the_longest_draft_that_can_be_asked_for():
 
 @pytest.fixture(
     scope="module",
-    params=[("target", "radix"), ("eagle3", "radix"), ("eagle", "disable")],
+    params=[("target", "radix"), ("eagle3", "disk"), ("eagle", "disable")],
     ids="-".join,
 )
-def crowded(request, unquantized):
+def crowded(request, unquantized, tmp_path_factory):
     draft, cache = request.param
-    with Engine(
-        VECTORS / "target",
-        "cpu",
-        quantization="q0f32",
-        additional_models=[unquantized[draft]],
-        prefix_cache_mode=cache,
-        overrides={"max_total_seq_length": 40, **TREE},
-    ) as engine:
-        yield engine, cache
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keeper, "BLOCK", 3)
+        patch.setattr(keeper, "SHORTEST", 3)
+        with Engine(
+            VECTORS / "target",
+            "cpu",
+            quantization="q0f32",
+            additional_models=[unquantized[draft]],
+            prefix_cache_mode="disable" if cache == "disable" else "radix",
+            prefix_cache_dir=tmp_path_factory.mktemp("prefixes") if cache == "disk" else None,
+            overrides={"max_total_seq_length": 40, **TREE},
+        ) as engine:
+            yield engine, cache
 
 
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
@@ -114,9 +119,9 @@ def test_shared_prefixes_and_scored_prompts_in_a_crowded_pool(plain, crowded, as
         alone, usage = plain.generate(prompt, **request), output.usage
         assert (bits(output), output.prompt_logprobs) == (bits(alone), alone.prompt_logprobs)
         assert usage.verify_rounds + usage.accepted_tokens == max(usage.completion_tokens - 1, 0)
-        assert cache == "radix" or not usage.cached_tokens
+        assert cache != "disable" or not usage.cached_tokens
     slots = loop_of(engine).slots
-    assert slots.in_use == 0 and bool(slots.cached) == (cache == "radix")
+    assert slots.in_use == 0 and bool(slots.cached) == (cache != "disable")
 
 
 def test_closing_frees_the_models():

@@ -69,7 +69,8 @@ def test_a_prediction_keeps_its_place_among_like_lines(engine):
 def test_a_prediction_is_text_or_token_ids(engine):
     text = "The quick brown fox jumps."
     assert write(engine, engine.tokenize(text), prediction=text).usage.accepted_prediction_tokens
-    assert write(engine, FRESH[:3], prediction="").usage.accepted_prediction_tokens == 0
+    for useless in ("", "\ud800", "x" * 10**6):
+        assert write(engine, [1, 2, 3], prediction=useless).usage.accepted_prediction_tokens == 0
     for wrong in (5, ["a"], [9999], {"content": "a"}, b"a", {1}):
         with pytest.raises(RequestError, match="prediction"):
             engine.generate("a", prediction=wrong)
