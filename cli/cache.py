@@ -51,7 +51,7 @@ def remove(
 
     wanted = quantization and find_quantization(quantization).name
     named = [item for item in inventory() if item.is_named(name)]
-    if not (named := [item for item in named if wanted in (None, item.quantization)]):
+    if not (named := [item for item in named if wanted in (None, item.quantization.split(".")[0])]):
         what = f"{name} at {wanted}" if wanted else name
         raise MlcspecError(f"The cache does not hold {what}. `mlcspec cache` lists what it does.")
     if kept := _remove(named):

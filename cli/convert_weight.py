@@ -13,21 +13,32 @@ from mlcspec.errors import MlcspecError
 
 def convert_weight(
     model: Checkpoint,
-    quantization: Quantization,
     output: OutputFolder,
+    quantization: Quantization = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|none",
+            help="Text like that which the model will meet. Default: built in for q4, q5 and q6.",
+        ),
+    ] = None,
     model_type: ModelType = "auto",
     source: Annotated[str, typer.Option(hidden=True)] = "auto",
 ) -> None:
     """Check a checkpoint and quantize its weights."""
     from mlcspec.loaders.source import Source
     from mlcspec.stages import convert
+    from mlcspec.stages.calibration.texts import Calibration
+    from mlcspec.stages.prepare import source_quantization
 
     if source != "auto" and _folder(source) != _folder(model):
         raise MlcspecError(
             f"--source {source} cannot be used: weights are read from the folder of config.json. "
             "Put the two in one folder, and give that."
         )
-    convert.convert_weight(Source.find(model), quantization, output, model_type)
+    calibrating, checkpoint = Calibration.parse(calibration), Source.find(model)
+    quantization = quantization or source_quantization(checkpoint, None)
+    convert.convert_weight(checkpoint, quantization, output, model_type, calibrating)
     stated_type = [] if model_type == "auto" else ["--model-type", model_type]
     suggest("gen_config", model, "--quantization", quantization, "-o", output, *stated_type)
 

@@ -10,8 +10,8 @@ from mlcspec.cli.terminal import suggest
 
 def gen_config(
     model: Checkpoint,
-    quantization: Quantization,
     output: OutputFolder,
+    quantization: Quantization = None,
     model_type: ModelType = "auto",
     conv_template: Annotated[
         str | None, typer.Option(help="A conversation template, in place of the model's own.")
@@ -32,10 +32,12 @@ def gen_config(
     """Write mlc-chat-config.json and the tokenizer."""
     from mlcspec.loaders.source import Source
     from mlcspec.stages.gen_config import gen_config as write_config
+    from mlcspec.stages.prepare import source_quantization
 
+    checkpoint = Source.find(model)
     write_config(
-        Source.find(model),
-        quantization,
+        checkpoint,
+        quantization or source_quantization(checkpoint, None),
         output,
         model_type=model_type,
         conv_template=conv_template,

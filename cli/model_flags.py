@@ -42,7 +42,11 @@ class ModelFlags:
     ] = "local"
     quantization: Annotated[
         str | None,
-        _option(help="For a model that is not converted yet. Default: its library's, or q4f16_1."),
+        _option(help="For a model that is not converted yet. Default: its library's, or q4."),
+    ] = None
+    calibration: Annotated[
+        str | None,
+        _option(metavar="FILE|none", help="Likewise: text to calibrate on. Default: built in."),
     ] = None
     conv_template: Annotated[
         str | None, _option(help="A conversation template, in place of the model's own.")
@@ -85,6 +89,7 @@ class ModelFlags:
             "speculative_mode": self.speculative_mode,
             "mode": self.mode,
             "quantization": self.quantization,
+            "calibration": self.calibration,
             "conv_template": self.conv_template,
             "prefix_cache_mode": self.prefix_cache_mode,
             "prefix_cache_dir": self.prefix_cache_dir,

@@ -29,7 +29,12 @@ def perplexity(
     ] = 512,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Also report KL divergence and top-1 agreement."),
+        typer.Option(
+            "--against",
+            "--reference",
+            metavar="MODEL",
+            help="Also report KL divergence and top-1 agreement.",
+        ),
     ] = None,
     reference_quantization: Annotated[
         str | None, typer.Option(help="For a reference that is not converted yet. Default: q0f16.")
@@ -52,6 +57,7 @@ def perplexity(
         engines = [stack.enter_context(flags.open(**plain))]
         if reference:
             other = {"model": reference, "model_lib": None, "quantization": reference_quantization}
+            other["calibration"] = None
             engines.append(stack.enter_context(flags.open(**plain | other)))
         scores = measure(content, window, *engines)
 

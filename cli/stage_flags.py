@@ -8,7 +8,10 @@ import typer
 Checkpoint = Annotated[
     str, typer.Argument(help="A checkpoint: its folder, its config.json, a hub id or HF://id.")
 ]
-Quantization = Annotated[str, typer.Option(help="q4f16_1, q8f16_1, q0f16, q0bf16 or q0f32.")]
+Quantization = Annotated[
+    str | None,
+    typer.Option(help="q4 (the default), q5, q6, q4f16_1, q8f16_1, q0f16, q0bf16 or q0f32."),
+]
 OutputFolder = Annotated[
     Path, typer.Option("--output", "-o", help="The model's folder, created if it is missing.")
 ]

@@ -34,7 +34,7 @@ def train_draft(
         str, typer.Option(metavar="KIND[:INDEX]", help="Where the target runs, as for serve.")
     ] = "auto",
     quantization: Annotated[
-        str | None, typer.Option(help="As the target will be served. Default: q4f16_1.")
+        str | None, typer.Option(help="As the target will be served. Default: q4.")
     ] = None,
     conv_template: Annotated[
         str | None, typer.Option(help="A conversation template, in place of the model's own.")

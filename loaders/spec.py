@@ -221,6 +221,9 @@ class ModelSpec:
             tensors["token_map"] = TensorSpec("ids", (self.draft_vocab_size,))
         return tensors
 
+    def matrices(self) -> dict[str, TensorSpec]:
+        return {name: tensor for name, tensor in self.tensors().items() if tensor.role == "matrix"}
+
     def _layer_tensors(self) -> dict[str, TensorSpec]:
         return {
             f"layers.{index}.{name}": tensor

@@ -5,6 +5,7 @@ import platform
 import shutil
 import sys
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -69,14 +70,16 @@ def builds(monkeypatch, tmp_path):
     """An empty cache, and a compiler that writes only the manifest. Lists what it built."""
     built = []
 
-    def compile_model(spec, precision, device, output, arch):
+    def compile_model(spec, precision, device, output, arch, observed):
         built.append(output)
         name = precision.usual.name
         manifest = Manifest(spec, name, device, platform.machine(), (), (), 1, ())
+        manifest = replace(manifest, exceptions=precision.exception_names)
         with replacing(output) as temporary:
             manifest.append_to(temporary)
 
     compiler = types.SimpleNamespace(compile_model=compile_model)
     monkeypatch.setitem(sys.modules, "mlcspec.compiler.build", compiler)
+    monkeypatch.setattr("mlcspec.stages.convert.calibrate", lambda *_: ())  # it runs a library
     monkeypatch.setenv("MLCSPEC_HOME", str(tmp_path / "home"))
     return built

@@ -1,18 +1,24 @@
 """How tensors are stored: one layout, read in place by every device.
 
-A matrix [outputs, inputs] is cut into tiles of 32 outputs (a panel) by 32 inputs (a group), and
-stored as int32 words [panels, groups, words], in the order in which a matmul reads it.
+A matrix [outputs, inputs] is cut into tiles of 32 outputs (a panel) by 32 inputs (a group). A band
+is the neighbouring tiles that share their scales. The matrix is stored as int32 words
+[panels, bands, words], in the order in which a matmul reads it.
 
-- Float tile: [input, output] in the stored type.
-- Quantized tile: `bits` rows of 32 words, a word for each output, then 32 float16 scales. At 8
-  bits, row j holds inputs 4j to 4j+3 as bytes. At 4 bits its low nibbles hold inputs 8j to 8j+3
-  and its high nibbles the next four. A weight is (code - 2**(bits-1)) * scale.
+- Float band: one tile, as [input, output] in the stored type.
+- Quantized band: its tiles' codes, then 32 float16 scales. A weight is its scale times
+  code - 2**(bits-1). A tile is `bits` lines of 32 words, a word for each output. A quad is four
+  neighbouring inputs, one in each byte of a word. At 8 bits, line j holds quad j. Otherwise its
+  nibbles hold the low four bits of quads 2j and 2j+1, and further lines hold the quads' other bits.
+
+A rotated matrix multiplies rotate(x * input scales), and not x.
 
 A gated matrix alternates gate and up panels. Vectors are float32. Every axis is padded to a
 multiple of 32 with zeros; ids are int32, padded with PADDING_ID.
 """
 
+import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import ml_dtypes
@@ -23,6 +29,7 @@ from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import TensorSpec
 
 TILE = 32
+QUADS = TILE // 4
 PADDING_ID = -2
 
 
@@ -30,11 +37,27 @@ PADDING_ID = -2
 class Quantization:
     name: str
     bits: int
-    float_type: str | None = None  # None: integer codes with a scale for each group
+    float_type: str | None = None  # None: integer codes and scales
+    rotated: bool = False
+
+    def band(self, groups: int) -> int:
+        """Tiles in a band of a matrix that is so wide. Rotated values are alike in size."""
+        return math.gcd(groups, 4) if self.rotated else 1
+
+    def band_words(self, tiles: int = 1) -> int:
+        return tiles * self.tile_words + (0 if self.float_type else TILE // 2)
+
+    def panel_shape(self, groups: int) -> tuple[int, int]:
+        return groups // self.band(groups), self.band_words(self.band(groups))
 
     @property
     def tile_words(self) -> int:
-        return TILE * self.bits + (0 if self.float_type else TILE // 2)
+        return TILE * self.bits
+
+    @property
+    def high_bits(self) -> int:
+        """Of a code, that are stored apart from its low four."""
+        return self.bits % 4
 
     @property
     def zero_code(self) -> int:
@@ -54,14 +77,16 @@ QUANTIZATIONS = {
     "q4f16_1": _Q4,
     "q4f16_0": _Q4,
     "q4f32_1": _Q4,
+    **{f"q{bits}": Quantization(f"q{bits}", bits, rotated=True) for bits in (4, 5, 6)},
 }
 
 
 def find_quantization(name: str) -> Quantization:
     if name in QUANTIZATIONS:
         return QUANTIZATIONS[name]
-    nearest = {"q3": "q4f16_1", "q4": "q4f16_1", "q8": "q8f16_1", "e4": "q8f16_1", "e5": "q8f16_1"}
-    hint = f"; the nearest is {nearest[name[:2]]}" if name[:2] in nearest else ""
+    nearest = {"q3": "q4", "q4": "q4", "q5": "q5", "q6": "q6"}
+    nearest |= dict.fromkeys(("q8", "e4", "e5"), "q8f16_1")
+    hint = f"; the nearest is {nearest[kind]}" if (kind := name[:2].lower()) in nearest else ""
     raise MlcspecError(
         f"The quantization {name} is not supported{hint}. Choose from {', '.join(QUANTIZATIONS)}."
     )
@@ -71,12 +96,26 @@ def padded(size: int) -> int:
     return -(-size // TILE) * TILE
 
 
+def stored_width(tensor: TensorSpec) -> int:
+    return tensor.blocks * padded(tensor.shape[-1] // tensor.blocks)
+
+
 def stored_shape(tensor: TensorSpec, quantization: Quantization) -> tuple[int, ...]:
-    width = tensor.blocks * padded(tensor.shape[-1] // tensor.blocks)
+    width = stored_width(tensor)
     if tensor.role != "matrix":
         return (width,)
     rows = 2 * padded(tensor.shape[0] // 2) if tensor.gated else padded(tensor.shape[0])
-    return rows // TILE, width // TILE, quantization.tile_words
+    return rows // TILE, *quantization.panel_shape(width // TILE)
+
+
+HADAMARD = np.array(
+    [[(-1) ** (i & j).bit_count() for j in range(TILE)] for i in range(TILE)], np.float32
+)
+
+
+def rotate(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each group along the last axis times Hadamard's matrix. Twice is the same as times 32."""
+    return (values.reshape(-1, TILE) @ HADAMARD).reshape(values.shape)
 
 
 def pack_floats(matrix: NDArray[Any], quantization: Quantization) -> NDArray[np.int32]:
@@ -90,28 +129,44 @@ def pack_floats(matrix: NDArray[Any], quantization: Quantization) -> NDArray[np.
 def pack_codes(
     codes: NDArray[np.uint8], scales: NDArray[np.float16], quantization: Quantization
 ) -> NDArray[np.int32]:
-    """Padded codes [N, K] and scales [N, K/32] -> tiles."""
-    panels, groups = (size // TILE for size in codes.shape)
-    words = np.ascontiguousarray(codes).view(np.int32)
-    if quantization.bits == 4:
-        words = words[:, 0::2] | (words[:, 1::2] << 4)
-    words = words.reshape(panels, TILE, groups, -1).transpose(0, 2, 3, 1)
-    tile_scales = np.ascontiguousarray(scales.reshape(panels, TILE, groups).transpose(0, 2, 1))
-    return np.concatenate([words.reshape(panels, groups, -1), tile_scales.view(np.int32)], axis=-1)
+    """Padded codes [N, K] and scales [N, bands] -> tiles."""
+    panels, bands, high = len(codes) // TILE, scales.shape[1], quantization.high_bits
+    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(panels, TILE, -1, QUADS)
+    lines = quads.transpose(0, 2, 3, 1)  # [panels, groups, lines, outputs]
+    if quantization.bits < 8:
+        parts = [_joined(lines & 0x0F0F0F0F, 4)]
+        parts += [_joined((lines & 0xF0F0F0F0) >> 4, high)] if high else []
+        lines = np.concatenate(parts, axis=2)
+    band_scales = np.ascontiguousarray(scales.reshape(panels, TILE, bands).mT).view(np.uint32)
+    return np.concatenate([lines.reshape(panels, bands, -1), band_scales], axis=-1).view(np.int32)
 
 
 def unpack(tiles: NDArray[np.int32], quantization: Quantization) -> NDArray[np.float32]:
-    """Tiles -> the padded matrix [N, K]."""
-    panels, groups, _ = tiles.shape
+    """Tiles -> the padded matrix [N, K], still rotated if it was."""
+    panels, bands, _ = tiles.shape
     values: NDArray[Any]  # [panels, groups, outputs, inputs]
     if quantization.float_type:
-        values = tiles.view(quantization.float_dtype).reshape(panels, groups, TILE, TILE).mT
+        values = tiles.view(quantization.float_dtype).reshape(panels, bands, TILE, TILE).mT
     else:
-        words, scales = np.split(tiles, [TILE * quantization.bits], axis=-1)
-        codes = words.view(np.uint8).reshape(panels, groups, -1, TILE, 4)
-        if quantization.bits == 4:
-            codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
-        values = codes.swapaxes(2, 3).reshape(panels, groups, TILE, TILE).astype(np.float32)
+        words, scales = np.split(tiles, [-TILE // 2], axis=-1)
+        quads: NDArray[Any] = words.view(np.uint8).reshape(panels, -1, quantization.bits, 4 * TILE)
+        if quantization.bits < 8:
+            quads, high_lines = _parted(quads[:, :, :4], 4), quads[:, :, 4:]
+            if quantization.high_bits:
+                quads |= _parted(high_lines, quantization.high_bits) << 4
+        codes = quads.reshape(panels, -1, QUADS, TILE, 4).swapaxes(2, 3)
+        values = codes.reshape(panels, -1, TILE, TILE).astype(np.float32)
         values -= quantization.zero_code
-        values *= scales.view(np.float16)[..., None]
+        values *= scales.view(np.float16).repeat(values.shape[1] // bands, axis=1)[..., None]
     return values.swapaxes(1, 2).reshape(panels * TILE, -1).astype(np.float32)
+
+
+def _joined(quads: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Lines whose bytes hold `bits` each -> lines whose bytes are full."""
+    count = 8 // bits
+    return reduce(np.bitwise_or, (quads[:, :, i::count] << (i * bits) for i in range(count)))
+
+
+def _parted(lines: NDArray[Any], bits: int) -> NDArray[Any]:
+    fields = [(lines >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=3).reshape(*lines.shape[:2], QUADS, -1)

@@ -3,9 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mlcspec.artifact.layout import Quantization, find_quantization
+from mlcspec.artifact.layout import Quantization, find_quantization, stored_shape, stored_width
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.checkpoint import listed
 from mlcspec.loaders.spec import ModelSpec
+
+DEFAULT_QUANTIZATION = "q4"
+
+
+def input_scales_of(matrix: str) -> str:
+    """The name of the vector that a rotated matrix's inputs are multiplied by."""
+    return f"{matrix}_input_scales"
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Precision:
         return Precision(default, tuple(pair for pair in found if pair[1] != default))
 
     def __str__(self) -> str:
-        others = ", ".join(f"{matrix} at {kind.name}" for matrix, kind in self.exceptions)
+        others = listed(f"{matrix} at {kind.name}" for matrix, kind in self.exceptions)
         return f"{self.usual.name} with {others}" if others else self.usual.name
 
     @property
@@ -40,9 +48,17 @@ class Precision:
     def of(self, tensor: str) -> Quantization:
         return dict(self.exceptions).get(tensor, self.usual)
 
+    def shapes(self, spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+        """Of every stored tensor, in the order in which a forward pass reads them."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, tensor in spec.tensors().items():
+            if tensor.role == "matrix" and self.of(name).rotated:
+                shapes[input_scales_of(name)] = (stored_width(tensor),)
+            shapes[name] = stored_shape(tensor, self.of(name))
+        return shapes
+
     def check(self, spec: ModelSpec) -> None:
-        matrices = {name for name, tensor in spec.tensors().items() if tensor.role == "matrix"}
-        if unknown := self.exception_names.keys() - matrices:
+        if unknown := self.exception_names.keys() - spec.matrices().keys():
             raise MlcspecError(
                 f"A quantization is given for {min(unknown)}, but the model has no such matrix. "
                 "docs/formats.md lists their names."

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
-from mlcspec.artifact.layout import stored_shape
-from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.layout import rotate, unpack
+from mlcspec.artifact.precision import Precision, input_scales_of
 from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import default_threads
@@ -53,20 +54,24 @@ class Header:
             "base_model": json.dumps(self.base_model),
             "embedding_sample": json.dumps(self.embedding_sample),
         }
-        sums = sums or dict.fromkeys(self.spec.tensors(), _checksum(b""))
+        sums = sums or dict.fromkeys(self._layout(), _checksum(b""))
         metadata["checksums"] = json.dumps({_METADATA: _metadata_checksum(metadata)} | sums)
         entries: dict[str, Any] = {_METADATA: metadata}
         offsets, end = {}, 0
-        for name, tensor in self.spec.tensors().items():
-            shape = stored_shape(tensor, self.precision.of(name))
+        for name, (shape, floats) in self._layout().items():
             offsets[name], end = end, end + 4 * math.prod(shape)
             assert end % _ALIGNMENT == 0  # safetensors allows no gaps, and the layout needs none
-            dtype = "F32" if tensor.role == "vector" else "I32"
+            dtype = "F32" if floats else "I32"
             entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offsets[name], end)}
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % _ALIGNMENT)
         start = len(text).to_bytes(8, "little") + text
         return start, {name: len(start) + at for name, at in offsets.items()}, len(start) + end
+
+    def _layout(self) -> dict[str, tuple[tuple[int, ...], bool]]:
+        """Each stored tensor's shape, and whether it is of floats."""
+        words = {name for name, tensor in self.spec.tensors().items() if tensor.role != "vector"}
+        return {n: (shape, n not in words) for n, shape in self.precision.shapes(self.spec).items()}
 
     def seal(self, path: Path) -> None:
         """Call once every tensor is written."""
@@ -121,10 +126,18 @@ class Weights(Header):
         )
         return weights, sums
 
+    def matrix(self, name: str) -> NDArray[np.float32]:
+        """The padded values that a matrix stands for, with no rotation."""
+        kind = self.precision.of(name)
+        values = unpack(self.tensors[name], kind)
+        if kind.rotated:
+            values = rotate(values)
+            values *= self.tensors[input_scales_of(name)]
+        return values
+
     def _fault(self, sums: dict[str, str] | None) -> str | None:
-        for name, tensor in self.spec.tensors().items():
-            array, shape = self.tensors.get(name), stored_shape(tensor, self.precision.of(name))
-            dtype = "float32" if tensor.role == "vector" else "int32"
+        for name, (shape, floats) in self._layout().items():
+            array, dtype = self.tensors.get(name), "float32" if floats else "int32"
             if array is None or array.shape != shape or array.dtype != dtype:
                 return f"is damaged: {name} does not fit the model"
             if array.ctypes.data % _ALIGNMENT:

@@ -1,7 +1,9 @@
 """Perplexity of a text, and how far one model's predictions are from another's."""
 
 import math
-from collections.abc import Iterator
+import re
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,51 +15,82 @@ from mlcspec.engine.engine import Engine
 from mlcspec.engine.types import Logits
 from mlcspec.errors import MlcspecError
 
+_SLICE = re.compile(r".{65536,131072}?(?:\n(?=\S)|(?<=\S)(?= \S))|.{1,131072}", re.DOTALL)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Scores:
-    tokens: int
-    perplexity: float
-    reference_perplexity: float
-    kl_divergence: float  # KL(reference || model), in nats a token
-    top1_agreement: float
+    """Sums over the tokens scored so far."""
+
+    tokens: int = 0
+    loss: float = 0.0
+    reference_loss: float = 0.0
+    divergence: float = 0.0
+    agreements: int = 0
+
+    def add(self, logits: Logits, expected: Logits, targets: Sequence[int]) -> None:
+        """The last rows predict `targets`. A whole window in float64 could take gigabytes."""
+        for row, target in enumerate(targets, len(logits) - len(targets)):
+            q, p = _log_softmax(logits[row]), _log_softmax(expected[row])
+            self.tokens += 1
+            self.loss -= q[target]
+            self.reference_loss -= p[target]
+            self.divergence += (np.exp(p) * (p - q)).sum()
+            self.agreements += int(q.argmax() == p.argmax())
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(self.loss / self.tokens)
+
+    @property
+    def reference_perplexity(self) -> float:
+        return math.exp(self.reference_loss / self.tokens)
+
+    @property
+    def kl_divergence(self) -> float:
+        """KL(reference || model), in nats a token."""
+        return self.divergence / self.tokens
+
+    @property
+    def top1_agreement(self) -> float:
+        return self.agreements / self.tokens
 
 
 def measure(text: str, window: int, model: Engine, reference: Engine | None = None) -> Scores:
     """Without a reference, the model is its own."""
-    reference = reference or model
-    tokens = model.tokenize(text)
-    if reference.tokenize(text) != tokens or reference.core.vocab_size != model.core.vocab_size:
+    reference, tokens = reference or model, _tokenize(model, text)
+    if reference is not model and (
+        reference.core.vocab_size != model.core.vocab_size or _tokenize(reference, text) != tokens
+    ):
         raise MlcspecError(
             "The reference has another vocabulary. Compare two quantizations of one model."
         )
     if len(tokens) < 2:
         raise MlcspecError("The text is too short to score. Give at least two tokens of it.")
     window = min(window, model.core.context_size, reference.core.context_size)
-    windows = list(_windows(tokens, window, bos=model.tokenize("")))
-
-    sums = np.zeros(4)
-    console = Console(stderr=True)
-    for inputs, targets in track(windows, "Scoring", console=console, transient=True):
-        logits = model.eval(inputs, logits_all=True)
-        expected = logits if reference is model else reference.eval(inputs, logits_all=True)
-        # Row by row: a whole window in float64 takes gigabytes with a large vocabulary.
-        for row, target in enumerate(targets, len(inputs) - len(targets)):
-            q, p = _log_softmax(logits[row]), _log_softmax(expected[row])
-            sums += -q[target], -p[target], (np.exp(p) * (p - q)).sum(), q.argmax() == p.argmax()
-    count = len(tokens) - 1
-    loss, reference_loss, divergence, agreement = (sums / count).tolist()
-    return Scores(count, math.exp(loss), math.exp(reference_loss), divergence, agreement)
-
-
-def _windows(tokens: list[int], size: int, bos: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """Inputs, and the tokens that their last rows predict. All but the first are scored once."""
-    scored = 1
-    for end in range(size, len(tokens) - 1 + size // 2, size // 2) or [size]:
+    bos, scores = model.tokenize(""), Scores()
+    ends = range(window, len(tokens) - 1 + window // 2, window // 2) or [window]
+    for end in track(ends, "Scoring", console=Console(stderr=True), transient=True):
         end = min(end, len(tokens) - 1)
         # Models predict badly without their BOS, so it opens every window.
-        yield bos + tokens[max(end - size, 0) + len(bos) : end], tokens[scored : end + 1]
-        scored = end + 1
+        inputs = [*bos, *tokens[max(end - window, 0) + len(bos) : end]]
+        logits = model.eval(inputs, logits_all=True)
+        expected = logits if reference is model else reference.eval(inputs, logits_all=True)
+        scores.add(logits, expected, tokens[1 + scores.tokens : end + 1])
+    return scores
+
+
+def _tokenize(model: Engine, text: str) -> "array[int]":
+    """A slice at a time, since a tokenizer takes 200 times the memory of its text.
+
+    Slices end between words, and each is read after the end of the last, as it would be whole.
+    """
+    tokens, before = array("i"), ""
+    for found in _SLICE.finditer(text):
+        skipped = len(model.tokenize(before)) if before else 0
+        tokens.extend(model.tokenize(before + found[0])[skipped:])
+        before = found[0][-64:]
+    return tokens
 
 
 def _log_softmax(logits: Logits) -> NDArray[np.float64]:

@@ -18,6 +18,7 @@ from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
 from mlcspec.compiler.gpu.cuda import cuda_backend, kernel_source
 from mlcspec.compiler.graph import Graph
 from mlcspec.compiler.needs import kernel_needs, workspace
+from mlcspec.compiler.observed import ObservedLayer
 from mlcspec.host.files import replacing
 from mlcspec.loaders.spec import ModelSpec
 
@@ -38,10 +39,11 @@ def compile_model(
     *,
     arch: Sequence[str] = (),
     debug_dump: Path | None = None,
+    observed: bool = False,
 ) -> None:
     precision, backend = Precision.find(quantization), BACKENDS[device](arch)
     precision.check(spec)
-    graph = Graph(spec, precision, backend.ops)
+    graph = (ObservedLayer if observed else Graph)(spec, precision, backend.ops)
     module = graph.module()
     executable = lower(module, backend)
     if debug_dump:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import relax
 
-from mlcspec.artifact.layout import TILE, padded, stored_shape
+from mlcspec.artifact.layout import TILE, padded
 from mlcspec.artifact.library import (
     MAX_RANKED,
     ROW_FIELDS,
@@ -15,7 +15,7 @@ from mlcspec.artifact.library import (
     rotary_tables,
     tables_of,
 )
-from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.precision import Precision, input_scales_of
 from mlcspec.compiler import formulas
 from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value
 from mlcspec.compiler.tir import Expr, i64, size
@@ -32,9 +32,8 @@ class Graph:
         # The residual is carried in units of the branches' scale, so that matmuls can add to it
         # as they are. A norm does not notice, once its epsilon is in the same units.
         self.unit = spec.decoder.branch_scale if spec.decoder else 1.0
-        tensors = spec.tensors()
-        tensors.pop("token_map", None)  # the host reads it
-        self.shapes = {name: stored_shape(t, precision.of(name)) for name, t in tensors.items()}
+        self.shapes = precision.shapes(spec)
+        self.shapes.pop("token_map", None)  # the host reads it
         self.parts = tuple(part for name in self.shapes for part in self._split(name))
 
         outputs = [name for name in self.shapes if name.endswith("output")]
@@ -70,11 +69,11 @@ class Graph:
 
     def _target_forward(self) -> None:
         ops, rows, layers = self.ops, size("rows"), len(self.spec.layers)
-        x, batch = _floats("x", rows, self.width), self._batch(rows)
+        x, batch = floats("x", rows, self.width), self._batch(rows)
         taps = _indices("taps", size("taps"))
-        features = _floats("features", size("slots"), size("feature_width"))
+        features = floats("features", size("slots"), size("feature_width"))
         with self._function("forward", x, *vars(batch).values(), taps, features, cached=True):
-            x = self._scaled(x, self.spec.embedding_scale / self.unit)
+            x = self._entered(x)
             for layer in range(layers):
                 ops.tap(x, self.unit, layer, batch.rows, taps, features)
                 x = self._block(layer, batch, x)
@@ -86,7 +85,7 @@ class Graph:
         assert self.spec.eagle
         eagle, fused = self.spec.eagle, self.spec.kind == "eagle3"
         count = eagle.feature_count if fused else 1
-        features = _floats("features", size("slots"), count * padded(eagle.target_hidden_size))
+        features = floats("features", size("slots"), count * padded(eagle.target_hidden_size))
         slots = _indices("slots", size("rows"))
         with self._function("read", features, slots):
             state = self.ops.take(features, slots)
@@ -99,8 +98,8 @@ class Graph:
     def _eagle_forward(self) -> None:
         assert self.spec.eagle
         ops, eagle, rows = self.ops, self.spec.eagle, size("rows")
-        x, batch = _floats("x", rows, self.width), self._batch(rows)
-        states, picks = _floats("states", size("sources"), self.width), _indices("picks", rows)
+        x, batch = floats("x", rows, self.width), self._batch(rows)
+        states, picks = floats("states", size("sources"), self.width), _indices("picks", rows)
         with self._function("forward", x, states, picks, *vars(batch).values(), cached=True):
             state = ops.take(states, picks)
             if self.spec.kind == "eagle":
@@ -115,13 +114,13 @@ class Graph:
             self._return(ops.norm(x, self._norm("final_norm")) if eagle.feed_back_normed else x)
 
     def _eagle_finish(self) -> None:
-        hidden = _floats("hidden", size("rows"), self.width)
+        hidden = floats("hidden", size("rows"), self.width)
         with self._function("finish", hidden):
             self._return(self.ops.norm(hidden, self._norm("final_norm")))
 
     def _medusa_forward(self) -> None:
         assert self.spec.medusa
-        features = _floats("features", size("slots"), self.width)
+        features = floats("features", size("slots"), self.width)
         slots = _indices("slots", size("rows"))
         with self._function("forward", features, slots):
             states = [self.ops.take(features, slots)] * self.spec.medusa.heads
@@ -135,7 +134,7 @@ class Graph:
             self._return(relax.Tuple(states))
 
     def _project(self, function: str, matrix: str) -> None:
-        hidden = _floats("hidden", size("sources"), self.width)
+        hidden = floats("hidden", size("sources"), self.width)
         picks, panels = _indices("picks", size("rows")), _indices("panels", size("panels"))
         with self._function(function, hidden, picks, panels):
             norm = self._norm("final_norm") if self.spec.norms_to_score else None
@@ -148,7 +147,7 @@ class Graph:
 
     def _rank(self) -> None:
         rows, columns, count = size("rows"), size("columns"), size("ranked")
-        logits, ids = _floats("logits", rows, columns), _indices("ids", columns)
+        logits, ids = floats("logits", rows, columns), _indices("ids", columns)
         noise, shape = _indices("noise", rows, 3), relax.Var("count", relax.ShapeType([count]))
         with self._function("rank", logits, ids, noise, shape, weighted=False):
             self._return(self.ops.rank(logits, ids, noise, count))
@@ -165,7 +164,8 @@ class Graph:
             norm=self._norm(at + "attention_norm") if normed else None,
             bias=self._vector(at + "qkv_bias"),
         )
-        mixed = self._attention(index, batch, qkv)
+        out, bias = self._matrix(at + "attention_out"), self._vector(at + "attention_out_bias")
+        mixed = self._attention(index, batch, qkv, out)
 
         # A matmul adds the residual itself, unless a norm stands between them.
         def added(y: Value, norm: str) -> Value:
@@ -174,21 +174,20 @@ class Graph:
             y = ops.norm(y, self._norm(at + norm, of_branch=True))
             return ops.pointwise(formulas.add, x, y)
 
-        out, bias = self._matrix(at + "attention_out"), self._vector(at + "attention_out_bias")
-        norm, next_norm = self._norm(at + "mlp_norm"), None
+        gate_up, down = self._matrix(at + "gate_up"), self._matrix(at + "down")
+        norm, after, reader = self._norm(at + "mlp_norm"), f"layers.{index + 1}.", None
         if layer.out_norms:
             y = ops.linear(mixed, out, bias=bias)
         else:
-            y = ops.linear(mixed, out, bias=bias, residual=x, next_norm=norm)
-            if (name := f"layers.{index + 1}.attention_norm") in self.shapes:
-                next_norm = self._norm(name)
+            y = ops.linear(mixed, out, bias=bias, residual=x, reader=(norm, gate_up))
+            if after + "attention_norm" in self.shapes:
+                reader = self._norm(after + "attention_norm"), self._matrix(after + "qkv")
         x = added(y, "attention_out_norm")
-        gate_up, down = self._matrix(at + "gate_up"), self._matrix(at + "down")
         residual = None if layer.out_norms else x
-        y = ops.mlp(x, norm, gate_up, layer.feed.activation, down, residual, next_norm)
+        y = ops.mlp(x, norm, gate_up, layer.feed.activation, down, residual, reader)
         return added(y, "down_norm")
 
-    def _attention(self, index: int, batch: RowInputs, qkv: Value) -> Value:
+    def _attention(self, index: int, batch: RowInputs, qkv: Value, read_by: Matrix) -> Value:
         assert self.spec.decoder
         mixer, at = self.spec.layers[index].mixer, f"layers.{index}."
         shape = Attention(
@@ -203,14 +202,16 @@ class Graph:
         tables = Tables(self.rotary_pairs, *(self.tables[table] for table in tables_of(mixer)))
         cache = self.ops.builder.emit(self._caches[index])
         q_norm, k_norm = self._vector(at + "q_norm"), self._vector(at + "k_norm")
-        read_by = self.precision.of(at + "attention_out")
         return self.ops.attention(qkv, shape, q_norm, k_norm, batch, tables, cache, read_by)
+
+    def _entered(self, embeddings: Value) -> Value:
+        return self._scaled(embeddings, self.spec.embedding_scale / self.unit)
 
     def _scaled(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.ops.pointwise(formulas.Scale(factor), x)
 
     def _batch(self, rows: Expr) -> RowInputs:
-        rotations = _floats("rotations", rows, 2 * self.rotary_pairs)
+        rotations = floats("rotations", rows, 2 * self.rotary_pairs)
         return RowInputs(
             _indices("rows", rows, ROW_FIELDS), _indices("table", size("seen")), rotations
         )
@@ -230,7 +231,7 @@ class Graph:
             if self.fast_paths:
                 self.ops.fast = size("fast")
                 state.append(self.ops.fast)
-        self._vectors: dict[str, Value] = {}  # one variable each, so that a norm equals itself
+        self._variables: dict[Part, Value] = {}  # one each, so that a norm equals itself
         # With bounds, each call takes the same few buffers from the pool whatever its size.
         bounds = {"rows": self.max_rows, "panels": self.max_panels, "ranked": MAX_RANKED}
         attributes = {
@@ -256,17 +257,19 @@ class Graph:
         return _tensor((part.stop - part.start, *tile_shape), "int32" if tile_shape else "float32")
 
     def _parts(self, name: str) -> tuple[tuple[Part, Value], ...]:
-        found = [(index, part) for index, part in enumerate(self.parts) if part.tensor == name]
-        return tuple((part, self.ops.builder.emit(self._weights[index])) for index, part in found)
+        found = {part: index for index, part in enumerate(self.parts) if part.tensor == name}
+        for part, index in found.items():
+            if part not in self._variables:
+                self._variables[part] = self.ops.builder.emit(self._weights[index])
+        return tuple((part, self._variables[part]) for part in found)
 
     def _matrix(self, name: str) -> Matrix:
-        panels, groups, _ = self.shapes[name]
-        return Matrix(panels, groups, self.precision.of(name), self._parts(name))
+        (panels, bands, words), kind = self.shapes[name], self.precision.of(name)
+        groups = bands * (words // kind.tile_words)
+        return Matrix(panels, groups, kind, self._parts(name), self._vector(input_scales_of(name)))
 
     def _vector(self, name: str) -> Value | None:
-        if name in self.shapes and name not in self._vectors:
-            self._vectors[name] = self._parts(name)[0][1]
-        return self._vectors.get(name)
+        return self._parts(name)[0][1] if name in self.shapes else None
 
     def _norm(self, name: str, true_size: int | None = None, *, of_branch: bool = False) -> Norm:
         assert self.spec.decoder and name in self.shapes
@@ -278,7 +281,7 @@ def _tensor(shape: Sequence[Expr], dtype: str) -> Any:
     return relax.TensorType([i64(extent) for extent in shape], dtype)
 
 
-def _floats(name: str, *shape: Expr) -> Value:
+def floats(name: str, *shape: Expr) -> Value:
     return relax.Var(name, _tensor(shape, "float32"))
 
 

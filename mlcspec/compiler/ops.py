@@ -26,6 +26,7 @@ class Matrix:
     groups: int
     quantization: Quantization
     parts: tuple[tuple[Part, Value], ...]  # each an even number of panels, but for the last
+    input_scales: Value | None = None  # if it is rotated
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Norm:
     weight: Value
     size: int
     eps: float
+
+
+Reader: TypeAlias = tuple[Norm, Matrix]  # a later product, and the norm before it
 
 
 @dataclass(frozen=True)
@@ -151,11 +155,11 @@ class Ops(ABC):
         bias: Value | None = None,
         residual: Value | None = None,
         panels: Value | None = None,
-        next_norm: Norm | None = None,
+        reader: Reader | None = None,
     ) -> Value:
         """norm(x) @ matrix.T + bias + residual; only the listed panels' outputs, if given.
 
-        `next_norm` is a hint: another product will read the result through it.
+        `reader` is a hint: it will read the result.
         """
 
     @abstractmethod
@@ -167,7 +171,7 @@ class Ops(ABC):
         activation: str,
         down: Matrix,
         residual: Value | None,
-        next_norm: Norm | None = None,
+        reader: Reader | None = None,
     ) -> Value:
         """down(activation(gate(norm(x))) * up(norm(x))) + residual"""
 
@@ -181,11 +185,11 @@ class Ops(ABC):
         batch: RowInputs,
         tables: Tables,
         cache: Value,
-        read_by: Quantization,
+        read_by: Matrix,
     ) -> Value:
         """Norm and rotate q and k, cache every row's k and v, then attend to the cache alone.
 
-        `read_by` is that of the matrix that will multiply the result.
+        `read_by` will multiply the result.
         """
 
     def tap(

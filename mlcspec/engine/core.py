@@ -49,6 +49,7 @@ class Core:
         speculative_mode: str,
         mode: str,
         quantization: str | None,
+        calibration: Location | None,
         conv_template: str | None,
         prefix_cache_mode: str,
         prefix_cache_dir: Location | None,
@@ -77,8 +78,9 @@ class Core:
         if device != "auto":
             open_device(device)  # a mistake in it should not wait for a conversion
 
-        target = convert(os.fspath(model), library, quantization, conv_template)
-        draft = convert(drafts[0][0], draft_library) if drafts else None
+        target = convert(os.fspath(model), library, quantization, conv_template, calibration)
+        skip = "none" if calibration == "none" else None  # a file is for the target alone
+        draft = convert(drafts[0][0], draft_library, calibration=skip) if drafts else None
         self.speculative_mode = resolve_mode(target, draft, asked)
         joins = asked == "auto" and not settings.spec_draft_length  # a fixed shape is the draft's
 

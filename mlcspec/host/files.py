@@ -41,6 +41,10 @@ def source_digest(*parts: str) -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
+def short_digest(key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+
+
 class Hold:
     """Keeps a file or a folder from `remove`, for as long as this object lives."""
 

@@ -121,6 +121,14 @@ class Model:
 
         return self._run(run, rows, self._known(rows.tokens))
 
+    def observe(self, rows: Rows, x: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        """Of a library of one layer: see compiler/observed.py."""
+
+        def run(function: Functions, *inputs: Tensor) -> Tensor:
+            return function("observe")(*inputs, self.caches, *self._last_arguments)
+
+        return [self.device.download(tensor) for tensor in self._run(run, rows, x)]
+
     def read_features(self, target: "Model", slots: Sequence[int]) -> Any:
         """An EAGLE head's input states, or each Medusa head's final state."""
         name = "forward" if self.spec.medusa else "read"

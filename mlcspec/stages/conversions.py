@@ -1,10 +1,9 @@
 """Checkpoints converted into the cache, as models/ENTRY/VERSION.
 
-A source has an entry for each quantization. A version is named after the source's files and the
+A source has an entry for each recipe. A version is named after the source's files and the
 revision of the stages. Making a new one removes the others, but for those that are in use.
 """
 
-import hashlib
 import json
 import logging
 import re
@@ -12,10 +11,12 @@ import shutil
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig
 from mlcspec.artifact.config import FORMAT_VERSION as CONFIG_VERSION
+from mlcspec.artifact.layout import Quantization
 from mlcspec.artifact.weights import FORMAT_VERSION as WEIGHTS_VERSION
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from mlcspec.errors import MlcspecError
@@ -28,8 +29,10 @@ from mlcspec.host.files import (
     making,
     remove,
     replacing,
+    short_digest,
 )
 from mlcspec.loaders.source import Source
+from mlcspec.stages.calibration.texts import Calibration
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.converted import Converted
 from mlcspec.stages.gen_config import gen_config
@@ -45,16 +48,28 @@ FIRST_EDITION = "-1.1"
 RECEIPT_NAME = ".receipt.json"  # written last: where it is from, and the small files' checksums
 
 
-def cached_conversion(source: Source, quantization: str, or_another: bool) -> Converted:
+@dataclass(frozen=True)
+class Recipe:
+    quantization: Quantization
+    calibration: Calibration
+
+    def __post_init__(self) -> None:
+        self.calibration.check(self.quantization)
+
+    def __str__(self) -> str:
+        return self.quantization.name + self.calibration.suffix(self.quantization)
+
+
+def cached_conversion(source: Source, recipe: Recipe, or_another: bool) -> Converted:
     """With `or_another`, any cached quantization will do if this one cannot be made."""
-    wanted = _entry(source.place, quantization) / f"{source.fingerprint()}-{EDITION}"
+    wanted = _entry(source.place, recipe) / f"{source.fingerprint()}-{EDITION}"
     # The hub's cache cannot say whether it has all of a commit's files.
-    if source.is_offline and (last := last_conversion(source.name, quantization, or_another)):
+    if source.is_offline and (last := last_conversion(source.name, recipe, or_another)):
         return last
     try:
-        return _open_any(source.name, [wanted]) or _make(source, quantization, wanted)
+        return _open_any(source.name, [wanted]) or _make(source, recipe, wanted)
     except MlcspecError as error:
-        earlier = _versions(source.place, quantization, or_another)
+        earlier = _versions(source.place, recipe, or_another)
         if not source.revision:  # a folder's owner means it as it is now
             earlier = [each for each in earlier if each.name.startswith(source.fingerprint())]
         if not (last := _open_any(source.name, earlier)):
@@ -63,13 +78,13 @@ def cached_conversion(source: Source, quantization: str, or_another: bool) -> Co
         return last
 
 
-def last_conversion(hub_name: str, quantization: str, or_another: bool) -> Converted | None:
+def last_conversion(hub_name: str, recipe: Recipe, or_another: bool) -> Converted | None:
     """For when the hub does not answer."""
-    return _open_any(hub_name, _versions(hub_name, quantization, or_another))
+    return _open_any(hub_name, _versions(hub_name, recipe, or_another))
 
 
-def _make(source: Source, quantization: str, folder: Path) -> Converted:
-    entry = folder.parent
+def _make(source: Source, recipe: Recipe, folder: Path) -> Converted:
+    entry, quantization = folder.parent, recipe.quantization.name
     with locked(entry), making(folder) as hold:
         if made_meanwhile := _open_any(source.name, [folder]):
             return made_meanwhile
@@ -81,7 +96,7 @@ def _make(source: Source, quantization: str, folder: Path) -> Converted:
             logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
         config = gen_config(source, quantization, folder, standalone=False)
         if not has_weights:
-            convert_weight(source, quantization, folder)
+            convert_weight(source, quantization, folder, calibration=recipe.calibration)
         receipt = {"source": str(source.place), "checksums": _checksums(folder, config)}
         with replacing(folder / RECEIPT_NAME) as temporary:
             temporary.write_text(json.dumps(receipt))
@@ -135,17 +150,13 @@ def _checksums(folder: Path, config: ChatConfig) -> dict[str, int]:
     return {name: zlib.crc32((folder / name).read_bytes()) for name in names}
 
 
-def _versions(place: str | Path, quantization: str, or_another: bool) -> list[Path]:
-    """Those of this quantization first, and then the most recently used."""
-    entry = _entry(place, quantization)
+def _versions(place: str | Path, recipe: Recipe, or_another: bool) -> list[Path]:
+    """Those of this recipe first, and then the most recently used."""
+    entry = _entry(place, recipe)
     found = entry.parent.glob(f"{_entry(place, '*').name if or_another else entry.name}/*")
     return sorted(found, key=lambda folder: (folder.parent != entry, idle_days(folder)))
 
 
-def _entry(place: str | Path, quantization: str) -> Path:
+def _entry(place: str | Path, recipe: Recipe | str) -> Path:
     readable = re.sub(r"[^A-Za-z0-9.]+", "-", Path(place).name)[:60]
-    return cache_dir() / "models" / f"{readable}-{quantization}-{short_digest(place)}"
-
-
-def short_digest(key: object) -> str:
-    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+    return cache_dir() / "models" / f"{readable}-{recipe}-{short_digest(place)}"

@@ -2,30 +2,40 @@
 
 import logging
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
+from threadpoolctl import threadpool_limits
 
-from mlcspec.artifact.layout import find_quantization
-from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.layout import find_quantization, stored_width
+from mlcspec.artifact.precision import Precision, input_scales_of
 from mlcspec.artifact.weights import WEIGHTS_NAME, Header
+from mlcspec.host.cpu import default_threads
 from mlcspec.host.files import replacing
 from mlcspec.loaders import load, mlc_quantization
 from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
+from mlcspec.stages.allocation import precision_for
+from mlcspec.stages.calibration.calibrate import calibrate
+from mlcspec.stages.calibration.texts import AUTO, Calibration
 from mlcspec.stages.encode import Encoder
 from mlcspec.stages.output import check_output
+from mlcspec.stages.quantize import Rounder
 
 log = logging.getLogger("mlcspec")
 
-_MOST_THREADS = 32  # each holds some tens of megabytes
+Job = tuple[int, Callable[[], NDArray[Any]]]  # a place in the file, and what makes its words
+Step = TypeVar("Step")
+
+_MOST_THREADS = 12  # each may hold some hundreds of megabytes
 
 
 def convert_weight(
@@ -33,16 +43,20 @@ def convert_weight(
     quantization: Precision | str,
     output: Path,
     model_type: str = "auto",
+    calibration: Calibration = AUTO,
 ) -> ModelSpec:
-    precision = Precision.find(quantization)
+    usual = Precision.find(quantization).usual
+    calibration.check(usual)
     source, output = Source.find(source), Path(output).expanduser()
     check_output(output, source)
     checkpoint = load(source, model_type)
+    precision = precision_for(checkpoint.spec, quantization)
     precision.check(checkpoint.spec)
     for note in checkpoint.notes:
         log.info(note)
-    if (given := mlc_quantization(source)) and find_quantization(given).bits < precision.usual.bits:
+    if (given := mlc_quantization(source)) and find_quantization(given).bits < usual.bits:
         log.warning(f"{source.name} is already {given}; {precision} adds size, not precision.")
+    texts = calibration.texts(source, checkpoint.spec, usual)
 
     header = Header(
         checkpoint.spec,
@@ -51,44 +65,71 @@ def convert_weight(
         checkpoint.base_model,
         _sample_embedding(checkpoint),
     )
-    with replacing(output / WEIGHTS_NAME) as temporary:
-        _write(temporary, header, checkpoint)
+    with replacing(output / WEIGHTS_NAME) as temporary, _workers() as pool:
+        writer = _Writer(temporary, header, checkpoint, pool)
+        if texts:
+            layers = calibrate(checkpoint, precision, texts, pool)
+            for rounders in _tracked(layers, len(checkpoint.spec.layers), "Calibrating"):
+                writer.write(rounders)
+        writer.write_the_rest()
         header.seal(temporary)
     return checkpoint.spec
 
 
-def _write(path: Path, header: Header, checkpoint: Checkpoint) -> None:
-    start, offsets, size = header.encode()
-    jobs = []
-    for name, spec in checkpoint.spec.tensors().items():
-        tensor = checkpoint.tensors[name]
-        label = f"In {header.source_name}, {tensor.label or name}"
-        pieces = Encoder(tensor, spec, header.precision.of(name), label).pieces()
-        jobs += [(offsets[name] + offset, encode) for offset, encode in pieces]
-
-    def run(job: tuple[int, Callable[[], NDArray[Any]]]) -> None:
-        offset, encode = job
-        with path.open("r+b") as file:
-            file.seek(offset)
-            file.write(np.ascontiguousarray(encode()).data)
-
-    with path.open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, size)  # a full disk shows now, not minutes from now
-        file.write(start)
-    console = Console(stderr=True)
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+@contextmanager
+def _workers() -> Iterator[Executor]:
+    """BLAS keeps to the thread that calls it, so no sum depends on the number of cores."""
+    pool = ThreadPoolExecutor(min(default_threads(), _MOST_THREADS))
     try:
-        for _ in track(
-            pool.map(run, jobs),
-            f"Converting to {header.precision.usual.name}",
-            total=len(jobs),
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-        ):
-            pass
+        with threadpool_limits(1):
+            yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _tracked(steps: Iterable[Step], count: int, label: str) -> Iterable[Step]:
+    console = Console(stderr=True)
+    return track(
+        steps, label, count, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+class _Writer:
+    def __init__(self, path: Path, header: Header, checkpoint: Checkpoint, pool: Executor) -> None:
+        self._path, self._header, self._checkpoint, self._pool = path, header, checkpoint, pool
+        self._unwritten = checkpoint.spec.tensors()
+        start, self._offsets, size = header.encode()
+        with path.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # a full disk shows now, not in minutes
+            file.write(start)
+
+    def write(self, rounders: dict[str, Rounder], label: str = "") -> None:
+        """With a `label`, it shows its progress."""
+        jobs = [job for name, rounder in rounders.items() for job in self._jobs(name, rounder)]
+        done = self._pool.map(self._run, jobs)
+        list(_tracked(done, len(jobs), label) if label else done)
+
+    def write_the_rest(self) -> None:
+        precision = self._header.precision
+        rounders = {
+            name: Rounder.plain(precision.of(name), stored_width(tensor))
+            for name, tensor in self._unwritten.items()
+        }
+        self.write(rounders, f"Converting to {precision.usual.name}")
+
+    def _jobs(self, name: str, rounder: Rounder) -> Iterator[Job]:
+        tensor, spec = self._checkpoint.tensors[name], self._unwritten.pop(name)
+        label = f"In {self._header.source_name}, {tensor.label or name}"
+        for offset, encode in Encoder(tensor, spec, rounder, label).pieces():
+            yield self._offsets[name] + offset, encode
+        if offset := self._offsets.get(input_scales_of(name), 0):
+            yield offset, lambda: np.asarray(rounder.input_scales)
+
+    def _run(self, job: Job) -> None:
+        offset, encode = job
+        with self._path.open("r+b") as file:
+            file.seek(offset)
+            file.write(np.ascontiguousarray(encode()).data)
 
 
 def _sample_embedding(checkpoint: Checkpoint) -> list[float] | None:

@@ -28,7 +28,7 @@ class Converted:
         if not (folder / WEIGHTS_NAME).is_file():
             raise MlcspecError(f"{folder} has a config but no weights. Run: {convert}")
         weights = Weights.open(folder, config.source_name, config.quantization)
-        config = with_stored_tables(config, weights.spec)
+        config = with_stored_tables(config, weights)
         if weights.precision != config.precision:
             fault = f"are {weights.precision}, but the config says {config.precision}"
         elif weights.spec != config.spec:
@@ -45,11 +45,14 @@ class Converted:
         )
 
 
-def with_stored_tables(config: ChatConfig, stored: ModelSpec) -> ChatConfig:
+def with_stored_tables(config: ChatConfig, weights: Weights) -> ChatConfig:
     """Which tables there are is for the weights to say: gen_config may not have seen them."""
-    untied = replace(config.spec, tied_embeddings=False)
-    if stored == untied or stored.borrowing() == config.spec.borrowing():
-        return config.model_copy(update={"spec": stored})
+    stored, untied = weights.spec, replace(config.spec, tied_embeddings=False)
+    if stored != config.spec and (
+        stored == untied or stored.borrowing() == config.spec.borrowing()
+    ):
+        exceptions = weights.precision.exception_names  # which follow from the tables
+        return config.model_copy(update={"spec": stored, "exceptions": exceptions})
     return config
 
 

@@ -16,11 +16,12 @@ from mlcspec.artifact.layout import (
     pack_floats,
     padded,
     stored_shape,
+    stored_width,
 )
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.checkpoint import Coded, Tensor
 from mlcspec.loaders.spec import TensorSpec
-from mlcspec.stages.quantize import quantize
+from mlcspec.stages.quantize import Rounder
 
 _PIECE_VALUES = 1 << 20
 
@@ -29,21 +30,26 @@ _PIECE_VALUES = 1 << 20
 class Encoder:
     tensor: Tensor
     spec: TensorSpec
-    quantization: Quantization
+    rounder: Rounder
     label: str  # for messages
+
+    @property
+    def quantization(self) -> Quantization:
+        return self.rounder.quantization
 
     def pieces(self) -> Iterator[tuple[int, Callable[[], NDArray[Any]]]]:
         """Independent jobs, each with the byte offset of its result within the stored tensor."""
         if self.spec.role != "matrix":
             yield 0, self._ids if self.spec.role == "ids" else self._vector
             return
-        _, groups, words = stored_shape(self.spec, self.quantization)
+        _, bands, words = stored_shape(self.spec, self.quantization)
         halves = 2 if self.spec.gated else 1
         rows = self.spec.shape[0] // halves
-        step = TILE * max(1, _PIECE_VALUES // (halves * groups * TILE * TILE))
+        step = TILE * (_PIECE_VALUES // (halves * TILE * stored_width(self.spec)))
+        step = max(step, self.rounder.rows_at_once)
         for start in range(0, rows, step):
             spans = [(h * rows + start, h * rows + min(start + step, rows)) for h in range(halves)]
-            yield start // TILE * halves * groups * words * 4, partial(self._interleaved, spans)
+            yield start // TILE * halves * bands * words * 4, partial(self._interleaved, spans)
 
     def _ids(self) -> NDArray[np.int32]:
         ids = np.asarray(self.tensor.parts[0], np.int32)
@@ -59,14 +65,15 @@ class Encoder:
         parts, blocks, rows = self.tensor.rows(start, stop), self.spec.blocks, padded(stop - start)
         coded = [part for part in parts if isinstance(part, Coded)]
         groups_align = blocks == 1 or self.spec.shape[1] // blocks % TILE == 0
-        if len(coded) == len(parts) == 1 and self.quantization.bits == 4 and groups_align:
+        if len(coded) == len(parts) == 1 and self.quantization.name == "q4f16_1" and groups_align:
             return self._carried_over(coded[0], rows)
         matrix = _pad(self._finite(self.tensor.floats(start, stop)), blocks, rows)
         if self.quantization.float_type:
             if self.quantization.float_type == "float16":
                 self._check_range(np.abs(matrix).max())
             return pack_floats(matrix, self.quantization)
-        codes, scales = quantize(matrix, self.quantization.bits)
+        with np.errstate(all="ignore"):
+            codes, scales = self.rounder(matrix)
         self._check_range(np.abs(scales).max())
         return pack_codes(codes, scales, self.quantization)
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from mlcspec import loaders, templates
 from mlcspec.artifact.config import CONFIG_NAME, SAMPLING_FIELDS, ChatConfig, without_unset
-from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.precision import DEFAULT_QUANTIZATION, Precision
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import replacing
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
+from mlcspec.stages.allocation import precision_for
 from mlcspec.stages.head_origin import HeadOrigin, implied_names, size_mismatch
 from mlcspec.stages.output import check_output
 from mlcspec.text.conversation import find_template, with_stops
+from mlcspec.text.tokenizer import Tokenizer
 from mlcspec.text.tokenizer_files import FILE_NAMES, TokenizerFiles
 
 logger = logging.getLogger("mlcspec")
@@ -37,11 +39,12 @@ def gen_config(
     """With `standalone` off, the template is left for serving to choose, and no base is sought."""
     if conv_template:
         templates.named(conv_template)
-    precision = Precision.find(quantization)
+    Precision.find(quantization)  # a mistake in it should not wait for a download
     source, output = Source.find(source), Path(output).expanduser()
     check_output(output, source)
     described = loaders.describe(source, model_type)
     spec = described.spec
+    precision = precision_for(spec, quantization)
     precision.check(spec)
     fields = _model_settings(source, spec)
     flags: dict[str, Any] = {
@@ -82,6 +85,15 @@ def gen_config(
     config = config.model_copy(update={"tokenizer_files": tuple(contents)})
     _write(output, contents | {CONFIG_NAME: config.to_json()})
     return config
+
+
+def tokenizer_of(source: Source, spec: ModelSpec) -> Tokenizer | None:
+    """The one that a checkpoint will be served with, if it has any."""
+    if not (files := TokenizerFiles.read(source)):
+        return None
+    fields = _model_settings(source, spec) | {"source_name": source.name, "spec": spec}
+    fields |= {"quantization": DEFAULT_QUANTIZATION}
+    return Tokenizer(files, ChatConfig.checked(fields, f"the settings for {source.name}"))
 
 
 def _model_settings(source: Source, spec: ModelSpec) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from typing import Literal
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.errors import MlcspecError
 from mlcspec.host.builds import KEYED, idle_days
-from mlcspec.host.files import cache_dir, remove
+from mlcspec.host.files import cache_dir, remove, short_digest
 from mlcspec.loaders.address import Address
 from mlcspec.loaders.source import CONFIG_NAMES, Source
-from mlcspec.stages.conversions import FIRST_EDITION, read_receipt, short_digest
-from mlcspec.stages.prepare import compiler_key
+from mlcspec.stages.conversions import FIRST_EDITION, read_receipt
+from mlcspec.stages.libraries import compiler_key
 
 Kind = Literal["models", "training", "libraries", "extensions", "findings"]
 

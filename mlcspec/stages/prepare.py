@@ -2,34 +2,28 @@
 
 import logging
 import os
-import platform
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from mlcspec import loaders, templates
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
 from mlcspec.artifact.layout import find_quantization
 from mlcspec.artifact.library import Manifest
-from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.precision import DEFAULT_QUANTIZATION, Precision
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
-from mlcspec.host.builds import build_once
-from mlcspec.host.cpu import host_cpu_path
-from mlcspec.host.files import cache_dir, source_digest
-from mlcspec.host.nvidia import default_archs
 from mlcspec.loaders.address import HubError
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
-from mlcspec.stages.conversions import cached_conversion, last_conversion, short_digest
+from mlcspec.stages.allocation import precision_for
+from mlcspec.stages.calibration.texts import Calibration
+from mlcspec.stages.conversions import Recipe, cached_conversion, last_conversion
 from mlcspec.stages.converted import Converted as Converted
 from mlcspec.stages.converted import command_line, difference, stage_command, with_stored_tables
+from mlcspec.stages.libraries import cached_library
 
 logger = logging.getLogger("mlcspec")
-
-DEFAULT_QUANTIZATION = "q4f16_1"
 
 
 @dataclass(frozen=True)
@@ -63,23 +57,29 @@ def convert(
     library: Path | None,
     quantization: str | None = None,
     conv_template: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
 ) -> Converted:
     """`model` is a converted folder, a checkpoint, or a folder that MLC-LLM converted."""
-    # A mistake in these two should not wait for a conversion.
+    # A mistake in these should not wait for a conversion.
     if conv_template:
         templates.named(conv_template)
+    calibrating = Calibration.parse(calibration)
     default = Manifest.read(library).quantization if library else DEFAULT_QUANTIZATION
-    or_another = not (quantization or library)
+    or_another = not (quantization or library or calibrating.text)
     try:
         source = Source.find(model)
     except HubError as error:
-        name = find_quantization(quantization or default).name
-        if last := last_conversion(str(error.address), name, or_another):
+        recipe = Recipe(find_quantization(quantization or default), calibrating)
+        if last := last_conversion(str(error.address), recipe, or_another):
             return last
         raise
     if not _is_converted(source):
-        name = _source_quantization(source, quantization, default)
-        return cached_conversion(source, name, or_another)
+        kind = find_quantization(source_quantization(source, quantization, default))
+        return cached_conversion(source, Recipe(kind, calibrating), or_another)
+    if calibrating.text:
+        raise MlcspecError(
+            f"{source.name} is already converted. Leave --calibration out, or give the original."
+        )
     config, folder = _open_config(source)
     _check_quantization(source, config.quantization, quantization, config.source_name)
     source.file(WEIGHTS_NAME)  # on the hub, this fetches it to the config's side
@@ -113,7 +113,7 @@ def compile_inputs(
     if _is_converted(source):
         config, folder = _open_config(source)
         with suppress(MlcspecError):  # they may be converted later
-            config = with_stored_tables(config, Weights.open(folder).spec)
+            config = with_stored_tables(config, Weights.open(folder))
         chosen = find_quantization(quantization or config.quantization).name
         if chosen == config.quantization:
             return config.spec, config.precision
@@ -121,9 +121,9 @@ def compile_inputs(
             f"{source.name} is {config.quantization}, so a {chosen} library will need weights "
             f"converted with --quantization {chosen}."
         )
-        return config.spec, Precision.find(chosen)
+        return config.spec, precision_for(config.spec, chosen)
     spec = loaders.describe(source).spec
-    return spec, Precision.find(_source_quantization(source, quantization, DEFAULT_QUANTIZATION))
+    return spec, precision_for(spec, source_quantization(source, quantization))
 
 
 def _is_converted(source: Source) -> bool:
@@ -140,7 +140,10 @@ def _open_config(source: Source) -> tuple[ChatConfig, Path]:
     raise MlcspecError(f"{source.name} has weights but no {CONFIG_NAME}. Run: {command}")
 
 
-def _source_quantization(source: Source, wanted: str | None, default: str) -> str:
+def source_quantization(
+    source: Source, wanted: str | None, default: str = DEFAULT_QUANTIZATION
+) -> str:
+    """What MLC-LLM quantized stays as it is."""
     if given := loaders.mlc_quantization(source):
         _check_quantization(source, given, wanted, "ORIGINAL_MODEL")
     return find_quantization(given or wanted or default).name
@@ -163,42 +166,3 @@ def _library_mismatch(manifest: Manifest, config: ChatConfig, device_kind: str) 
     if manifest.device != device_kind:
         return f"--device {manifest.device}, not {device_kind}"
     return None
-
-
-def cached_library(
-    name: str,
-    spec: ModelSpec,
-    quantization: Precision | str,
-    device_kind: str,
-    arch: tuple[str, ...],
-) -> Path:
-    precision = Precision.find(quantization)
-    key = short_digest((spec, precision, build_key(device_kind, arch)))
-    file_name = f"{precision.usual.name}-{device_kind}-{compiler_key()}-{key}.so"
-    library = cache_dir() / "libraries" / file_name
-
-    def build() -> None:
-        from mlcspec.compiler.build import compile_model
-
-        logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
-        compile_model(spec, precision, device_kind, library, arch=arch)
-
-    return build_once(library, build, Manifest.read)
-
-
-@cache
-def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
-    """Changes whenever compiling the same model on this machine could give another library."""
-    if device_kind == "cuda":
-        arch = arch or tuple(f"sm_{number}" for number in default_archs())
-    processors = "+".join(arch) or host_cpu_path()
-    return f"{device_kind}-{platform.machine()}-{processors}-{compiler_key()}"
-
-
-@cache
-def compiler_key() -> str:
-    """Of all the code that shapes a library."""
-    formats = (f"artifact/{name}.py" for name in ("layout", "library", "precision"))
-    ours = source_digest("compiler", *formats, "host/cxx.py")
-    specs = Path(loaders.__file__).with_name("spec.py").read_bytes()
-    return short_digest((ours, specs, version("apache-tvm"), version("apache-tvm-ffi")))[:8]

@@ -1,76 +1,94 @@
-"""Rounding weights to integer codes, with a float16 scale for each group of 32 inputs."""
+"""Rounding weights to integer codes, with a float16 scale for each band of a row."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.layout import TILE, Quantization, rotate
 
 Floats = NDArray[np.float32]
+Rounded = tuple[NDArray[np.uint8], NDArray[np.float16]]  # codes [N, K] and scales [N, bands]
 
-_REACHES = (7.0, 7.5, 8.0)  # where a 4-bit group's extreme value may land, in steps from zero
-_GROUPS_AT_ONCE = 4096  # keeps the working arrays in a core's cache
+# Where a band's extreme value may land, in steps from zero. Past the last level it is cut short.
+_REACHES = {"q4f16_1": (7.0, 7.5, 8.0), "q4": (8.0, 8.6, 9.3), "q5": (15.0, 16.0, 17.0)}
+_VALUES_AT_ONCE = 1 << 17  # keeps the working arrays in a core's cache
 _SMALLEST_SCALE = np.float32(2.0**-24)
 
 
-def quantize(matrix: Floats, bits: int) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
-    """A padded matrix [N, K] -> codes [N, K] and scales [N, K/32]; infinite if out of range."""
-    groups = matrix.reshape(-1, TILE)
-    codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float16)
-    with np.errstate(all="ignore"):
-        for start in range(0, len(groups), _GROUPS_AT_ONCE):
-            chunk = slice(start, start + _GROUPS_AT_ONCE)
-            rounder = _Rounder(groups[chunk], zero_code=1 << (bits - 1))
-            scales[chunk] = scale = rounder.best_scale() if bits == 4 else rounder.plain_scale()
-            codes[chunk] = rounder.codes(scale)
-    return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
+@dataclass(frozen=True)
+class Rounder:
+    """Takes each weight of a matrix to its nearest level."""
+
+    quantization: Quantization
+    input_scales: Floats | None  # if it is rotated
+    rows_at_once: ClassVar[int] = TILE  # fewer would be slow
+
+    @staticmethod
+    def plain(quantization: Quantization, width: int) -> "Rounder":
+        return Rounder(quantization, random_signs(width) if quantization.rotated else None)
+
+    def __call__(self, matrix: Floats) -> Rounded:
+        """Some padded rows. Their scales are infinite if out of range."""
+        groups = self.as_stored(matrix).reshape(-1, self.band(matrix))
+        codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float16)
+        step = _VALUES_AT_ONCE // groups.shape[1]
+        for start in range(0, len(groups), step):
+            chunk = slice(start, start + step)
+            values = np.ascontiguousarray(groups[chunk].T)
+            scales[chunk] = scale = choose_scales(values, self.quantization)
+            levels = _levels(values, scale, self.quantization)
+            levels += self.quantization.zero_code
+            codes[chunk] = levels.astype(np.uint8).T
+        return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
+
+    def band(self, matrix: Floats) -> int:
+        """The inputs that share a scale."""
+        return TILE * self.quantization.band(matrix.shape[1] // TILE)
+
+    def as_stored(self, matrix: Floats) -> Floats:
+        if self.input_scales is None:
+            return matrix
+        return rotate(matrix * np.reciprocal(np.float32(TILE) * self.input_scales))
 
 
-class _Rounder:
-    """Works on [32, groups], so that every sum and product runs along whole rows."""
+def random_signs(width: int) -> Floats:
+    """Without them a pattern in a group could turn into one large value. Their size keeps norms."""
+    bits = np.frombuffer(hashlib.shake_128().digest(width), np.uint8) & 1
+    return np.where(bits, np.float32(TILE**-0.5), np.float32(-(TILE**-0.5)))
 
-    def __init__(self, groups: Floats, zero_code: int) -> None:
-        self.values = np.ascontiguousarray(groups.T)
-        self.zero_code = zero_code
-        self._levels = np.empty_like(self.values)
-        low, high = self.values.min(axis=0), self.values.max(axis=0)
-        self.extreme = np.where(high > -low, high, low)
 
-    def plain_scale(self) -> Floats:
-        """Signed, to put the extreme on the lowest level, which has no positive twin."""
-        return _as_stored(self.extreme / -self.zero_code)
+def choose_scales(values: Floats, kind: Quantization) -> Floats:
+    """For each column of [band, count], a value that float16 holds.
 
-    def best_scale(self) -> Floats:
-        """For the levels that point most nearly along the values, the scale that keeps their size.
-
-        Least squares would shrink every weight a little. Unlike rounding noise, that adds up over
-        the layers, and moves a real model's predictions more than no search at all.
-        """
-        energy = _dot(self.values, self.values)
-        best, closest = self.plain_scale(), np.zeros_like(energy)
-        for reach in _REACHES:
-            levels = self._round(self.extreme / -reach)
-            overlap = _dot(levels, self.values)
+    Scales are signed, to put the extreme on the lowest level, which has no positive twin. Of the
+    levels that point most nearly along the values, they keep the size. Least squares would shrink
+    every weight a little. Unlike rounding noise, that adds up over the layers, and moves a real
+    model's predictions more than no search at all.
+    """
+    low, high = values.min(axis=0), values.max(axis=0)
+    extreme = np.where(high > -low, high, low)
+    best: Floats = extreme / -kind.zero_code
+    if reaches := _REACHES.get(kind.name):
+        energy, closest = _dot(values, values), np.zeros_like(best)
+        for reach in reaches:
+            levels = _levels(values, extreme / -reach, kind)
+            overlap = _dot(levels, values)
             cosine = abs(overlap) / np.sqrt(energy * _dot(levels, levels))  # a NaN is never chosen
             best = np.where(cosine > closest, energy / overlap, best)
             closest = np.fmax(cosine, closest)
-        return _as_stored(best)
+    return best.astype(np.float16).astype(np.float32)
 
-    def codes(self, scale: Floats) -> NDArray[np.uint8]:
-        levels = self._round(scale)
-        levels += self.zero_code
-        return levels.astype(np.uint8).T
 
-    def _round(self, scale: Floats) -> Floats:
-        step = np.where(np.abs(scale) < _SMALLEST_SCALE, np.float32(np.inf), scale)
-        levels = np.multiply(self.values, 1 / step, out=self._levels)
-        np.rint(levels, out=levels)
-        return levels.clip(-self.zero_code, self.zero_code - 1, out=levels)
+def _levels(values: Floats, scales: Floats, kind: Quantization) -> Floats:
+    steps = np.where(np.abs(scales) < _SMALLEST_SCALE, np.float32(np.inf), scales)
+    levels: Floats = values * np.reciprocal(steps)
+    np.rint(levels, out=levels)
+    return levels.clip(-kind.zero_code, kind.zero_code - 1, out=levels)
 
 
 def _dot(left: Floats, right: Floats) -> Floats:
     sums: Floats = np.einsum("ig,ig->g", left, right)
     return sums
-
-
-def _as_stored(scale: Floats) -> Floats:
-    return scale.astype(np.float16).astype(np.float32)

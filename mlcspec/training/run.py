@@ -31,6 +31,7 @@ class Journal:
     seconds_spent: float = 0.0
     held_out: Acceptance | None = None  # once the head is written
     held_out_conversations: int = 0
+    quantization: str = "q4f16_1"  # the first release did not record its default
     format: Literal["mlcspec-training-1"] = "mlcspec-training-1"
 
 

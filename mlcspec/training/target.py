@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from mlcspec import loaders
 from mlcspec.artifact.config import holds_our_config
-from mlcspec.artifact.layout import unpack
 from mlcspec.engine.devices.choice import best_device
 from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.loaders.source import Source
@@ -19,6 +18,10 @@ from mlcspec.text.tokenizer import Tokenizer
 from mlcspec.training.identity import settings_text
 
 LONGEST_CONVERSATION = 2048
+
+
+def is_plain_checkpoint(source: Source) -> bool:
+    return not (holds_our_config(source) or loaders.mlc_quantization(source))
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,10 @@ class Target:
         """ "embedding" or "output", as [vocabulary, hidden]."""
         weights = self.artifact.weights
         name = name if name in weights.tensors else "embedding"
-        matrix = unpack(weights.tensors[name], weights.precision.of(name))
-        return matrix[: weights.spec.vocab_size, : weights.spec.hidden_size]
+        return weights.matrix(name)[: weights.spec.vocab_size, : weights.spec.hidden_size]
 
     def original_embedding(self) -> NDArray[np.float32] | None:
         """None where only a quantized copy is at hand."""
-        if holds_our_config(self.source) or loaders.mlc_quantization(self.source):
+        if not is_plain_checkpoint(self.source):
             return None
         return loaders.load(self.source).tensors["embedding"].floats()

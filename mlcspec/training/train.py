@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console
@@ -13,13 +13,14 @@ from rich.progress import Progress
 from mlcspec.engine.engine import Engine
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import locked, making
+from mlcspec.loaders.source import Source
 from mlcspec.training.acceptance import Acceptance, serve
 from mlcspec.training.batches import DEPTH
 from mlcspec.training.conversations import Inventor, supplied
 from mlcspec.training.corpus import Corpus
 from mlcspec.training.prompts import Prompt, read_prompts
 from mlcspec.training.run import Journal, Run, read_journal
-from mlcspec.training.target import Target
+from mlcspec.training.target import Target, is_plain_checkpoint
 from mlcspec.training.trainer import Trainer
 from mlcspec.training.writer import Writer
 
@@ -44,12 +45,14 @@ class Job:
 
 
 def train(job: Job, started: float) -> Journal:
-    read_journal(job.output)  # a mistake in these two should not wait for a conversion
+    # A mistake in these two should not wait for a conversion.
+    job = _continued(job, read_journal(job.output))
     prompts = read_prompts(job.data) if job.data else []
     target = Target.open(job.model, job.device, job.quantization, job.conv_template)
     folder = Corpus.folder_for(target.digest(), job.conv_template, [p.messages for p in prompts])
     with locked(folder), making(folder):
         wanted = Journal(target.published_name, job.model_type, str(folder), job.minutes)
+        wanted.quantization = target.artifact.config.quantization
         run = Run(job.output, wanted, started)
         if run.journal.held_out:
             logger.info(f"{job.output} is already trained. To train it longer, raise --minutes.")
@@ -62,8 +65,16 @@ def train(job: Job, started: float) -> Journal:
     return run.journal
 
 
+def _continued(job: Job, earlier: Journal | None) -> Job:
+    """A checkpoint is converted as it was for the run so far, whatever the default is now."""
+    if job.quantization or not earlier or not is_plain_checkpoint(Source.find(job.model)):
+        return job
+    return replace(job, quantization=earlier.quantization)
+
+
 def check(job: Job, journal: Journal) -> tuple[Acceptance, int]:
     """Serves the head on the prompts behind the journal's held-out figure."""
+    job = _continued(job, journal)
     records = Corpus(Path(journal.corpus)).held_out[: journal.held_out_conversations]
     if len(records) < journal.held_out_conversations:
         raise MlcspecError(f"The held-out answers are no longer in {journal.corpus}. Drop --check.")

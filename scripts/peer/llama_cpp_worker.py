@@ -1,7 +1,7 @@
 """Runs llama.cpp in its own environment: llama_cpp_worker.py MODEL.gguf
 
 Answers each JSON line with another, so that the caller can alternate it with mlcspec.
-{"time": tokens, "new_tokens": n} gives greedy speeds; {"score": tokens} the summed log-loss.
+{"time": tokens, "new_tokens": n} gives greedy speeds; {"logits": tokens, "into": path} saves those.
 """
 
 import json
@@ -48,15 +48,17 @@ def speeds(prompt: list[int], new_tokens: int) -> dict[str, float]:
     }
 
 
-def loss(tokens: list[int]) -> float:
+def save_logits(tokens: list[int], path: str) -> None:
     model = load(True)
     model.reset()
-    model.eval(tokens[:-1])
-    rows = zip(model.scores, tokens[1:], strict=False)
-    return sum(float(np.logaddexp.reduce(row.astype(float)) - row[token]) for row, token in rows)
+    model.eval(tokens)
+    np.save(path, model.scores[: len(tokens)])
 
 
 print(llama_cpp.llama_print_system_info().decode(), file=sys.stderr)
 for job in map(json.loads, sys.stdin):
-    answer = loss(job["score"]) if "score" in job else speeds(job["time"], job["new_tokens"])
+    if "logits" in job:
+        answer = save_logits(job["logits"], job["into"])
+    else:
+        answer = speeds(job["time"], job["new_tokens"])
     print(json.dumps(answer), flush=True)

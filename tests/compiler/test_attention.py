@@ -3,7 +3,7 @@ import pytest
 
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import ROW_FIELDS, RotaryTable
-from mlcspec.compiler.ops import Attention, RowInputs, Tables
+from mlcspec.compiler.ops import Attention, Matrix, RowInputs, Tables
 from mlcspec.loaders.spec import Rope
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
@@ -14,6 +14,7 @@ SHAPES = {
     "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
 }
 TABLES = {"grouped": Tables(32), "everything": Tables(30, query=20, key=10)}
+FLOATS = Matrix(1, 1, QUANTIZATIONS["q0f32"], ())  # a reader that needs no records
 
 
 def reference(shape, qkv, gains, rotations, tables, paths):
@@ -61,7 +62,7 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
             RowInputs(rows, table, rotations),
             tables,
             cache,
-            QUANTIZATIONS["q0f32"],
+            FLOATS,
         )
 
     call = build(device, {"attention": (signature, body)})
@@ -135,7 +136,7 @@ def test_long_contexts_of_several_sequences(build, device, shape):
             RowInputs(rows, table, rotations),
             Tables(dim // 2),
             cache,
-            QUANTIZATIONS["q0f32"],
+            FLOATS,
         )
 
     call = build(device, {"attention": (signature, body)})

@@ -9,6 +9,7 @@ from mlcspec.compiler.ops import Matrix, Norm
 from mlcspec.host.cpu import CPU_FEATURES, host_features
 
 N, ROWS, EPS = 192, 140, 1e-5  # wide tiles then run past the last panel and the last row
+ROTATED = [("q4", 68 * 32), ("q5", 36 * 32), ("q6", 30 * 32)]
 
 
 def random_matrix(rng, rows, columns, kind):
@@ -19,25 +20,44 @@ def random_matrix(rng, rows, columns, kind):
         return pack_floats(weights, kind), weights.astype(float)
     codes = rng.integers(0, 2**kind.bits, (rows, columns), np.uint8)
     codes[0] = 2**kind.bits - 1  # the largest integer sums
-    scales = (rng.standard_normal((rows, columns // 32)) / 2 ** (kind.bits + 1)).astype(np.float16)
-    weights = (codes.astype(float) - kind.zero_code) * scales.astype(float).repeat(32, axis=1)
+    band = 32 * kind.band(columns // 32)
+    scales = (rng.standard_normal((rows, columns // band)) / 2 ** (kind.bits + 1)).astype(
+        np.float16
+    )
+    weights = (codes.astype(float) - kind.zero_code) * scales.astype(float).repeat(band, axis=1)
     return pack_codes(codes, scales, kind), weights
 
 
-def as_read(x, kind):
-    """Quantized weights meet int8 activations, with a scale for each 32."""
+def rotated(x):
+    """In the type of x, and in the order in which the kernels add."""
+    for step in (1, 2, 4, 8, 16):
+        low, high = np.moveaxis(x.reshape(-1, 2, step), 1, 0)
+        x = np.stack([low + high, low - high], axis=1).reshape(x.shape)
+    return x
+
+
+def as_read(x, kind, input_scales, device):
+    """Quantized weights meet int8 activations, with a scale for each band or, on a GPU, tile."""
     if kind.float_type:
         return x.astype(float)
-    x = x.astype(np.float32)
-    peak = np.abs(x).reshape(len(x), -1, 32).max(-1).repeat(32, axis=1)
+    x, band = x.astype(np.float32), 32 * (kind.band(x.shape[1] // 32) if device == "cpu" else 1)
+    x = rotated(x * input_scales) if kind.rotated else x
+    peak = np.abs(x).reshape(len(x), -1, band).max(-1).repeat(band, axis=1)
     return np.rint(x * (np.float32(127) / np.maximum(peak, np.float32(1e-30)))) * (peak / 127.0)
 
 
 def check_products(build, device, quantization, arch=(), width=1056):
     kind, rng = QUANTIZATIONS[quantization], np.random.default_rng(0)
+    scales = {n: rng.choice(np.float32([-1 / 4, -1 / 8, 1 / 8, 1 / 4]), n) for n in (width, N // 2)}
+    scaled = [("float32", n) for n in scales]  # every function's last arguments
 
-    def matrix(tiles, rows, columns):
-        return Matrix(rows // 32, columns // 32, kind, ((Part("w", 0, rows // 32), tiles),))
+    def matrix(tiles, rows, columns, given):
+        input_scales = given[columns != width] if kind.rotated else None
+        parts = ((Part("w", 0, rows // 32), tiles),)
+        return Matrix(rows // 32, columns // 32, kind, parts, input_scales)
+
+    def read(x):
+        return as_read(x, kind, scales[x.shape[1]], device)
 
     tiles, w = random_matrix(rng, N, width, kind)
     down_tiles, down = random_matrix(rng, 32, N // 2, kind)
@@ -47,10 +67,13 @@ def check_products(build, device, quantization, arch=(), width=1056):
     residual = rng.random((ROWS, N), np.float32)
     xs, ws = ("float32", "rows", width), ("int32", *tiles.shape)
 
-    def chained(ops, x, w, gain, down, hinted):
-        norm = Norm(gain, N // 2, EPS)
-        y = ops.linear(x, matrix(w, N // 2, width), next_norm=norm if hinted else None)
-        return ops.linear(y, matrix(down, 32, N // 2), norm=norm)
+    if kind.rotated:  # sums of these are exact in any order, so no int8 value is in doubt
+        x = np.rint(x * 256) / 256
+
+    def chained(ops, x, w, gain, down, *s, hinted):
+        norm, down = Norm(gain, N // 2, EPS), matrix(down, 32, N // 2, s)
+        y = ops.linear(x, matrix(w, N // 2, width, s), reader=(norm, down) if hinted else None)
+        return ops.linear(y, down, norm=norm)
 
     chain = [xs, ("int32", N // 64, *ws[2:]), ("float32", N // 2), ("int32", *down_tiles.shape)]
     functions = {
@@ -58,38 +81,46 @@ def check_products(build, device, quantization, arch=(), width=1056):
         "unhinted": (chain, partial(chained, hinted=False)),
         "linear": (
             [xs, ws, ("float32", N), ("float32", "rows", N)],
-            lambda ops, x, w, b, r: ops.linear(x, matrix(w, N, width), bias=b, residual=r),
+            lambda ops, x, w, b, r, *s: ops.linear(x, matrix(w, N, width, s), bias=b, residual=r),
         ),
         "listed": (
             [xs, ws, ("int32", "panels")],
-            lambda ops, x, w, panels: ops.linear(x, matrix(w, N, width), panels=panels),
+            lambda ops, x, w, panels, *s: ops.linear(x, matrix(w, N, width, s), panels=panels),
         ),
         "mlp": (
             [xs, ws, ("float32", width), ("int32", *down_tiles.shape)],
-            lambda ops, x, w, gain, down: ops.mlp(
+            lambda ops, x, w, gain, down, *s: ops.mlp(
                 x,
                 Norm(gain, width, EPS),
-                matrix(w, N, width),
+                matrix(w, N, width, s),
                 "silu",
-                matrix(down, 32, N // 2),
+                matrix(down, 32, N // 2, s),
                 None,
             ),
         ),
-        "embed": ([("int32", "rows"), ws], lambda ops, ids, w: ops.embed(ids, matrix(w, N, width))),
+        "embed": (
+            [("int32", "rows"), ws],
+            lambda ops, ids, w, *s: ops.embed(ids, matrix(w, N, width, s)),
+        ),
     }
-    call = build(device, functions, arch)
+    functions = {name: (types + scaled, body) for name, (types, body) in functions.items()}
+    built = build(device, functions, arch)
 
-    product = as_read(x, kind) @ w.T
+    def call(name, *arrays, **way):
+        return built(name, *arrays, *scales.values(), **way)
+
+    product = read(x) @ w.T
     linear = call("linear", x, tiles, bias, residual)
     np.testing.assert_allclose(linear, product + bias + residual, rtol=2e-5, atol=2e-5)
     listed = call("listed", x, tiles, np.int32([0, 2, 3, 4, 5]))
     np.testing.assert_allclose(listed, np.delete(product, np.s_[32:64], 1), rtol=2e-5, atol=2e-5)
     ids = rng.permutation(N).astype(np.int32)
-    np.testing.assert_array_equal(call("embed", ids, tiles), w[ids].astype(np.float32))
+    table = rotated(w) * scales[width] if kind.rotated else w
+    np.testing.assert_array_equal(call("embed", ids, tiles), table[ids].astype(np.float32))
 
     normed = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + EPS) * gain
-    gate, up = (as_read(normed, kind) @ w.T).reshape(ROWS, -1, 2, 32).transpose(2, 0, 1, 3)
-    expected = as_read((gate / (1 + np.exp(-gate)) * up).reshape(ROWS, -1), kind) @ down.T
+    gate, up = (read(normed) @ w.T).reshape(ROWS, -1, 2, 32).transpose(2, 0, 1, 3)
+    expected = read((gate / (1 + np.exp(-gate)) * up).reshape(ROWS, -1)) @ down.T
     mlp = call("mlp", x, tiles, gain, down_tiles)
     # A value on the edge of an int8 step may round either way, which touches a few rows.
     errors = np.abs(mlp - expected).max(1) / np.abs(expected).max(1).clip(1e-9)
@@ -113,12 +144,19 @@ def test_products_equal_numpy_and_ignore_the_other_rows(build, device, quantizat
     check_products(build, device, quantization)
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16"])
+@pytest.mark.parametrize(("quantization", "width"), ROTATED)
+def test_rotated_products_in_bands_of_two_and_four_tiles(build, device, quantization, width):
+    check_products(build, device, quantization, width=width)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "width"), [*ROTATED, ("q4f16_1", 1056), ("q8f16_1", 1056), ("q0f16", 1056)]
+)
 @pytest.mark.parametrize("path", ["avx512", "avx2", "portable"])
-def test_other_cpu_paths(build, path, quantization):
+def test_other_cpu_paths(build, path, quantization, width):
     if not host_features() >= set(CPU_FEATURES[path]):
         pytest.skip(f"this CPU cannot run the {path} path")
-    check_products(build, "cpu", quantization, [path])
+    check_products(build, "cpu", quantization, [path], width)
 
 
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])

@@ -14,7 +14,8 @@ from mlcspec.host.files import source_digest
 from mlcspec.loaders.source import Source
 from mlcspec.stages import conversions
 from mlcspec.stages import prepare as preparing
-from mlcspec.stages.prepare import compiler_key, convert, prepare
+from mlcspec.stages.libraries import compiler_key
+from mlcspec.stages.prepare import convert, prepare
 from support import VECTORS
 
 TARGET, Q = VECTORS / "target", "q0f16"

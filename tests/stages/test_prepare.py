@@ -51,7 +51,7 @@ def test_libraries_are_shared_by_shape_quantization_and_device(builds, converted
     prepare(TARGET, None, "cpu", "q0f32")
     prepare(TARGET, None, "opencl", "q0f16")
     prepare(VECTORS / "eagle", None, "cpu", "q0f16")
-    monkeypatch.setattr("mlcspec.stages.prepare.build_key", lambda kind, arch: "a newer compiler")
+    monkeypatch.setattr("mlcspec.stages.libraries.build_key", lambda kind, arch: "a newer compiler")
     prepare(TARGET, None, "cpu", "q0f16")
     assert len(set(builds)) == 5
 

@@ -3,7 +3,12 @@ import pytest
 
 from checkpoints import noise, refusal
 from mlcspec.artifact.layout import find_quantization
-from mlcspec.stages.quantize import quantize
+from mlcspec.stages.quantize import Rounder
+
+
+def quantize(matrix, bits):
+    with np.errstate(all="ignore"):
+        return Rounder.plain(find_quantization(f"q{bits}f16_1"), matrix.shape[1])(matrix)
 
 
 def squared_errors(matrix, levels, scales):
@@ -69,7 +74,5 @@ def test_values_on_the_grid_are_kept_exactly(bits, sign):
 
 
 def test_an_unsupported_quantization_names_the_nearest():
-    assert "q3f16_1 is not supported; the nearest is q4f16_1" in refusal(
-        find_quantization, "q3f16_1"
-    )
+    assert "q3f16_1 is not supported; the nearest is q4." in refusal(find_quantization, "q3f16_1")
     assert "Choose from q0f32" in refusal(find_quantization, "int4")

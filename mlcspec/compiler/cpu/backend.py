@@ -8,11 +8,21 @@ from typing import Any
 import tvm
 from tvm.tirx import compilation_pipeline
 
-from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.backend import Backend
-from mlcspec.compiler.cpu import attention, matmul, rank, rowwise
+from mlcspec.compiler.cpu import attention, matmul, rank, records, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa
-from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value, shape_of
+from mlcspec.compiler.ops import (
+    Attention,
+    Matrix,
+    Norm,
+    Ops,
+    Reader,
+    RowInputs,
+    Tables,
+    Value,
+    shape_of,
+)
 from mlcspec.compiler.tir import Expr
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import CPU_FEATURES, host_cpu_path
@@ -72,25 +82,23 @@ class CpuOps(Ops):
         ((_, tiles),) = matrix.parts
         return matmul.Product(self.isa, matrix.quantization, matrix.panels, matrix.groups), tiles
 
-    def _records_shape(self, x: Value, reader: Matrix) -> tuple[Expr, ...]:
-        return reader.groups, shape_of(x)[0], matmul.record_words(reader.quantization)
+    def _records(self, x: Value, norm: Norm | None, reader: Matrix) -> Value:
+        form = records.Records(reader.quantization, reader.groups)
+        settings = (form, norm and (norm.size, norm.eps))
+        inputs = [x, norm.weight if norm else None, reader.input_scales]
+        return self._emit(records.record, settings, inputs, form.shape(shape_of(x)[0]), "int32")
 
-    def _prepare(self, x: Value, norm: Norm | None, reader: Matrix) -> Value:
-        settings = (reader.groups, reader.quantization, norm and (norm.size, norm.eps))
-        inputs = [x, norm.weight if norm else None]
-        return self._emit(matmul.prepare, settings, inputs, self._records_shape(x, reader), "int32")
-
-    def _matmul(self, records: Value, matrix: Matrix, *extras: Value | None) -> Value:
+    def _matmul(self, inputs: Value, matrix: Matrix, *extras: Value | None) -> Value:
         product, tiles = self._product(matrix)
         panels = matrix.panels if extras[-1] is None else shape_of(extras[-1])[0]
         settings = (product, *(extra is not None for extra in extras))
-        shape = (shape_of(records)[1], panels * TILE)
-        return self._emit(matmul.matmul, settings, [records, tiles, *extras], shape)
+        shape = (shape_of(inputs)[1], panels * TILE)
+        return self._emit(matmul.matmul, settings, [inputs, tiles, *extras], shape)
 
     def embed(self, tokens: Value, matrix: Matrix) -> Value:
         product, tiles = self._product(matrix)
         shape = (shape_of(tokens)[0], matrix.groups * TILE)
-        return self._emit(matmul.embed, (product,), [tokens, tiles], shape)
+        return self._emit(matmul.embed, (product,), [tokens, tiles, matrix.input_scales], shape)
 
     def linear(
         self,
@@ -101,9 +109,9 @@ class CpuOps(Ops):
         bias: Value | None = None,
         residual: Value | None = None,
         panels: Value | None = None,
-        next_norm: Norm | None = None,
+        reader: Reader | None = None,
     ) -> Value:
-        return self._matmul(self._prepare(x, norm, matrix), matrix, bias, residual, panels)
+        return self._matmul(self._records(x, norm, matrix), matrix, bias, residual, panels)
 
     def mlp(
         self,
@@ -113,13 +121,15 @@ class CpuOps(Ops):
         activation: str,
         down: Matrix,
         residual: Value | None,
-        next_norm: Norm | None = None,
+        reader: Reader | None = None,
     ) -> Value:
         product, tiles = self._product(gate_up)
-        inputs, shape = [self._prepare(x, norm, gate_up), tiles], self._records_shape(x, down)
-        settings = (product, activation, down.quantization)
-        records = self._emit(matmul.gated_matmul, settings, inputs, shape, "int32")
-        return self._matmul(records, down, None, residual, None)
+        inputs, shape = (
+            [self._records(x, norm, gate_up), tiles],
+            (shape_of(x)[0], down.groups * TILE),
+        )
+        gated = self._emit(matmul.gated_matmul, (product, activation), inputs, shape)
+        return self.linear(gated, down, residual=residual)
 
     def attention(
         self,
@@ -130,7 +140,7 @@ class CpuOps(Ops):
         batch: RowInputs,
         tables: Tables,
         cache: Value,
-        read_by: Quantization,
+        read_by: Matrix,
     ) -> Value:
         rows = shape_of(qkv)[0]
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]

@@ -12,10 +12,11 @@ from operator import add
 
 from tvm import tirx
 
+from mlcspec.artifact.layout import QUADS, Quantization
 from mlcspec.compiler.cpu.vector import as_parts, llvm, load, pick, splat
 from mlcspec.compiler.tir import Buffer, Expr, lanes_of, let, like
 
-Dot = Callable[[Expr, Sequence[Expr], Sequence[Expr], int], Expr]
+Dot = Callable[[Sequence[Expr], Sequence[Expr], int, Expr], Expr]
 
 
 def _high_nibbles(words: Expr) -> Expr:
@@ -28,6 +29,20 @@ def _high_nibbles_by_byte(words: Expr) -> Expr:
     return tirx.reinterpret(str(words.ty.dtype), codes >> like(codes, 4))
 
 
+def _high_bits(lines: list[Expr], count: int, quad: int) -> Expr:
+    """Those of a quad's codes that lie above the low four, in their place."""
+    line, at = divmod(quad * count, 8)
+    word = lines[4 + line]
+    moved = word << like(word, 4 - at) if at < 4 else word >> like(word, at - 4)
+    return moved & like(word, 0x10101010 * ((1 << count) - 1))
+
+
+def _int16_sums(terms: Sequence[Expr], bits: int, products_each: int) -> list[Expr]:
+    """As few as cannot overflow."""
+    most = max(1, 2**15 // (products_each * 2**bits * 128))
+    return [let(reduce(add, terms[i : i + most])) for i in range(0, len(terms), most)]
+
+
 @dataclass(frozen=True)
 class Isa:
     dot: Dot
@@ -37,21 +52,24 @@ class Isa:
     words_per_load: int = 1  # of inputs. More, where the dot product can name a register's lane
     pairs_rows: bool = False  # whether it has the instruction of row_pairs.py
 
-    def unpack(self, words: list[Expr], bits: int) -> list[Expr]:
+    def unpack(self, lines: list[Expr], weights: Quantization) -> list[Expr]:
         """A byte for each code."""
-        if bits == 8:
-            return words
-        mask = like(words[0], 0x0F0F0F0F)
-        return [let(half) for word in words for half in (word & mask, self.high_nibbles(word))]
+        if weights.bits == 8:
+            return lines
+        mask = like(lines[0], 0x0F0F0F0F)
+        quads = [half for line in lines[:4] for half in (line & mask, self.high_nibbles(line))]
+        if weights.high_bits:
+            quads = [low | _high_bits(lines, weights.high_bits, j) for j, low in enumerate(quads)]
+        return [let(quad) for quad in quads]
 
-    def read_inputs(self, records: Buffer, record: Sequence[Expr], count: int) -> list[Expr]:
-        """The record's first words."""
-        step = self.words_per_load
-        loads = [let(load(records, [*record, j], step)) for j in range(0, count, step)]
+    def read_inputs(self, records: Buffer, band: Expr, row: Expr, tile: Expr) -> list[Expr]:
+        """A tile's quads."""
+        step, first = self.words_per_load, tile * QUADS
+        loads = [let(load(records, [band, row, first + j], step)) for j in range(0, QUADS, step)]
         return loads if step == 1 else [pick([x], [lane]) for x in loads for lane in range(step)]
 
 
-def _dot_vnni(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+def _dot_vnni(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
     for w, x in zip(weights, inputs, strict=True):
         w, x = as_parts("uint8", 4, w), as_parts("int8", 4, splat(x, 16))
         start = llvm("int32x16", "x86.avx512.vpdpbusd.512", start, w, x)
@@ -64,12 +82,11 @@ _PAIR_SUMS = {  # by lanes: products of bytes, and of int16s, each added to its 
 }
 
 
-def _dot_pairs(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+def _dot_pairs(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
     lanes = lanes_of(start)
     of_bytes, of_shorts = _PAIR_SUMS[lanes]
 
-    def dot_of_nibbles(nibbles: Sequence[Expr], factor: int) -> Expr:
-        # 16 products of at most 15 * 127 fit in int16; whole bytes would saturate.
+    def dot(codes: Sequence[Expr], bits: int, factor: int = 1) -> Expr:
         pairs = [
             llvm(
                 f"int16x{2 * lanes}",
@@ -77,33 +94,31 @@ def _dot_pairs(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bit
                 as_parts("uint8", 4, w),
                 as_parts("int8", 4, splat(x, lanes)),
             )
-            for w, x in zip(nibbles, inputs, strict=True)
+            for w, x in zip(codes, inputs, strict=True)
         ]
-        total = let(reduce(add, pairs))
-        return llvm(f"int32x{lanes}", of_shorts, total, like(total, factor))
+        sums = _int16_sums(pairs, bits, products_each=2)
+        return reduce(add, (llvm(f"int32x{lanes}", of_shorts, s, like(s, factor)) for s in sums))
 
-    if bits == 4:
-        return start + dot_of_nibbles(weights, 1)
-    mask = like(start, 0x0F0F0F0F)
+    if bits < 8:
+        return start + dot(weights, bits)
+    mask = like(start, 0x0F0F0F0F)  # whole bytes would saturate
     low, high = [w & mask for w in weights], [(w >> like(w, 4)) & mask for w in weights]
-    return start + dot_of_nibbles(low, 1) + dot_of_nibbles(high, 16)
+    return start + dot(low, 4) + dot(high, 4, factor=16)
 
 
-def _dot_portable(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+def _dot_portable(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
     products = []
     for w, x in zip(weights, inputs, strict=True):
         w, x = let(as_parts("int16", 2, w)), let(as_parts("int16", 2, splat(x, lanes_of(start))))
         eight, byte = like(w, 8), like(w, 0xFF)
         products += [(w & byte) * ((x << eight) >> eight), ((w >> eight) & byte) * (x >> eight)]
-    if bits == 4:  # their sum fits in int16
-        products = [reduce(add, products)]
-    for product in products:
+    for product in _int16_sums(products, bits, products_each=1):
         pair, half = let(tirx.reinterpret(str(start.ty.dtype), product)), like(start, 16)
         start = start + ((pair << half) >> half) + (pair >> half)
     return start
 
 
-def _dot_sdot(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+def _dot_sdot(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
     codes = [as_parts("int8", 4, w) for w in weights]
     if bits == 8:  # sdot's bytes are signed, so take the offset from the codes themselves
         start, codes = like(start, 0), [w ^ like(w, -128) for w in codes]

@@ -6,6 +6,8 @@ a vector of results has channel c by row r in lane 2c + r, and its operands are 
 
 from collections.abc import Sequence
 
+from mlcspec.artifact.layout import Quantization
+from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.vector import as_parts, llvm, pick
 from mlcspec.compiler.tir import Expr, lanes_of, let
 
@@ -19,9 +21,15 @@ def separate(results: Expr) -> list[Expr]:
     return [let(pick([results], range(row, lanes_of(results), 2))) for row in (0, 1)]
 
 
-def arrange_weights(words: Sequence[Expr]) -> list[Expr]:
-    """Vectors with a word of each channel become half as many with two words of each."""
-    return [interleave(*words[j : j + 2]) for j in range(0, len(words), 2)]
+def arrange_weights(isa: Isa, lines: list[Expr], weights: Quantization) -> list[Expr]:
+    """Unpacked, with two words of each channel in a vector. Nibbles are fewer to move packed."""
+
+    def paired(words: list[Expr]) -> list[Expr]:
+        return [interleave(*words[j : j + 2]) for j in range(0, len(words), 2)]
+
+    if weights.bits == 4:
+        return isa.unpack(paired(lines), weights)
+    return paired(isa.unpack(lines, weights))
 
 
 def arrange_inputs(upper: Expr, lower: Expr, bits: int) -> Expr:
@@ -30,7 +38,7 @@ def arrange_inputs(upper: Expr, lower: Expr, bits: int) -> Expr:
     return pick([upper, lower], [row + word for step in steps for row in (0, 8) for word in step])
 
 
-def dot(start: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], channel: int) -> Expr:
+def dot(weights: Sequence[Expr], inputs: Sequence[Expr], channel: int, start: Expr) -> Expr:
     """The results of `channel` and the next, among those that `weights` holds."""
     for w, x in zip(weights, inputs, strict=True):
         w = as_parts("uint8", 4, pick([w], range(2 * channel, 2 * channel + 4)))

@@ -17,7 +17,7 @@ from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, S
 from mlcspec.compiler.formulas import SoftCap
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import LOWEST, Dialect, exp, fma, inverse_root_mean, real
-from mlcspec.compiler.gpu.records import Recorder, Records
+from mlcspec.compiler.gpu.records import Destination, Recorder, Records
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, extent, tensor, unrolled
 from mlcspec.compiler.ops import Attention, Tables
 from mlcspec.compiler.tir import Expr, let, when
@@ -235,12 +235,12 @@ def attend(plan: Plan) -> None:
 
 
 def merge(plan: Plan, form: Records) -> None:
-    """(partials, rows, out, [records of out]). A thread takes a quad of outputs."""
+    """(partials, rows, out, [destination of its records]). A thread takes a quad of outputs."""
     shape, count, dim = plan.shape, extent("count"), plan.shape.cache_dim
     partials = tensor("partials", plan.partials_shape(count))
     rows = tensor("rows", (count, ROW_FIELDS), "int32")
     out = tensor("mixed", (count, shape.out_width))
-    records = form.argument("records") if form.quantized else None
+    to = Destination.arguments(form) if form.quantized else None
     words, true_width = math.gcd(shape.head_dim, QUAD), shape.heads * shape.head_dim
 
     def means(column: Expr) -> list[Expr]:
@@ -272,5 +272,5 @@ def merge(plan: Plan, form: Records) -> None:
             out.store_run(row, column, values=quad)
             for i, x in enumerate(quad):
                 values[i] = x
-        if records:
-            Recorder(form, block, records).store(row < count, row, column, values)
+        if to:
+            Recorder(to, block).store(row < count, row, column, values)

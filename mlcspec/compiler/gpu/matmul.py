@@ -7,12 +7,12 @@ from functools import partial
 
 from tvm import tirx
 
-from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.artifact.layout import QUADS, TILE
 from mlcspec.compiler.formulas import ACTIVATIONS
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import exp, inverse_root_mean
 from mlcspec.compiler.gpu.product import Product
-from mlcspec.compiler.gpu.records import QUADS, Recorder, Records
+from mlcspec.compiler.gpu.records import Destination, Recorder, Records
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, extent, scalar, tensor, unrolled
 from mlcspec.compiler.gpu.sweep import Narrow, Sweep, Wide
 from mlcspec.compiler.gpu.tiling import Tiling, fast_tilings, plain_tilings
@@ -104,18 +104,17 @@ def _for_each_block(
 
 
 def matmul(
-    product: Product, biased: bool, with_residual: bool, listed: bool, recorded: bool
+    product: Product, biased: bool, with_residual: bool, listed: bool, recorded: Records | None
 ) -> None:
-    """(records, tiles, first panel, [bias], [residual], [panels], y, [gain, records of y], ...)"""
+    """(records, tiles, first panel, [bias], [residual], [panels], y, [destination], ...)"""
     shape = (extent("count"), extent("columns"))
     records = product.inputs.argument("records")
     tiles, first_panel = product.tiles_argument()
     bias = tensor("bias", shape[1:]) if biased else None
     residual = tensor("residual", shape) if with_residual else None
     panels = tensor("panels", (extent("listed"),), "int32") if listed else None
-    y, form = tensor("y", shape), Records(product.dialect, True, product.panels)
-    gain = tensor("gain", shape[1:]) if recorded else None
-    next_records = form.argument("next_records") if recorded else None
+    y = tensor("y", shape)
+    to = Destination.arguments(recorded, normed=True) if recorded else None
 
     def work(sweep: Sweep, index: Expr) -> None:
         panel, place, here = index, index + first_panel, True
@@ -123,7 +122,7 @@ def matmul(
             product.dialect.await_earlier_kernels()
             panel, place = let(panels[index] - first_panel), index
             here = let(tirx.all(panel >= 0, panel < tiles.shape[0]))
-        recorder = Recorder(form, sweep.block, next_records, gain) if next_records else None
+        recorder = Recorder(to, sweep.block) if to else None
         with _outputs(sweep, tiles, panel, here) as output:
             at = (output.row, let((place + output.side) * TILE + output.column))
             values = simt.zeros(QUAD)
@@ -140,15 +139,14 @@ def matmul(
     _for_each_block(product, records, panels or tiles, work)
 
 
-def gated_matmul(product: Product, activation: str, read_by: Quantization) -> None:
-    """(records, tiles, first panel, next records, ...). Two panels make one of their groups."""
+def gated_matmul(product: Product, activation: str, form: Records) -> None:
+    """(records, tiles, first panel, *destination, ...). Two panels make a group of its records."""
     records = product.inputs.argument("records")
     tiles, first_panel = product.tiles_argument()
-    form = Records.read_by(product.dialect, read_by, product.panels // 2)
-    gated = form.argument("gated")
+    to = Destination.arguments(form)
 
     def work(sweep: Sweep, panel: Expr) -> None:
-        recorder = Recorder(form, sweep.block, gated)
+        recorder = Recorder(to, sweep.block)
         with _outputs(sweep, tiles, panel) as output:
             values = simt.zeros(QUAD)
             with when(output.exists):

@@ -3,14 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
-from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import TENSOR_CORES, WIDE
 from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.gpu import attention, matmul, rank, records, rowwise
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.records import Records
-from mlcspec.compiler.ops import Attention, Matrix, Norm, Ops, RowInputs, Tables, Value, shape_of
+from mlcspec.compiler.ops import (
+    Attention,
+    Matrix,
+    Norm,
+    Ops,
+    Reader,
+    RowInputs,
+    Tables,
+    Value,
+    shape_of,
+)
 from mlcspec.compiler.tir import Expr
 
 
@@ -21,8 +31,8 @@ class GpuOps(Ops):
         super().__init__()
         self.dialect, self.max_buffer_bytes = dialect, dialect.max_buffer_bytes
         self.max_rows = dialect.max_rows
-        # Records that an activation's own kernel wrote, by the gain that it applied.
-        self._recorded: dict[tuple[Value, Value | None], Value] = {}
+        # Records that an activation's own kernel wrote, by the factors that it applied.
+        self._recorded: dict[tuple[Value | None, ...], Value] = {}
 
     def fast_paths(self, precision: Precision) -> tuple[str, ...]:
         needs_them = any(map(self.dialect.has_tensor_cores_for, precision.quantizations))
@@ -44,19 +54,24 @@ class GpuOps(Ops):
         for part, tiles in matrix.parts:
             self.launch(body, settings, x, tiles, part.start, *rest)
 
-    def _records(self, x: Value, form: Records, norm: Norm | None) -> Value:
-        if not form.quantized:
-            return self.norm(x, norm) if norm else x
-        gain = norm.weight if norm else None
-        if (x, gain) not in self._recorded:
-            self.launch(records.record, (form, bool(norm)), x, gain, self._new_records(x, gain))
-        return self._recorded[x, gain]
+    def _form(self, matrix: Matrix) -> Records:
+        return Records.read_by(self.dialect, matrix.quantization, matrix.groups)
 
-    def _new_records(self, x: Value, gain: Value | None = None) -> Value:
-        rows, width = shape_of(x)
-        form = Records(self.dialect, True, width // TILE)
-        self._recorded[x, gain] = self.new(form.shape(rows), form.dtype)
-        return self._recorded[x, gain]
+    def _records(self, x: Value, norm: Norm | None, matrix: Matrix) -> Value:
+        if not (form := self._form(matrix)).quantized:
+            return self.norm(x, norm) if norm else x
+        key = (x, norm.weight if norm else None, matrix.input_scales)
+        if key not in self._recorded:
+            self.launch(records.record, (form, bool(norm)), x, *self._destination(x, norm, matrix))
+        return self._recorded[key]
+
+    def _destination(self, x: Value, norm: Norm | None, reader: Matrix) -> list[Value | None]:
+        """The arguments with which x's own kernel can write its records. No floats need any."""
+        if not (form := self._form(reader)).quantized:
+            return []
+        factors = (norm.weight if norm else None, reader.input_scales)
+        self._recorded[x, *factors] = self.new(form.shape(shape_of(x)[0]), form.dtype)
+        return [*factors, self._recorded[x, *factors]]
 
     def _matmul(
         self,
@@ -65,20 +80,21 @@ class GpuOps(Ops):
         rows: Expr,
         matrix: Matrix,
         extras: tuple[Value | None, Value | None, Value | None],  # bias, residual, panels
-        next_norm: Norm | None,
+        reader: Reader | None,
     ) -> Value:
         panels = matrix.panels if extras[-1] is None else shape_of(extras[-1])[0]
-        y, recorded = self.new((rows, panels * TILE)), []
-        if next_norm and product.inputs.quantized:
-            recorded = [next_norm.weight, self._new_records(y, next_norm.weight)]
-        settings = (product, *(extra is not None for extra in extras), bool(recorded))
-        arguments = (*extras, y, *recorded, rows, self.fast)
+        y = self.new((rows, panels * TILE))
+        destination = self._destination(y, *reader) if reader else []
+        form = self._form(reader[1]) if reader and destination else None
+        settings = (product, *(extra is not None for extra in extras), form)
+        arguments = (*extras, y, *destination, rows, self.fast)
         self._launch_parts(matmul.matmul, settings, inputs, matrix, *arguments)
         return y
 
     def embed(self, tokens: Value, matrix: Matrix) -> Value:
         y = self.new((shape_of(tokens)[0], matrix.groups * TILE))
-        self._launch_parts(rowwise.embed, (self._product(matrix),), tokens, matrix, y)
+        settings = (self._product(matrix),)
+        self._launch_parts(rowwise.embed, settings, tokens, matrix, matrix.input_scales, y)
         return y
 
     def linear(
@@ -90,11 +106,11 @@ class GpuOps(Ops):
         bias: Value | None = None,
         residual: Value | None = None,
         panels: Value | None = None,
-        next_norm: Norm | None = None,
+        reader: Reader | None = None,
     ) -> Value:
         product, extras = self._product(matrix, norm), (bias, residual, panels)
-        inputs = self._records(x, product.inputs, norm)
-        return self._matmul(product, inputs, shape_of(x)[0], matrix, extras, next_norm)
+        inputs = self._records(x, norm, matrix)
+        return self._matmul(product, inputs, shape_of(x)[0], matrix, extras, reader)
 
     def mlp(
         self,
@@ -104,14 +120,15 @@ class GpuOps(Ops):
         activation: str,
         down: Matrix,
         residual: Value | None,
-        next_norm: Norm | None = None,
+        reader: Reader | None = None,
     ) -> Value:
         first, second = self._product(gate_up, norm, gated=True), self._product(down)
-        inputs, rows = self._records(x, first.inputs, norm), shape_of(x)[0]
+        inputs, rows = self._records(x, norm, gate_up), shape_of(x)[0]
         gated = self.new(second.inputs.shape(rows), second.inputs.dtype)
-        settings = (first, activation, down.quantization)
-        self._launch_parts(matmul.gated_matmul, settings, inputs, gate_up, gated, rows, self.fast)
-        return self._matmul(second, gated, rows, down, (None, residual, None), next_norm)
+        settings = (first, activation, second.inputs)
+        arguments = (down.input_scales, gated, rows, self.fast)
+        self._launch_parts(matmul.gated_matmul, settings, inputs, gate_up, *arguments)
+        return self._matmul(second, gated, rows, down, (None, residual, None), reader)
 
     def attention(
         self,
@@ -122,7 +139,7 @@ class GpuOps(Ops):
         batch: RowInputs,
         tables: Tables,
         cache: Value,
-        read_by: Quantization,
+        read_by: Matrix,
     ) -> Value:
         rows, plan = shape_of(qkv)[0], attention.Plan(self.dialect, shape, self.max_rows)
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
@@ -131,10 +148,9 @@ class GpuOps(Ops):
         )
         inputs = [queries, batch.rows, batch.table, cache]
         partials = self._emit(attention.attend, (plan,), inputs, plan.partials_shape(rows))
-        form = Records.read_by(self.dialect, read_by, shape.out_width // TILE)
-        out = self.new((rows, shape.out_width))
-        recorded = self._new_records(out) if form.quantized else None
-        self.launch(attention.merge, (plan, form), partials, batch.rows, out, recorded)
+        out, settings = self.new((rows, shape.out_width)), (plan, self._form(read_by))
+        destination = self._destination(out, None, read_by)
+        self.launch(attention.merge, settings, partials, batch.rows, out, *destination)
         return out
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:

@@ -8,11 +8,13 @@ kernel that keeps to them gives the same bits.
 import math
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from mlcspec.artifact.layout import Quantization
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.records import Records
-from mlcspec.compiler.gpu.simt import Array, extent, scalar, tensor
-from mlcspec.compiler.tir import Expr
+from mlcspec.compiler.gpu.simt import Array, divide, extent, integer, scalar, tensor
+from mlcspec.compiler.tir import Expr, let
 
 FEW_PANELS = 256  # about a block for each multiprocessor, so each must keep more loads in flight
 FLOAT_STEP_WORDS = 128
@@ -41,12 +43,17 @@ class Product:
 
     @property
     def step_words(self) -> int:
-        """Of one panel. A step of quantized weights is a tile."""
-        return FLOAT_STEP_WORDS if self.weights.float_type else self.weights.tile_words
+        """Of one panel. A step of quantized weights is a tile, then its band's scales."""
+        return FLOAT_STEP_WORDS if self.weights.float_type else self.weights.band_words()
+
+    @property
+    def stored_step_words(self) -> int:
+        """The same, with only its share of the scales."""
+        return math.prod(self.weights.panel_shape(self.groups)) // self.steps
 
     @property
     def steps(self) -> int:
-        return self.groups * self.weights.tile_words // self.step_words
+        return self.groups * self.weights.band_words() // self.step_words
 
     @property
     def granule(self) -> int:
@@ -70,5 +77,14 @@ class Product:
 
     def tiles_argument(self) -> tuple[Array, Expr]:
         """A part of the matrix, and the first panel in it."""
-        tiles = tensor("tiles", (extent("held"), self.groups, self.weights.tile_words), "int32")
+        tiles = tensor("tiles", (extent("held"), *self.weights.panel_shape(self.groups)), "int32")
         return tiles, scalar("first_panel")
+
+    def place(self, step: Expr, word: Expr) -> tuple[Expr, Expr]:
+        """Where a step's word is in its panel: (band, word). The word may run past the band."""
+        tiles, codes = self.weights.band(self.groups), self.weights.tile_words
+        if tiles == 1:
+            return 0, step * self.step_words + word
+        band, tile = divide(step, tiles)
+        skipped = tirx.Select(integer(word) < codes, tile, tiles - 1)
+        return band, let(skipped) * codes + word

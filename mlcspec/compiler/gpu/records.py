@@ -3,7 +3,8 @@
 Float weights read the activations themselves. Quantized weights read a record for each 8 rows and
 32 inputs: 8 words of int8 values for each row, then the rows' scales, then their sums of squares.
 An RMS norm is thus cut in two, and needs no kernel of its own: whoever writes the records applies
-the gain, and the matmul adds up the squares and divides.
+the gain, and the matmul adds up the squares and divides. The writer also rotates, if the matrix is
+rotated.
 """
 
 from collections.abc import Sequence
@@ -13,14 +14,13 @@ from operator import add
 
 from tvm import tirx
 
-from mlcspec.artifact.layout import TILE, Quantization
+from mlcspec.artifact.layout import QUADS, TILE, Quantization
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import Dialect, fma, magnitude, real
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, tensor
 from mlcspec.compiler.tir import Expr, bits_as, let, when
 
 RECORD_ROWS = 8
-QUADS = TILE // QUAD
 SCALES = RECORD_ROWS * QUADS
 SQUARES = SCALES + RECORD_ROWS
 RECORD_WORDS = SQUARES + RECORD_ROWS
@@ -32,10 +32,11 @@ class Records:
     dialect: Dialect
     quantized: bool
     groups: int
+    rotated: bool = False
 
     @staticmethod
     def read_by(dialect: Dialect, weights: Quantization, groups: int) -> "Records":
-        return Records(dialect, not weights.float_type, groups)
+        return Records(dialect, not weights.float_type, groups, weights.rotated)
 
     @property
     def dtype(self) -> str:
@@ -51,14 +52,39 @@ class Records:
         return tensor(name, (extent(f"{name}_length"), *self.shape(1)[1:]), self.dtype)
 
 
-class Recorder:
-    """Writes records, and applies `gain` to them. Eight neighbouring threads hold a row's group."""
+@dataclass(frozen=True)
+class Destination:
+    """A kernel's arguments ([gain], [input scales], records)."""
 
-    def __init__(self, form: Records, block: Block, out: Array, gain: Array | None = None) -> None:
-        self.form, self.thread, self.out, self.gain = form, block.thread, out, gain
-        if form.quantized:
+    form: Records
+    gain: Array | None
+    input_scales: Array | None
+    out: Array
+
+    @staticmethod
+    def arguments(form: Records, normed: bool = False) -> "Destination":
+        gain = tensor("gain", (form.groups * TILE,)) if normed else None
+        input_scales = tensor("input_scales", (form.groups * TILE,)) if form.rotated else None
+        return Destination(form, gain, input_scales, form.argument("recorded"))
+
+
+def hadamard_sign(row: Expr, column: Expr) -> Expr:
+    """Of layout.HADAMARD. Bit n of the constant is the parity of n."""
+    odd = (simt.integer(0x96696996 - (1 << 32)) >> (row & column)) & 1
+    return let(tirx.Select(odd > 0, real(-1), real(1)))
+
+
+class Recorder:
+    """Writes records. Eight neighbouring threads hold a row's group."""
+
+    SHARED_WORDS = 2 + QUAD  # at most, for each thread
+
+    def __init__(self, to: Destination, block: Block) -> None:
+        self.form, self.to, self.out, self.thread = to.form, to, to.out, block.thread
+        if to.form.quantized:
             self.peaks = simt.shared(block.threads)
-            self.squares = simt.shared(block.threads) if gain else None
+            self.squares = simt.shared(block.threads) if to.gain else None
+            self.quads = simt.shared(block.threads, QUAD) if to.input_scales else None
 
     def store(self, wanted: Expr, row: Expr, column: Expr, values: Array) -> None:
         """A quad of values from each thread. All must call, and meet at a barrier between calls."""
@@ -67,17 +93,35 @@ class Recorder:
             with when(wanted):
                 self.out.store_run(row, column, values=quad)
             return
-        gained = simt.zeros(QUAD) if self.gain else values
+        held = simt.zeros(QUAD)
         with when(wanted):
-            if self.gain and self.squares:
-                for i, gain in enumerate(self.gain.run(column)):
-                    gained[i] = quad[i] * gain
+            if self.squares:
                 self.squares[self.thread] = reduce(lambda sum, x: fma(x, x, sum), quad, real(0))
-            quad = [gained[i] for i in range(QUAD)]
-            self.peaks[self.thread] = reduce(tirx.max, map(magnitude, quad))
+            for factors in filter(None, (self.to.gain, self.to.input_scales)):
+                quad = [let(x * by) for x, by in zip(quad, factors.run(column), strict=True)]
+            for i, x in enumerate(quad):
+                held[i] = x
+        if self.quads:
+            self._rotate(self.quads, held)
+        quad = [held[i] for i in range(QUAD)]
+        self.peaks[self.thread] = reduce(tirx.max, map(magnitude, quad))
         simt.barrier()
         with when(wanted):
             self._quantize(row, column, quad)
+
+    def _rotate(self, quads: Array, held: Array) -> None:
+        """layout.rotate: first within each quad, then among the eight."""
+        a, b, c, d = (held[i] for i in range(QUAD))
+        a, b, c, d = let(a + b), let(a - b), let(c + d), let(c - d)
+        quads.store_run(self.thread, 0, values=[a + c, b + d, a - c, b - d])
+        simt.barrier()
+        member = let(self.thread & (QUADS - 1))
+        for i in range(QUAD):
+            held[i] = 0.0
+        with simt.unrolled(QUADS) as other:
+            sign = hadamard_sign(member, other)
+            for i, x in enumerate(quads.run(self.thread - member + other, 0)):
+                held[i] = fma(x, sign, held[i])
 
     def _quantize(self, row: Expr, column: Expr, quad: Sequence[Expr]) -> None:
         (record, r), (group, member) = divide(row, RECORD_ROWS), divide(column >> 2, QUADS)
@@ -98,13 +142,12 @@ class Recorder:
 
 
 def record(form: Records, normed: bool) -> None:
-    """(x, [gain], records)"""
+    """(x, *destination)"""
     rows, width = extent("rows"), form.groups * TILE
-    x, gain = tensor("x", (rows, width)), tensor("gain", (width,)) if normed else None
-    records = form.argument("records")
+    x, to = tensor("x", (rows, width)), Destination.arguments(form, normed)
     with simt.launch(simt.pieces(rows * width, 128 * QUAD), 128) as block:
         row, column = divide((block.index * block.threads + block.thread) * QUAD, width)
         values = simt.private(QUAD)
         for i, value in enumerate(x.run(tirx.min(row, rows - 1), column)):
             values[i] = value
-        Recorder(form, block, records, gain).store(row < rows, row, column, values)
+        Recorder(to, block).store(row < rows, row, column, values)

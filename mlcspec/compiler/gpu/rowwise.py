@@ -9,6 +9,7 @@ from mlcspec.artifact.library import ROW_FIELDS, SLOT
 from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.gpu.dialect import exp, fma, inverse_root_mean
 from mlcspec.compiler.gpu.product import Product
+from mlcspec.compiler.gpu.records import hadamard_sign
 from mlcspec.compiler.gpu.simt import (
     QUAD,
     divide,
@@ -25,15 +26,28 @@ from mlcspec.compiler.tir import Expr, bits_as, cast, let, when
 
 
 def embed(product: Product) -> None:
-    """(tokens, tiles, first panel, y): a token's weights are one output of a panel."""
+    """(tokens, tiles, first panel, [input scales], y): a token's weights are a panel's output."""
     rows, width, kind = extent("rows"), product.groups * TILE, product.weights
     tokens = tensor("tokens", (rows,), "int32")
     tiles, first_panel = product.tiles_argument()
+    input_scales = tensor("input_scales", (width,)) if kind.rotated else None
     y = tensor("y", (rows, width))
 
+    def word(at: Expr) -> Expr:
+        return let(tiles[panel, *((group, at) if kind.float_type else product.place(group, at))])
+
     def half(start: Expr, dtype: str) -> Expr:
-        low, high = product.dialect.widen(let(tiles[panel, group, start + (output >> 1)]), dtype)
+        low, high = product.dialect.widen(word(start + (output >> 1)), dtype)
         return tirx.Select((output & 1) > 0, high, low)
+
+    def field(first_line: int, bits: int, j: Expr) -> Expr:
+        line, at = divide((j >> 2) * bits, 8)
+        return (word((first_line + line) * TILE + output) >> ((j & 3) * 8 + at)) & (2**bits - 1)
+
+    def level(j: Expr) -> Expr:
+        code = field(0, kind.bits - kind.high_bits, j)
+        code = code | (field(4, kind.high_bits, j) << 4) if kind.high_bits else code
+        return cast(code - kind.zero_code, "float32")
 
     with each(rows * width) as item:
         row, column = divide(item, width)
@@ -41,15 +55,16 @@ def embed(product: Product) -> None:
         with when(tirx.all(token >= 0, token < tiles.shape[0] * TILE)):
             (panel, output), (group, j) = divide(token, TILE), divide(column, TILE)
             if kind.bits == 32:
-                y[row, column] = bits_as(tiles[panel, group, j * TILE + output], "float32")
+                y[row, column] = bits_as(word(j * TILE + output), "float32")
             elif kind.float_type:
                 y[row, column] = half(j * (TILE // 2), kind.float_type)
+            elif input_scales:
+                total = zeros(1)
+                with loop(TILE) as other:
+                    total[0] = fma(level(other), hadamard_sign(j, other), total[0])
+                y[row, column] = total[0] * half(kind.tile_words, "float16") * input_scales[column]
             else:
-                line, place = divide(j, 32 // kind.bits)
-                shift = (place & 3) * 8 + (place & 4)
-                code = (tiles[panel, group, line * TILE + output] >> shift) & ((1 << kind.bits) - 1)
-                scale = half(kind.bits * TILE, "float16")
-                y[row, column] = cast(code - kind.zero_code, "float32") * scale
+                y[row, column] = level(j) * half(kind.tile_words, "float16")
 
 
 def take(width: int) -> None:

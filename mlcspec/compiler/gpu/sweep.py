@@ -15,7 +15,7 @@ from tvm import tirx
 from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.product import Product
-from mlcspec.compiler.gpu.records import RECORD_ROWS, RECORD_WORDS, SQUARES
+from mlcspec.compiler.gpu.records import RECORD_ROWS, RECORD_WORDS, SQUARES, Recorder
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, unrolled
 from mlcspec.compiler.gpu.teams import Inputs, Weights
 from mlcspec.compiler.gpu.tiling import Tiling
@@ -48,9 +48,6 @@ class Sweep(ABC):
     def _new_sums(self) -> tuple[Array, Array]:
         return self.team.new_sums(), simt.zeros(-(-self.team.tile // self.team.threads))
 
-    def _by_step(self, tiles: Array) -> Array:
-        return Array(tiles.buffer, (tiles.shape[0], self.product.steps, self.product.step_words))
-
     def _inputs(self, step: Expr) -> Inputs:
         first = self.first_row + self.team_row
         if self.product.inputs.quantized:
@@ -76,17 +73,22 @@ class Sweep(ABC):
 
 class Narrow(Sweep):
     def run(self, tiles: Array, panel: Expr, wanted: Expr, spare_words: int) -> Array:
-        product, steps, panel = self.product, self._by_step(tiles), let(panel + self.side)
+        product, panel = self.product, let(panel + self.side)
         first = let(self.split * product.depth)
         count = let(tirx.Select(wanted, tirx.min(product.steps - first, product.depth), 0))
 
         def prefetch(start: Expr, most: int) -> None:
             with when(tirx.all(self.team.lane < 1, start < count)):
-                words = tirx.min(count - start, most) * product.step_words
-                product.dialect.prefetch(steps, panel, first + start, 0, words=words)
+                words = tirx.min(count - start, most) * product.stored_step_words
+                product.dialect.prefetch(
+                    tiles, panel, *product.place(first + start, 0), words=words
+                )
 
         def load(step: Expr) -> Callable[[Array, Array], None]:
-            return self._load(lambda at, n: steps.run(panel, step, at, words=n), self._inputs(step))
+            def weights(at: Expr, words: int) -> list[Expr]:
+                return tiles.run(panel, *product.place(step, at), words=words)
+
+            return self._load(weights, self._inputs(step))
 
         batch = product.batch(HELD_WORDS // self.team.held_words)
         prefetch(0, PREFETCHED_STEPS)
@@ -108,7 +110,7 @@ class Wide(Sweep):
         product, tiling, dialect = self.product, self.tiling, self.product.dialect
         self.staged_records = tiling.rows // RECORD_ROWS if product.inputs.quantized else 0
         step_words = tiling.abreast * product.step_words + self.staged_records * RECORD_WORDS
-        room = dialect.max_shared_bytes // 4 - 2 * tiling.threads  # less a Recorder's
+        room = dialect.max_shared_bytes // 4 - Recorder.SHARED_WORDS * tiling.threads
         stages = dialect.stages
         self.batch = batch = product.batch(room // (stages * step_words))
         self.weight_words = tiling.abreast * batch * product.step_words
@@ -120,7 +122,7 @@ class Wide(Sweep):
 
         def fetch(turn: Expr) -> None:
             with when(turn * batch < product.steps):
-                self._copy(self._by_step(tiles), panel, let(turn * batch), stage(turn))
+                self._copy(tiles, panel, let(turn * batch), stage(turn))
 
         dialect.await_earlier_kernels()
         if stages > 1:
@@ -143,12 +145,13 @@ class Wide(Sweep):
         simt.barrier()
         return self.memory
 
-    def _copy(self, steps: Array, panel: Expr, step: Expr, stage: Expr) -> None:
+    def _copy(self, tiles: Array, panel: Expr, step: Expr, stage: Expr) -> None:
         copy, step_words = self.product.dialect.copy, self.product.step_words
         with self._each_quad(self.tiling.abreast, self.batch * step_words) as (side, word):
             i, within = divide(word, step_words)
             at = stage + (side * self.batch + i) * step_words + self._scattered(within)
-            copy(self.memory, at, steps, tirx.min(panel + side, steps.shape[0] - 1), step, word)
+            source = tirx.min(panel + side, tiles.shape[0] - 1)
+            copy(self.memory, at, tiles, source, *self.product.place(step + i, within))
         if self.staged_records:
             words = self.batch * RECORD_WORDS
             with self._each_quad(self.staged_records, words) as (record, word):
@@ -166,7 +169,11 @@ class Wide(Sweep):
 
     def _scattered(self, word: Expr) -> Expr:
         """A warp reads the same quad of four lines at once, so they go to different banks."""
-        return word ^ ((word >> (3 if self.product.weights.bits == 8 else 2)) & 24)
+        weights = self.product.weights
+        moved = word ^ ((word >> (3 if weights.bits == 8 else 2)) & 24)
+        return (
+            tirx.Select(simt.integer(word) < 4 * TILE, moved, word) if weights.high_bits else moved
+        )
 
     def _load_staged(self, stage: Expr, step: Expr, i: Expr) -> Callable[[Array, Array], None]:
         panel = let(stage + (self.side * self.batch + i) * self.product.step_words)

@@ -8,18 +8,18 @@ not matter whether a tensor core or a thread takes it.
 import itertools
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
 from tvm import tirx
 
-from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.layout import QUADS, TILE
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import fma, instruction, real
 from mlcspec.compiler.gpu.product import Product
-from mlcspec.compiler.gpu.records import QUADS, RECORD_ROWS, SCALES
+from mlcspec.compiler.gpu.records import RECORD_ROWS, SCALES
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, integer, unrolled
 from mlcspec.compiler.tir import Expr, bits_as, let, when
 
@@ -31,6 +31,15 @@ Add = Callable[[Array], None]
 
 def _each_byte(byte: int) -> int:
     return int.from_bytes([byte] * 4, signed=True)
+
+
+_SIGNS = _each_byte(0x80)
+
+
+def _moved(word: Expr, start: int, count: int, to: int) -> Expr:
+    """Only `count` bits of each byte, in another place."""
+    shifted = word << (to - start) if to >= start else word >> (start - to)
+    return shifted & _each_byte(((1 << count) - 1) << to)
 
 
 @dataclass(frozen=True)
@@ -66,30 +75,37 @@ class Team(ABC):
     def finish_loads(self) -> None:  # noqa: B027  (teams that share a warp must not wait)
         """Keeps the device's compiler from putting each load off until it is needed."""
 
-    def _load_lines(self, weights: Weights, first: Expr, count: int) -> list[Expr]:
+    def _load_lines(self, weights: Weights, numbers: Iterable[Expr]) -> list[Expr]:
         quad, _ = self.place()
-        lines = [weights((first + j) * TILE + quad * QUAD, QUAD) for j in range(count)]
-        scales = weights(self.product.weights.bits * TILE + quad * 2, 2)
+        lines = [weights(number * TILE + quad * QUAD, QUAD) for number in numbers]
+        scales = weights(self.product.weights.tile_words + quad * 2, 2)
         return [word for words in (*lines, scales) for word in words]
 
     def _decode(self, held: list[Expr]) -> tuple[list[list[Expr]], list[Expr]]:
-        """Each output's signed bytes, which at 4 bits are 16 times too large, and its scale."""
+        """Each output's signed bytes, in `_unit`s, and its scale."""
         *words, low_scales, high_scales = held
         widen = self.product.dialect.widen
-
-        def signed(word: Expr) -> list[Expr]:
-            """Flipping a code's top bit takes the offset from it."""
-            if self.product.weights.bits == 8:
-                return [let(word ^ _each_byte(0x80))]
-            flipped = let(word ^ _each_byte(0x88))
-            return [let((flipped << by) & _each_byte(0xF0)) for by in (4, 0)]
-
-        codes = [[x for word in words[i::QUAD] for x in signed(word)] for i in range(QUAD)]
+        codes = [self._signed(words[i::QUAD]) for i in range(QUAD)]
         return codes, [*widen(low_scales), *widen(high_scales)]
+
+    def _signed(self, lines: list[Expr]) -> list[Expr]:
+        """Each code goes to the top of its byte. Flipping its top bit takes the offset from it."""
+        bits, high = self.product.weights.bits, self.product.weights.high_bits
+        if bits == 8:
+            return [let(line ^ _SIGNS) for line in lines]
+        if not high:
+            flipped = [let(line ^ _each_byte(0x88)) for line in lines]
+            return [let((line << by) & _each_byte(0xF0)) for line in flipped for by in (4, 0)]
+        quads, nibbles = [], 4 if len(lines) == bits else 1  # all of a tile's lines, or one
+        for j in range(2 * nibbles):
+            line, at = divmod(j * high, 8)
+            low = _moved(lines[j // 2], 4 * (j % 2), 4, to=4 - high)
+            quads.append(let((low | _moved(lines[nibbles + line], at, high, 8 - high)) ^ _SIGNS))
+        return quads
 
     @property
     def _unit(self) -> float:
-        return 1 / 16 if self.product.weights.bits == 4 else 1
+        return 2.0 ** (self.product.weights.bits - 8)
 
 
 class Eight(Team):
@@ -106,7 +122,7 @@ class Eight(Team):
 
 class Dots(Eight):
     def load(self, weights: Weights, inputs: Inputs) -> Add:
-        held = self._load_lines(weights, 0, self.product.weights.bits)
+        held = self._load_lines(weights, range(self.product.weights.bits))
 
         def add(sums: Array) -> None:
             codes, scales = self._decode(held)
@@ -157,8 +173,14 @@ class TensorCore(Team):
         instruction("__syncwarp")
 
     def load(self, weights: Weights, inputs: Inputs) -> Add:
-        (quad, pair), lines = self.place(), self.product.weights.bits // 4
-        held, records = self._load_lines(weights, pair * lines, lines), self.tile // RECORD_ROWS
+        (quad, pair), kind, records = self.place(), self.product.weights, self.tile // RECORD_ROWS
+        lines = [2 * pair, 2 * pair + 1] if kind.bits == 8 else [pair]
+        if kind.high_bits:
+            line, shift = divide(pair * (2 * kind.high_bits), 8)
+            lines.append(4 + line)
+        held = self._load_lines(weights, lines)
+        if kind.high_bits:  # as if this thread's quads were the first
+            held[QUAD : 2 * QUAD] = [word >> shift for word in held[QUAD : 2 * QUAD]]
         brought = let(tirx.min(quad, self.rows - 1)) if records == 1 else quad
         rows = [inputs(i, brought * QUADS + pair * 2, 2) for i in range(records)]
         row_scales = [inputs(i, SCALES + pair * 2, 2) for i in range(records)]

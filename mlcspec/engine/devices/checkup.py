@@ -15,7 +15,8 @@ from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.gpu.base import Hardware
 from mlcspec.runtime.model import Model
-from mlcspec.stages.prepare import Converted, cached_library, convert, library_path, with_library
+from mlcspec.stages.libraries import cached_library
+from mlcspec.stages.prepare import Converted, convert, library_path, with_library
 from mlcspec.stages.seeded import Q4, random_weights
 
 _LAYER = Layer(Attention(4, 1, 128), Mlp(512))

@@ -16,7 +16,7 @@ from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.gpu.base import Hardware
 from mlcspec.runtime.model import Model
-from mlcspec.stages.prepare import cached_library
+from mlcspec.stages.libraries import cached_library
 from mlcspec.stages.seeded import Q4, random_weights
 
 logger = logging.getLogger("mlcspec")

@@ -1,0 +1,1 @@
+"""Rounding weights with regard to what they will multiply."""

@@ -1,0 +1,74 @@
+"""Fits a rounder to each matrix of a language model, a layer at a time."""
+
+import logging
+import math
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from itertools import islice
+
+import numpy as np
+
+from mlcspec.artifact.layout import stored_width
+from mlcspec.artifact.precision import Precision
+from mlcspec.host.cpu import default_threads
+from mlcspec.loaders.checkpoint import Checkpoint
+from mlcspec.loaders.spec import ModelSpec
+from mlcspec.stages.calibration.feedback import FeedbackRounder, Moments
+from mlcspec.stages.calibration.observer import Observer
+from mlcspec.stages.quantize import Floats, Rounder
+
+logger = logging.getLogger("mlcspec")
+
+_BATCHES_AT_ONCE = 8
+_ROWS_SAMPLED = 2048  # for the sizes of a matrix's columns
+# A core's seconds for a billion weights: to round them, and for each thousand tokens.
+_ROUNDING_SECONDS, _READING_SECONDS = 80, 15
+
+
+def _announce(spec: ModelSpec, tokens: int) -> None:
+    billions = sum(math.prod(matrix.shape) for matrix in spec.matrices().values()) / 1e9
+    work = billions * (_ROUNDING_SECONDS + _READING_SECONDS * tokens / 1000)
+    minutes = round(work / default_threads() ** 0.85 / 60)
+    time = f"about {minutes} minutes" if minutes > 1 else "a minute or so" if minutes else "seconds"
+    logger.info(
+        f"Calibrating on {tokens:,} tokens will take {time}. It keeps the model closer to the "
+        "original. To skip it, pass --calibration none."
+    )
+
+
+def calibrate(
+    checkpoint: Checkpoint, precision: Precision, texts: list[list[int]], pool: Executor
+) -> Iterator[dict[str, Rounder]]:
+    """Each layer's, by matrix. It leaves out those that the text barely reaches."""
+    spec, observer = checkpoint.spec, Observer(checkpoint, texts, pool)
+    _announce(spec, sum(map(len, texts)))
+    widths = {name: stored_width(matrix) for name, matrix in spec.matrices().items()}
+    for index in range(len(spec.layers)):
+        found: dict[str, Moments] = {}
+        inputs = observer.inputs(index)
+        while batches := list(islice(inputs, _BATCHES_AT_ONCE)):
+            found = found or {name: Moments(widths[name]) for name in batches[0]}
+            jobs = [
+                pool.submit(moments.add, block, [batch[name] for batch in batches])
+                for name, moments in found.items()
+                for block in range(len(moments.blocks))
+            ]
+            for job in jobs:
+                job.result()
+        yield {
+            name: FeedbackRounder.fit(
+                precision.of(name), moments, _column_squares(checkpoint, name), pool
+            )
+            for name, moments in found.items()
+            if moments.suffice and not precision.of(name).float_type
+        }
+
+
+def _column_squares(checkpoint: Checkpoint, name: str) -> Floats:
+    matrix, tensor = checkpoint.spec.matrices()[name], checkpoint.tensors[name]
+    rows, squares = matrix.shape[0], np.zeros(stored_width(matrix), np.float32)
+    starts = range(0, rows, 64 * max(1, rows // _ROWS_SAMPLED))
+    for start in starts:
+        values = tensor.floats(start, start + 64)
+        squares[: values.shape[1]] += np.einsum("ri,ri->i", values, values)
+    return squares
