@@ -120,10 +120,11 @@ class _Writer:
     def _jobs(self, name: str, rounder: Rounder) -> Iterator[Job]:
         tensor, spec = self._checkpoint.tensors[name], self._unwritten.pop(name)
         label = f"In {self._header.source_name}, {tensor.label or name}"
-        for offset, encode in Encoder(tensor, spec, rounder, label).pieces():
+        encoder = Encoder(tensor, spec, rounder, label)
+        for offset, encode in encoder.pieces():
             yield self._offsets[name] + offset, encode
-        if offset := self._offsets.get(input_scales_of(name), 0):
-            yield offset, lambda: np.asarray(rounder.input_scales)
+        if input_scales_of(name) in self._offsets:
+            yield self._offsets[input_scales_of(name)], encoder.input_scales
 
     def _run(self, job: Job) -> None:
         offset, encode = job

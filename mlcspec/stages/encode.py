@@ -51,6 +51,11 @@ class Encoder:
             spans = [(h * rows + start, h * rows + min(start + step, rows)) for h in range(halves)]
             yield start // TILE * halves * bands * words * 4, partial(self._interleaved, spans)
 
+    def input_scales(self) -> NDArray[np.float32]:
+        """Zero in the padding, where an embedding's row would otherwise get rounding errors."""
+        real = _pad(np.ones((1, self.spec.shape[1]), np.float32), self.spec.blocks, rows=1)
+        return np.asarray(real[0] * self.rounder.input_scales)
+
     def _ids(self) -> NDArray[np.int32]:
         ids = np.asarray(self.tensor.parts[0], np.int32)
         return np.pad(ids, (0, padded(len(ids)) - len(ids)), constant_values=PADDING_ID)

@@ -9,7 +9,7 @@ import pytest
 
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats, unpack
 from mlcspec.errors import MlcspecError
-from mlcspec.stages.quantize import quantize
+from mlcspec.stages.quantize import Rounder
 from mlcspec.training import conversations
 from mlcspec.training.prompts import read_prompts
 
@@ -98,14 +98,14 @@ def test_minutes_must_be_a_time(train_draft, tmp_path, minutes):
     assert "above 0" in train_draft("-o", tmp_path, "--minutes", minutes, status=1)
 
 
-@pytest.mark.parametrize("name", ["q0f32", "q0bf16", "q8f16_1", "q4f16_1"])
+@pytest.mark.parametrize("name", ["q0f32", "q0bf16", "q8f16_1", "q4f16_1", "q5", "q6"])
 def test_the_teacher_reads_the_weights_that_are_served(name):
     scheme = QUANTIZATIONS[name]
     matrix = np.random.default_rng(0).standard_normal((64, 96), np.float32)
     if scheme.float_type:
         tiles, stored = pack_floats(matrix, scheme), matrix.astype(scheme.float_dtype)
     else:
-        codes, scales = quantize(matrix, scheme.bits)
+        codes, scales = Rounder.plain(scheme, 96)(matrix)
         tiles = pack_codes(codes, scales, scheme)
         stored = (codes.astype(np.float32) - scheme.zero_code) * scales.repeat(32, axis=1)
     np.testing.assert_array_equal(unpack(tiles, scheme), stored.astype(np.float32))

@@ -76,9 +76,10 @@ class FeedbackRounder(Rounder):
             if scales is not None:
                 h = rotate(rotate(h * scales[span]).T * scales[span])
             rising = np.argsort(np.diagonal(h), kind="stable")
-            lower = np.linalg.cholesky(h[rising][:, rising])
-            lower /= np.diagonal(lower).copy()
-            return _Block(span.start + rising[::-1], np.ascontiguousarray(lower.T[::-1, ::-1]))
+            lower = _cholesky(h[rising].take(rising, axis=1))
+            return _Block(
+                span.start + rising[::-1], (lower[::-1, ::-1] / np.diagonal(lower)[::-1]).T
+            )
 
         blocks = tuple(pool.map(factor, moments.spans, moments.blocks))
         return FeedbackRounder(quantization, scales, blocks)
@@ -94,6 +95,17 @@ class FeedbackRounder(Rounder):
             rounding.settle(block.feedback, 0, len(block.order), _STEPS)
             codes[block.order] = rounding.targets + kind.zero_code
         return codes.T, scales.T.astype(np.float16)
+
+
+def _cholesky(h: Floats, size: int = 128) -> Floats:
+    """In place, leaving anything above the diagonal. NumPy's own works in float64, and is slow."""
+    h[np.diag_indices_from(h)] *= 1 + 1e-4  # more than float32 can lose
+    for start in range(0, len(h), size):
+        here, below = slice(start, start + size), slice(start + size, None)
+        h[start:, here] -= h[start:, :start] @ h[here, :start].T
+        h[here, here] = corner = np.linalg.cholesky(h[here, here])
+        h[below, here] = h[below, here] @ np.linalg.inv(corner).T
+    return h
 
 
 def _balancing(input_squares: Floats, column_squares: Floats) -> Floats:
