@@ -80,7 +80,7 @@ def test_files_of_another_precision_are_refused(mixed, tmp_path):
     assert "for q4f16_1 weights, not q4f16_1 with embedding at q8f16_1, layers.0.down" in message
     convert_weight(VECTORS / "target", MIXED, tmp_path)
     gen_config(VECTORS / "target", "q4f16_1", tmp_path)
-    assert "at q0f16, but the config says q4f16_1." in refusal(convert, tmp_path, None)
+    assert "at q0f16 and 3 more, but the config says q4f16_1." in refusal(convert, tmp_path, None)
 
 
 @pytest.mark.parametrize("stage", [convert_weight, gen_config])

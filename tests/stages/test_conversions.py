@@ -12,8 +12,7 @@ from mlcspec.artifact.weights import WEIGHTS_NAME
 from mlcspec.host import builds as cached_builds
 from mlcspec.host.files import source_digest
 from mlcspec.loaders.source import Source
-from mlcspec.stages import conversions
-from mlcspec.stages import prepare as preparing
+from mlcspec.stages import conversions, libraries
 from mlcspec.stages.libraries import compiler_key
 from mlcspec.stages.prepare import convert, prepare
 from support import VECTORS
@@ -159,12 +158,12 @@ def test_each_revision_has_its_own_entry(hub, made, edit):
 
 def test_a_library_is_keyed_on_the_formats_and_on_tvm(monkeypatch):
     keys, read = {compiler_key.__wrapped__()}, type(TARGET).read_bytes
-    monkeypatch.setattr(preparing, "source_digest", source_digest.__wrapped__)
+    monkeypatch.setattr(libraries, "source_digest", source_digest.__wrapped__)
     for name in ("layout.py", "library.py", "precision.py", "spec.py", "graph.py", "pool.cc"):
         with monkeypatch.context() as patch:
             patch.setattr(type(TARGET), "read_bytes", lambda p, n=name: read(p) * (p.name != n))
             keys.add(compiler_key.__wrapped__())
-    monkeypatch.setattr(preparing, "version", lambda package: "99")
+    monkeypatch.setattr(libraries, "version", lambda package: "99")
     assert len(keys | {compiler_key.__wrapped__()}) == 8
 
 

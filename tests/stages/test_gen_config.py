@@ -210,7 +210,7 @@ def test_edited_settings_are_honoured(edit, output):
         ({"temperature": True}, "temperature is True"),
         ({"temperature": -1}, "temperature is -1"),
         ({"context_window_size": 0}, "context_window_size is 0"),
-        ({"quantization": "q5"}, "q5 is not supported"),
+        ({"quantization": "q7"}, "q7 is not supported"),
         ({"vocab_size": 300}, "vocab_size .* Set it back to 288"),
         ({"tensor_parallel_shards": 2}, "tensor_parallel_shards .* Set it back to 1"),
         ({"model_config": {"position_embedding_base": 1e4}}, "Set it back to 500000"),

@@ -11,6 +11,7 @@ from mlcspec.artifact.config import CONFIG_NAME
 from mlcspec.artifact.precision import Precision
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import Mlp
+from mlcspec.stages.allocation import precision_for
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.gen_config import gen_config
 from mlcspec.stages.prepare import compile_inputs, prepare
@@ -26,16 +27,16 @@ pytestmark = pytest.mark.usefixtures("builds")
 def conversions(monkeypatch):
     outputs, convert = [], convert_weight
 
-    def counting(source, quantization, output):
+    def counting(source, quantization, output, **options):
         outputs.append(output)
-        convert(source, quantization, output)
+        convert(source, quantization, output, **options)
 
     monkeypatch.setattr("mlcspec.stages.conversions.convert_weight", counting)
     return outputs
 
 
 def test_a_checkpoint_is_built_once_however_it_is_named(builds, conversions, monkeypatch):
-    first = prepare(TARGET, None, "cpu")
+    first = prepare(TARGET, None, "cpu", "q4f16_1")
     assert first.weights.precision.usual.name == first.manifest.quantization == "q4f16_1"
     monkeypatch.setitem(sys.modules, "mlcspec.compiler.build", None)  # importing it would fail
     monkeypatch.chdir(VECTORS)
@@ -67,7 +68,7 @@ def test_a_library_under_nobodys_home_is_just_missing():
 
 
 def test_an_interrupted_build_is_not_taken_for_whole(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -89,10 +90,11 @@ def test_simultaneous_starts_build_once(builds, conversions):
 
 @pytest.mark.parametrize("is_converted", [False, True])
 def test_models_on_the_hub(is_converted, hub_models, converted):
-    hub_models["org/model"] = converted(TARGET, "q4f16_1") if is_converted else TARGET
+    hub_models["org/model"] = converted(TARGET, "q4") if is_converted else TARGET
     artifact = prepare("HF://org/model", None, "cpu")
     assert artifact.name == "org/model" and (artifact.folder / "tokenizer.json").exists()
-    assert compile_inputs("HF://org/model") == (artifact.config.spec, Precision.find("q4f16_1"))
+    spec = artifact.config.spec
+    assert compile_inputs("HF://org/model") == (spec, precision_for(spec, "q4"))
 
 
 def test_a_folder_of_mlc_llms_keeps_its_quantization_and_settings(tmp_path, edit):
@@ -224,9 +226,8 @@ def test_what_compile_builds_for(converted, caplog):
         == compile_inputs(folder / CONFIG_NAME)
         == (spec, Precision.find("q0f16"))
     )
+    assert compile_inputs(folder, "q4f32_1") == (spec, Precision.find("q4f16_1"))
     assert (
-        compile_inputs(folder, "q4f32_1")
-        == compile_inputs(TARGET)
-        == (spec, Precision.find("q4f16_1"))
+        compile_inputs(folder, "q4") == compile_inputs(TARGET) == (spec, precision_for(spec, "q4"))
     )
     assert "q4f16_1 library will need weights converted" in caplog.text
