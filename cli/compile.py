@@ -18,9 +18,9 @@ def compile(
     arch: Annotated[
         list[str] | None,
         typer.Option(
-            help="CUDA architectures (sm_80,sm_90), or one CPU path: avx512vnni, avx512, avx2, "
-            "portable, aarch64-i8mm, aarch64-dotprod or aarch64. Default: this machine's, or "
-            "aarch64-dotprod for android."
+            help="CUDA architectures (sm_80,sm_90), or one CPU path: avx512vnni, avx512, "
+            "avxvnni, avx2, portable, aarch64-i8mm, aarch64-dotprod or aarch64. Default: this "
+            "machine's, or aarch64-dotprod for android."
         ),
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="Default: the config's.")] = None,

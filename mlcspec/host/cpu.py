@@ -17,6 +17,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 CPU_FEATURES = {  # best first, in Linux's names
     "avx512vnni": (*_AVX512, "avx512_vnni"),
     "avx512": _AVX512,
+    "avxvnni": (*_AVX2, "avx_vnni"),
     "avx2": _AVX2,
     "aarch64-i8mm": ("asimddp", "i8mm"),
     "aarch64-dotprod": ("asimddp",),

@@ -97,6 +97,13 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
         for row, result in run(paths[last], 40, threads=1 + turn % 3).items():
             assert result.tobytes() == whole[row].tobytes()
 
+    rows = Rows()  # in one table, as a prompt and its tree are, the rows can share their loads
+    shared = rows.share(range(PREFIX))
+    for path in paths:
+        rows.add(0, shared, min(len(path), PREFIX), path[PREFIX:])
+    together = call("attention", qkv, *gains, *rows.arrays()[:2], rotations, cache)
+    assert together.tobytes() == out.tobytes()
+
 
 @pytest.mark.parametrize(
     "shape",
@@ -152,3 +159,10 @@ def test_long_contexts_of_several_sequences(build, device, shape):
     expected = reference(shape, asking, [None, None], unturned, Tables(dim // 2), paths)
     np.testing.assert_allclose(together[:, : shape.heads * dim], expected, atol=1e-4)
     assert [run([path]).tobytes() for path in paths] == [row.tobytes() for row in together]
+
+    rows, chunk = Rows(), paths[1][-23:]
+    shared = rows.share(paths[1])
+    for length in range(lengths[1] - len(chunk), lengths[1]):
+        rows.add(0, shared, length + 1)
+    chunked = call("attention", qkv[chunk], *rows.arrays()[:2], unturned[chunk], cache)
+    assert chunked.tobytes() == run([paths[1][: row - ends[0] + 1] for row in chunk]).tobytes()

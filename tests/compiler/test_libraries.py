@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.backend import link
 from mlcspec.compiler.build import BACKENDS, lower
 from mlcspec.compiler.graph import Graph
+from mlcspec.host import cpu
+from mlcspec.loaders.spec import Medusa, ModelSpec
 from mlcspec.stages.prepare import prepare
 from support import VECTORS
 
@@ -21,13 +24,24 @@ def target():
     return prepare(VECTORS / "target", None, "cpu")
 
 
-def test_the_portable_path_compiles_to_neon_for_aarch64(target):
-    backend = BACKENDS["cpu"](["aarch64"])
-    (code,) = lower(
-        Graph(target.config.spec, Precision.find("q4f16_1"), backend.ops).module(), backend
-    ).mod.imports
-    assembly = code.inspect_source("asm")
+def assembly_for(arch):
+    backend = BACKENDS["cpu"]([arch])
+    spec = ModelSpec("medusa", 128, 32, medusa=Medusa(1, 1))
+    (code,) = lower(Graph(spec, Precision.find("q4"), backend.ops).module(), backend).mod.imports
+    return code.inspect_source("asm")
+
+
+def test_the_portable_path_compiles_to_neon_for_aarch64():
+    assembly = assembly_for("aarch64")
     assert "fmla" in assembly and ".8h" in assembly and "fcvtl" in assembly
+
+
+def test_avxvnni_is_for_cpus_without_avx_512(monkeypatch):
+    assembly = assembly_for("avxvnni")
+    assert assembly.count("vpdpbusd") == len(re.findall(r"\{vex\}\s+vpdpbusd", assembly)) > 0
+    assert "zmm" not in assembly
+    monkeypatch.setattr(cpu, "host_features", lambda: {"avx2", "fma", "f16c", "bmi2", "avx_vnni"})
+    assert cpu.host_cpu_path() == "avxvnni"
 
 
 def test_a_library_for_another_cpu_is_refused(target):

@@ -5,6 +5,7 @@ import pytest
 
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, pack_floats
 from mlcspec.artifact.library import Part
+from mlcspec.compiler.cpu.backend import TARGETS
 from mlcspec.compiler.ops import Matrix, Norm
 from mlcspec.host.cpu import CPU_FEATURES, host_features
 
@@ -157,6 +158,15 @@ def test_other_cpu_paths(build, path, quantization, width):
     if not host_features() >= set(CPU_FEATURES[path]):
         pytest.skip(f"this CPU cannot run the {path} path")
     check_products(build, "cpu", quantization, [path], width)
+
+
+def test_avxvnni_gives_the_right_products(build, monkeypatch):
+    """A CPU with AVX-512 VNNI has the same instruction in another encoding."""
+    if "avx_vnni" not in host_features():
+        if "avx512_vnni" not in host_features():
+            pytest.skip("this CPU has no VNNI")
+        monkeypatch.setitem(TARGETS, ("x86_64", "avxvnni"), TARGETS["x86_64", "avx512vnni"])
+    check_products(build, "cpu", "q5", ["avxvnni"], 36 * 32)
 
 
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])

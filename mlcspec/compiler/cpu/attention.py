@@ -5,14 +5,16 @@ from tvm.tirx.script import builder as T
 
 from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
 from mlcspec.compiler.cpu import vector as v
+from mlcspec.compiler.cpu.abreast import SPAN, Abreast, weight_of
+from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.rowwise import inverse_root_mean
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
 from mlcspec.compiler.formulas import SoftCap
 from mlcspec.compiler.ops import Attention, Tables
-from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, like, size, when
+from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, size, when
 
-SPAN = 64  # positions in one step of the running softmax; their keys and values fit in L1
-ROW_TILE = 16  # rows that take their turns on a span while it is there
+ROW_TILE = LANES  # rows that take their turns on a span while it is in L1
+ABREAST_FROM = 6  # rows. For fewer, the idle lanes cost more than sharing saves
 HALF_MAX = 65504.0
 
 
@@ -67,7 +69,7 @@ def rotate_and_cache(shape: Attention, tables: Tables) -> None:
             cache_head(shape.kv_heads + h)
 
 
-def attend(shape: Attention) -> None:
+def attend(shape: Attention, isa: Isa) -> None:
     """(queries, rows, table, cache, out)"""
     count, dim = size("rows"), shape.cache_dim
     queries = argument("queries", (count, shape.heads, dim))
@@ -146,8 +148,7 @@ def attend(shape: Attention) -> None:
         store(running, [0], load(totals, [r * LANES], LANES) * shrink)
         with loop(blocks) as block:
             score = let(load(scores, [block * LANES], LANES))
-            weight = tirx.Select(score > splat(LOWEST), v.exp(score - splat(peak)), like(score, 0))
-            store(scores, [block * LANES], weight)
+            store(scores, [block * LANES], weight_of(score, splat(peak)))
             store(running, [0], load(running, [0], LANES) + load(scores, [block * LANES], LANES))
         store(totals, [r * LANES], load(running, [0], LANES))
 
@@ -162,6 +163,35 @@ def attend(shape: Attention) -> None:
                 store(held, [d], v.fma(weight, value, load(held, [d], LANES)))
         for d in parts:
             store(sums, [r * dim + d], load(held, [d], LANES))
+
+    def count_common_spans() -> Expr:
+        """The first spans, which all of the tile's rows see whole, in one table."""
+        seen = v.scratch(1, "int64")
+        store(seen, [0], tirx.Select(tile_rows < ABREAST_FROM, i64(0), field(first, SHARED_COUNT)))
+        with loop(tile_rows) as r:
+            alike = tirx.EQ(field(first + r, SHARED), field(first, SHARED))
+            if shape.window:
+                alike = tirx.And(alike, length_of(first + r) <= shape.window)
+            own = tirx.Select(alike, field(first + r, SHARED_COUNT), i64(0))
+            store(seen, [0], tirx.min(load(seen, [0]), own))
+        return let(load(seen, [0]) // SPAN)
+
+    def add_common_spans() -> None:
+        def query(lane: Expr, d: Expr) -> Expr:
+            return load(queries, [first + tirx.min(lane, tile_rows - 1), h, d])
+
+        def slot(i: Expr) -> Expr:
+            return load(table, [shared + tirx.min(step * SPAN + i, common * SPAN - 1)])
+
+        together, shared = Abreast(shape, isa, query), let(field(first, SHARED))
+        with loop(common) as step:
+            together.add_span(cache, keys, values, slot)
+        with loop(tile_rows) as r:
+            store(peaks, [r], load(together.peaks, [r]))
+            with loop(LANES) as i:
+                store(totals, [r * LANES + i], load(together.totals, [i * LANES + r]))
+            with loop(together.dim) as d:
+                store(sums, [r * dim + d], load(together.sums, [d * LANES + r]))
 
     if padding := shape.out_width - shape.heads * shape.head_dim:
         with loop(count) as row:
@@ -182,8 +212,12 @@ def attend(shape: Attention) -> None:
             store(totals, [r * LANES], splat(0.0))
             store(sums, [r * dim], splat(0.0, dim))
 
-        with loop(let(tirx.ceildiv(load(longest, [0]), SPAN))) as step, loop(tile_rows) as r:
-            start, length = step * SPAN, length_of(first + r)
+        common = count_common_spans()
+        with when(common > 0):
+            add_common_spans()
+        spans = let(tirx.ceildiv(load(longest, [0]), SPAN))
+        with loop(spans - common) as step, loop(tile_rows) as r:
+            start, length = (common + step) * SPAN, length_of(first + r)
             in_window = start + SPAN > length - shape.window if shape.window else True
             with when(tirx.all(start < length, in_window)):
                 add_span(r, start, length)

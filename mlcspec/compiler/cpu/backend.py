@@ -32,6 +32,7 @@ _ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
 TARGETS: dict[tuple[str, str], dict[str, Any]] = {
     ("x86_64", "avx512vnni"): _X86 | {"mcpu": "x86-64-v4", "mattr": ["+avx512vnni"]},
     ("x86_64", "avx512"): _X86 | {"mcpu": "x86-64-v4"},
+    ("x86_64", "avxvnni"): _X86 | {"mcpu": "x86-64-v3", "mattr": ["+avxvnni"]},
     ("x86_64", "avx2"): _X86 | {"mcpu": "x86-64-v3"},
     ("x86_64", "portable"): _X86 | {"mcpu": "x86-64-v2"},
     ("aarch64", "aarch64-i8mm"): _ARM | {"mattr": ["+neon", "+dotprod", "+i8mm"]},
@@ -147,7 +148,7 @@ class CpuOps(Ops):
         by_head = (rows, shape.heads, shape.cache_dim)
         queries = self._emit(attention.rotate_and_cache, (shape, tables), inputs, by_head)
         inputs = [queries, batch.rows, batch.table, cache]
-        return self._emit(attention.attend, (shape,), inputs, (rows, shape.out_width))
+        return self._emit(attention.attend, (shape, self.isa), inputs, (rows, shape.out_width))
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         shape = (shape_of(logits)[0], count, 2)

@@ -70,9 +70,10 @@ class Isa:
 
 
 def _dot_vnni(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
+    lanes = lanes_of(start)
     for w, x in zip(weights, inputs, strict=True):
-        w, x = as_parts("uint8", 4, w), as_parts("int8", 4, splat(x, 16))
-        start = llvm("int32x16", "x86.avx512.vpdpbusd.512", start, w, x)
+        w, x = as_parts("uint8", 4, w), as_parts("int8", 4, splat(x, lanes))
+        start = llvm(f"int32x{lanes}", f"x86.avx512.vpdpbusd.{32 * lanes}", start, w, x)
     return start
 
 
@@ -131,6 +132,7 @@ _SDOT = Isa(_dot_sdot, lanes=4, held=2, high_nibbles=_high_nibbles_by_byte, word
 ISAS = {
     "avx512vnni": Isa(_dot_vnni, lanes=16, held=2),
     "avx512": Isa(_dot_pairs, lanes=16, held=2),
+    "avxvnni": Isa(_dot_vnni, lanes=8, held=1),
     "avx2": Isa(_dot_pairs, lanes=8, held=1),
     "aarch64-i8mm": replace(_SDOT, pairs_rows=True),
     "aarch64-dotprod": _SDOT,
