@@ -22,7 +22,7 @@ def serve(
     port: Annotated[int, _option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
         str | None,
-        _option(envvar="MLCSPEC_API_KEY", help="Required of all but /health and the page."),
+        _option(envvar="MLCSPEC_API_KEY", help="Guards all but /health and the page."),
     ] = None,
     max_queue_size: Annotated[
         int, _option(min=1, help="Answers waiting or running; more get a 429.")

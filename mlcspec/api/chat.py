@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from mlcspec.api.choices import ChoicesBody, ChoicesFormat, token_name
 from mlcspec.api.content import Content, refuse_media, text_of
@@ -63,6 +63,12 @@ class Message(Fields):
     function_call: Annotated[None, lacking(advice=_USE_TOOLS)] = None
     audio: Lacking = None
     images: Lacking = None
+
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if self.role == "user" and self.content is None:
+            raise ValueError("a user's message needs content")
+        return self
 
     def turn(self) -> Turn:
         reasoning = self.reasoning_content or self.reasoning or ""

@@ -13,6 +13,8 @@ _ARGUMENTS = (
     "additional_models",
     "speculative_mode",
     "prefix_cache_mode",
+    "prefix_cache_dir",
+    "prefix_cache_gb",
 )
 
 
@@ -26,6 +28,8 @@ class EngineConfig:
     additional_models: Sequence[str | tuple[str, str]] = ()
     speculative_mode: str = "auto"
     prefix_cache_mode: str = "radix"
+    prefix_cache_dir: str | None = None
+    prefix_cache_gb: float | None = None
     verbose: bool = True
     # The rest are overrides.
     max_num_sequence: int | None = None

@@ -60,7 +60,7 @@ _BLOCKS = TEXT_PARTS | {"thinking": Thought, "tool_use": ToolUse, "tool_result":
 
 class Message(Fields):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Listed[Annotated[Typed, by_type(_BLOCKS)]], BeforeValidator(as_parts)] = []
+    content: Annotated[Listed[Annotated[Typed, by_type(_BLOCKS)]], BeforeValidator(as_parts)]
 
     def turns(self) -> list[Turn]:
         """Each tool's result is a turn, before whatever the user says beside them."""

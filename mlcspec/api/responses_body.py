@@ -32,7 +32,7 @@ class _Item(Typed):
 
 class Message(_Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content = []
+    content: Content
 
 
 class Thought(_Item):

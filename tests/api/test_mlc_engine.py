@@ -112,11 +112,13 @@ def test_a_messages_name_reaches_the_template():
     assert [turn.message() for turn in turns] == messages
 
 
-def test_engine_config_reaches_the_engine():
+def test_engine_config_reaches_the_engine(tmp_path):
     sizes = {"max_total_sequence_length": 96, "max_single_sequence_length": 64}
+    sizes |= {"prefix_cache_dir": str(tmp_path / "kept"), "prefix_cache_gb": 1}
     with open_engine(**sizes, kv_cache_page_size=16, tensor_parallel_shards=1) as engine:
         reply = engine.completions.create(prompt="a", ignore_eos=True)
         assert (engine.metrics()["kv_capacity_tokens"], reply.usage.total_tokens) == (96, 64)
+    assert (tmp_path / "kept").is_dir()
     with pytest.raises(MlcspecError):
         engine.completions.create(prompt="a")
     with pytest.raises(MlcspecError, match="several GPUs"):

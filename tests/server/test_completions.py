@@ -241,6 +241,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
         ({"tools": [{"function": {"name": "f"}}]}, "tools", "template"),
         ({"tool_choice": "required"}, "tool_choice", "give tools too"),
         ({"messages": []}, "messages", "at least 1"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages", "needs content"),
         ({"messages": [{"role": "function", "content": "1"}]}, "messages", "role"),
         ({"messages": [HELLO[0] | {"function_call": {"name": "f"}}]}, "messages", "not supported"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "only text"),
