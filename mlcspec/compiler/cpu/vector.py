@@ -47,7 +47,12 @@ def as_parts(element: str, count: int, words: Expr) -> Expr:
 def scratch(length: int, dtype: str = "float32") -> Buffer:
     # Without the annotation this is a heap call, and LLVM cannot keep it in registers.
     on_stack = {"disable_lower_builtin": True}
-    return T.alloc_buffer((i64(length),), dtype, scope="local", annotations=on_stack)
+    if length <= 2 * LANES:
+        return T.alloc_buffer((i64(length),), dtype, scope="local", annotations=on_stack)
+    # TVM aligns scalars to 16 bytes, and then most vectors would lie across two cache lines.
+    shape = (i64(-(-length // LANES)),)
+    lines = T.alloc_buffer(shape, f"{dtype}x{LANES}", scope="local", annotations=on_stack)
+    return T.decl_buffer((i64(length),), dtype, data=lines.data, scope="local")
 
 
 def opaque(value: Expr) -> Expr:
