@@ -164,7 +164,8 @@ def unpack(tiles: NDArray[np.int32], quantization: Quantization) -> NDArray[np.f
 def _joined(quads: NDArray[Any], bits: int) -> NDArray[Any]:
     """Lines whose bytes hold `bits` each -> lines whose bytes are full."""
     count = 8 // bits
-    return reduce(np.bitwise_or, (quads[:, :, i::count] << (i * bits) for i in range(count)))
+    fields = (quads[:, :, i::count] << (i * bits) for i in range(count))
+    return np.asarray(reduce(np.bitwise_or, fields))
 
 
 def _parted(lines: NDArray[Any], bits: int) -> NDArray[Any]:

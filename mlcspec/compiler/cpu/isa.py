@@ -50,6 +50,7 @@ class Isa:
     held: int  # vectors of output channels whose weights fit in registers together
     high_nibbles: Callable[[Expr], Expr] = _high_nibbles
     words_per_load: int = 1  # of inputs. More, where the dot product can name a register's lane
+    blocks_rows: bool = False  # whether a dot product is one slow step that adds to its start
     pairs_rows: bool = False  # whether it has the instruction of row_pairs.py
 
     def unpack(self, lines: list[Expr], weights: Quantization) -> list[Expr]:
@@ -130,9 +131,9 @@ def _dot_sdot(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start:
 
 _SDOT = Isa(_dot_sdot, lanes=4, held=2, high_nibbles=_high_nibbles_by_byte, words_per_load=4)
 ISAS = {
-    "avx512vnni": Isa(_dot_vnni, lanes=16, held=2),
+    "avx512vnni": Isa(_dot_vnni, lanes=16, held=2, blocks_rows=True),
     "avx512": Isa(_dot_pairs, lanes=16, held=2),
-    "avxvnni": Isa(_dot_vnni, lanes=8, held=1),
+    "avxvnni": Isa(_dot_vnni, lanes=8, held=1, blocks_rows=True),
     "avx2": Isa(_dot_pairs, lanes=8, held=1),
     "aarch64-i8mm": replace(_SDOT, pairs_rows=True),
     "aarch64-dotprod": _SDOT,

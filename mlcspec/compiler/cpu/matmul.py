@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from tvm import tirx
 
@@ -21,6 +20,7 @@ from mlcspec.compiler.tir import (
     cast,
     lanes_of,
     let,
+    like,
     size,
     when,
 )
@@ -29,6 +29,8 @@ ROW_CHUNK = 64  # rows in one sweep of the weights, so that their records stay i
 PREFETCH_BYTES = 12288
 LINE_WORDS = 16
 FLOAT_STEP = 8  # inputs whose float weights are held at a time
+BLOCK_ROWS = 8
+BLOCKED_FROM = 22  # rows. For fewer, an even stream of weights matters more
 PAIRED_FROM = 4  # rows. For fewer, arranging the operands takes more instructions than it saves
 PAIR_WORDS = 24  # two rows' inputs, then their offsets and their scales in a vector each
 
@@ -73,10 +75,10 @@ class Sweep:
         self.first, self.count = first, count
         self.sums = v.scratch(ROW_CHUNK * TILE)
         self.dots = v.scratch(ROW_CHUNK * TILE, "int32") if self.form.band > 1 else None
-        with loop(tirx.ceildiv(count, 2)) as pair:
-            store(self.sums, [2 * pair * TILE], splat(0.0, 2 * TILE))
+        with loop(tirx.ceildiv(count, BLOCK_ROWS) * BLOCK_ROWS) as r:  # some may be spare
+            store(self.sums, [r * TILE], splat(0.0, TILE))
             if self.dots is not None:
-                store(self.dots, [2 * pair * TILE], splat(0, 2 * TILE))
+                store(self.dots, [r * TILE], splat(0, TILE))
         if self.weights.float_type:
             with loop(product.groups) as group:
                 for channels in self._held_channels():
@@ -87,6 +89,12 @@ class Sweep:
             with when(count >= PAIRED_FROM):
                 self._each_tile(self._add_code_pairs)
                 self._separate_pairs()
+        elif self.isa.blocks_rows:
+            with when(count < BLOCKED_FROM):
+                self._each_tile(self._add_codes)
+            with when(count >= BLOCKED_FROM), loop(self.form.bands) as band:
+                for channels in self._held_channels():
+                    self._add_band_in_blocks(band, channels)
         else:
             self._each_tile(self._add_codes)
 
@@ -122,34 +130,72 @@ class Sweep:
         """One line at a time between the loads: a burst of prefetches streams a fifth slower."""
         v.prefetch(load(self.tiles, [self.panel, band, word]), PREFETCH_BYTES)
 
-    def _carry(self, at: Expr, dot: Callable[[Expr], Expr]) -> None:
-        store(self.dots, [at], dot(load(self.dots, [at], self.isa.lanes)))
+    def _started(self, at: Expr, offsets: Expr | None) -> Expr:
+        """Where a tile's dot products start from. A band's last tile is given its offsets."""
+        if self.dots is None:
+            return offsets
+        carried = load(self.dots, [at], self.isa.lanes)
+        return let(carried if offsets is None else carried + offsets)
 
-    def _close(self, at: Expr, dot: Callable[[Expr], Expr], offsets: Expr, scales: Expr) -> None:
-        lanes = lanes_of(offsets)
+    def _keep(self, at: Expr, dot: Expr, scales: Expr | None) -> None:
+        """A band's last tile is given its scales."""
+        dot = let(dot)
         if self.dots is not None:
-            offsets = let(offsets + load(self.dots, [at], lanes))
-            store(self.dots, [at], splat(0, lanes))
-        total = v.fma(cast(dot(offsets), "float32"), scales, load(self.sums, [at], lanes))
-        store(self.sums, [at], total)
+            store(self.dots, [at], dot if scales is None else like(dot, 0))
+        if scales is not None:
+            self._add(at, dot, scales)
+
+    def _add(self, at: Expr, dot: Expr, scales: Expr) -> None:
+        earlier = load(self.sums, [at], lanes_of(dot))
+        store(self.sums, [at], v.fma(cast(dot, "float32"), scales, earlier))
+
+    def _tail(self, band: Expr, r: Expr, word: int) -> Expr:
+        """A row's offset (0) or its scale (1)."""
+        at = [band, self.first + r, self.form.offset + word]
+        return splat(let(load(self.records, at)), self.isa.lanes)
 
     def _add_codes(self, band: Expr, tile: Expr, last: bool) -> None:
-        isa, records = self.isa, self.records
+        isa = self.isa
         for channels in self._held_channels():
             codes = [isa.unpack(self._read_lines(band, tile, c), self.weights) for c in channels]
             scales = [self._read_scales(band, c) for c in channels if last]
             with loop(self.count) as r:
-                row = self.first + r
-                inputs = isa.read_inputs(records, band, row, tile)
-                ends = (load(records, [band, row, self.form.offset + j]) for j in (0, 1) if last)
-                tail = [splat(let(word), isa.lanes) for word in ends]  # the offset and the scale
+                inputs = isa.read_inputs(self.records, band, self.first + r, tile)
+                offsets = self._tail(band, r, 0) if last else None
+                row_scale = bits_as(self._tail(band, r, 1), "float32") if last else None
                 for i, channel in enumerate(channels):
-                    dot = partial(isa.dot, codes[i], inputs, self.weights.bits)
-                    if last:
-                        scale = scales[i] * bits_as(tail[1], "float32")
-                        self._close(r * TILE + channel, dot, tail[0], scale)
-                    else:
-                        self._carry(r * TILE + channel, dot)
+                    at = r * TILE + channel
+                    dot = isa.dot(codes[i], inputs, self.weights.bits, self._started(at, offsets))
+                    self._keep(at, dot, scales[i] * row_scale if last else None)
+
+    def _add_band_in_blocks(self, band: Expr, channels: range) -> None:
+        """For many rows: the unpacked weights wait in L1, and the sums stay in registers."""
+        isa, lanes, width = self.isa, self.isa.lanes, len(channels) * self.isa.lanes
+        codes = v.scratch(self.form.band * QUADS * width, "int32")
+        with loop(self.form.band) as tile:
+            for i, channel in enumerate(channels):
+                quads = isa.unpack(self._read_lines(band, tile, channel), self.weights)
+                for j, quad in enumerate(quads):
+                    store(codes, [(tile * QUADS + j) * width + i * lanes], quad)
+        scales = [self._read_scales(band, channel) for channel in channels]
+        with loop(tirx.ceildiv(self.count, BLOCK_ROWS)) as block:
+            rows = [block * BLOCK_ROWS + r for r in range(BLOCK_ROWS)]
+            sources = [let(tirx.min(r, self.count - 1)) for r in rows]  # the last may repeat
+            dots = [[v.scratch(lanes, "int32") for _ in channels] for _ in rows]
+            for r, held in zip(sources, dots, strict=True):
+                for dot in held:
+                    store(dot, [0], self._tail(band, r, 0))
+            with loop(self.form.band * QUADS) as j:
+                quads = [let(load(codes, [j * width + i], lanes)) for i in range(0, width, lanes)]
+                for r, held in zip(sources, dots, strict=True):
+                    x = let(load(self.records, [band, self.first + r, j]))
+                    for quad, dot in zip(quads, held, strict=True):
+                        start = load(dot, [0], lanes)
+                        store(dot, [0], isa.dot([quad], [x], self.weights.bits, start))
+            for r, source, held in zip(rows, sources, dots, strict=True):
+                row_scale = bits_as(self._tail(band, source, 1), "float32")
+                for channel, scale, dot in zip(channels, scales, held, strict=True):
+                    self._add(r * TILE + channel, load(dot, [0], lanes), scale * row_scale)
 
     def _pair_up(self, band: Expr, tile: Expr) -> Buffer:
         """An odd last row pairs with itself."""
@@ -180,12 +226,10 @@ class Sweep:
                     let(load(paired, [pair * PAIR_WORDS + j], 4)) for j in range(0, PAIR_WORDS, 4)
                 )
                 for channel, c, codes, scales in held:
-                    dot = partial(row_pairs.dot, codes, inputs, c)
                     at = 2 * (pair * TILE + channel + c)
-                    if last:
-                        self._close(at, dot, offsets, scales * bits_as(row_scales, "float32"))
-                    else:
-                        self._carry(at, dot)
+                    start = self._started(at, offsets if last else None)
+                    both = scales * bits_as(row_scales, "float32") if last else None
+                    self._keep(at, row_pairs.dot(codes, inputs, c, start), both)
 
     def _separate_pairs(self) -> None:
         with loop(tirx.ceildiv(self.count, 2)) as pair:
