@@ -11,9 +11,10 @@ from mlcspec.runtime.rows import Rows
 PREFIX, NODES, SLOTS = 190, 24, 300
 SHAPES = {
     "grouped": Attention(6, 2, 64, 64**-0.5, cap=None, window=0, norm_eps=None),
+    "one-product": Attention(2, 1, 16, 0.25, cap=None, window=0, norm_eps=None),
     "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
 }
-TABLES = {"grouped": Tables(32), "everything": Tables(30, query=20, key=10)}
+TABLES = {"grouped": Tables(32), "one-product": Tables(8), "everything": Tables(30, 20, 10)}
 FLOATS = Matrix(1, 1, QUANTIZATIONS["q0f32"], ())  # a reader that needs no records
 
 

@@ -19,25 +19,32 @@ SPAN = 64  # positions in one step of the running softmax; their keys and values
 
 
 def weight_of(score: Expr, peak: Expr) -> Expr:
-    return tirx.Select(score > splat(LOWEST), v.exp(score - peak), like(score, 0))
+    return tirx.Select(score > like(score, LOWEST), v.exp(score - peak), like(score, 0))
+
+
+def rows_abreast(isa: Isa) -> int:
+    """Two vectors, so that each key or value that is loaded serves two instructions."""
+    return max(2 * isa.lanes, LANES)
 
 
 class Abreast:
-    """The running softmax of 16 rows: `peaks` [row], `totals` [16, row] and `sums` [dim, row]."""
+    """The rows' running softmax: `peaks` [row], `totals` [16, row] and `sums` [dim, row]."""
 
     def __init__(self, shape: Attention, isa: Isa, query: Callable[[Expr, Expr], Expr]) -> None:
         """`query(lane, d)` is a value of that lane's row."""
         self.shape, self.dim = shape, -(-shape.head_dim // LANES) * LANES
-        self.keys_at_once, self.dims_at_once = (4, 16) if isa.lanes == LANES else (2, 4)
-        self.queries, self.sums = v.scratch(self.dim * LANES), v.scratch(self.dim * LANES)
-        self.peaks, self.totals = v.scratch(LANES), v.scratch(LANES * LANES)
-        self.widened, self.weights = v.scratch(SPAN * self.dim), v.scratch(SPAN * LANES)
-        store(self.peaks, [0], splat(LOWEST))
-        store(self.totals, [0], splat(0.0, LANES * LANES))
+        self.rows = rows = rows_abreast(isa)
+        self.keys_at_once, self.dims_at_once = (4, 8) if isa.lanes == LANES else (2, 4)
+        self.queries, self.sums = _Lanes(self.dim, rows), _Lanes(self.dim, rows)
+        self.peaks, self.totals = _Lanes(1, rows), _Lanes(LANES, rows)
+        self.widened, self.weights = v.scratch(SPAN * self.dim), _Lanes(SPAN, rows)
+        self.peaks[0] = splat(LOWEST, rows)
+        with loop(LANES) as i:
+            self.totals[i] = splat(0.0, rows)
         with loop(self.dim) as d:
-            store(self.sums, [d * LANES], splat(0.0))
-            with loop(LANES) as lane:
-                store(self.queries, [d * LANES + lane], query(lane, d))
+            self.sums[d] = splat(0.0, rows)
+            with loop(rows) as lane:
+                store(self.queries.buffer, [d * rows + lane], query(lane, d))
 
     def add_span(
         self, cache: Buffer, keys: Expr, values: Expr, slot: Callable[[Expr], Expr]
@@ -61,66 +68,74 @@ class Abreast:
                 store(self.widened, [i * self.dim + d], halves)
 
     def _value(self, position: Expr, d: Expr) -> Expr:
-        return splat(load(self.widened, [position * self.dim + d]))
+        return splat(load(self.widened, [position * self.dim + d]), self.rows)
 
     def _score(self, meanwhile: Callable[[Expr], None]) -> None:
         """A score is the sum of 16 strided sums, added as a balanced tree."""
         count = self.keys_at_once
-        quarters = v.scratch(4 * count * LANES)
+        eighths = _Lanes(8 * count, self.rows)
         with loop(SPAN // count) as turn:
             keys = [turn * count + i for i in range(count)]
-            with loop(4) as quarter:
-                pairs = [self._pair(keys, 4 * quarter + first) for first in (0, 2)]
-                for i, (low, high) in enumerate(zip(*pairs, strict=True)):
-                    store(quarters, [(4 * i + quarter) * LANES], low + high)
+            with loop(8) as eighth:
+                even, odd = (self._strided_sums(keys, 2 * eighth + first) for first in (0, 1))
+                for i in range(count):
+                    eighths[8 * i + eighth] = even[i] + odd[i]
             for i, key in enumerate(keys):
                 meanwhile(key)
-                a, b, c, d = (load(quarters, [(4 * i + j) * LANES], LANES) for j in range(4))
+                a, b, c, d = (eighths[8 * i + j] + eighths[8 * i + j + 1] for j in range(0, 8, 2))
                 score = let((a + b) + (c + d))
-                score = SoftCap(self.shape.cap)(v.exp, score) if self.shape.cap else score
-                store(self.weights, [key * LANES], score)
+                self.weights[key] = (
+                    SoftCap(self.shape.cap)(v.exp, score) if self.shape.cap else score
+                )
 
-    def _pair(self, keys: list[Expr], first: Expr) -> list[Expr]:
-        """For each key, the strided sums that start at `first` and at the next value, added."""
-        both = []
-        for start in (first, first + 1):
-            dims = [start + d for d in range(0, self.dim, LANES)]
-            query = [let(load(self.queries, [d * LANES], LANES)) for d in dims]
-            sums = [query[0] * self._value(key, dims[0]) for key in keys]
-            for q, d in zip(query[1:], dims[1:], strict=True):
-                sums = [v.fma(q, self._value(k, d), s) for k, s in zip(keys, sums, strict=True)]
-            both.append([v.opaque(total) for total in sums])
-        return [v.opaque(a + b) for a, b in zip(*both, strict=True)]
+    def _strided_sums(self, keys: list[Expr], start: Expr) -> list[Expr]:
+        sums = [splat(0.0, self.rows)] * len(keys)  # a bare product could be fused with a later sum
+        for d in (start + step for step in range(0, self.dim, LANES)):
+            query, pairs = let(self.queries[d]), zip(keys, sums, strict=True)
+            sums = [let(v.fma(query, self._value(key, d), total)) for key, total in pairs]
+        return sums
 
     def _weigh(self, meanwhile: Callable[[Expr], None]) -> Expr:
         """Scores become weights. Returns what earlier sums must shrink by."""
-        weights, peaks = self.weights, self.peaks
-        old_peak = let(load(peaks, [0], LANES))
+        weights, totals, old_peak = self.weights, self.totals, let(self.peaks[0])
         with loop(SPAN // 4) as turn:
-            a, b, c, d = (load(weights, [(4 * turn + i) * LANES], LANES) for i in range(4))
-            largest = tirx.Max(tirx.Max(a, b), tirx.Max(c, d))
-            store(peaks, [0], tirx.Max(load(peaks, [0], LANES), largest))
-        peak = let(load(peaks, [0], LANES))
+            a, b, c, d = (weights[4 * turn + i] for i in range(4))
+            self.peaks[0] = tirx.Max(self.peaks[0], tirx.Max(tirx.Max(a, b), tirx.Max(c, d)))
+        peak = let(self.peaks[0])
         shrink = v.exp(old_peak - peak)
         with loop(LANES) as i:
-            store(self.totals, [i * LANES], load(self.totals, [i * LANES], LANES) * shrink)
+            totals[i] = totals[i] * shrink
         with loop(SPAN) as i:
             meanwhile(i)
-            weight, at = let(weight_of(let(load(weights, [i * LANES], LANES)), peak)), i % LANES
-            store(weights, [i * LANES], weight)
-            store(self.totals, [at * LANES], load(self.totals, [at * LANES], LANES) + weight)
+            weights[i] = weight = let(weight_of(let(weights[i]), peak))
+            totals[i % LANES] = totals[i % LANES] + weight
         return shrink
 
     def _add_values(self, shrink: Expr) -> None:
         count = self.dims_at_once
         with loop(self.dim // count) as turn:
-            held = v.scratch(count * LANES)
-            places = [(j * LANES, turn * count + j) for j in range(count)]
-            for at, d in places:
-                store(held, [at], load(self.sums, [d * LANES], LANES) * shrink)
+            held = [(turn * count + j, _Lanes(1, self.rows)) for j in range(count)]
+            for d, total in held:
+                total[0] = self.sums[d] * shrink
             with loop(SPAN) as i:
-                weight = let(load(self.weights, [i * LANES], LANES))
-                for at, d in places:
-                    store(held, [at], v.fma(weight, self._value(i, d), load(held, [at], LANES)))
-            for at, d in places:
-                store(self.sums, [d * LANES], load(held, [at], LANES))
+                weight = let(self.weights[i])
+                for d, total in held:
+                    total[0] = v.fma(weight, self._value(i, d), total[0])
+            for d, total in held:
+                self.sums[d] = total[0]
+
+
+class _Lanes:
+    """Vectors of floats in scratch memory."""
+
+    def __init__(self, count: int, lanes: int) -> None:
+        self.buffer, self.lanes = v.scratch(count * lanes), lanes
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return load(self.buffer, [index * self.lanes], self.lanes)
+
+    def __setitem__(self, index: Expr, vector: Expr) -> None:
+        store(self.buffer, [index * self.lanes], vector)
+
+    def lane(self, index: Expr, lane: Expr) -> Expr:
+        return load(self.buffer, [index * self.lanes + lane])

@@ -5,7 +5,7 @@ from tvm.tirx.script import builder as T
 
 from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
 from mlcspec.compiler.cpu import vector as v
-from mlcspec.compiler.cpu.abreast import SPAN, Abreast, weight_of
+from mlcspec.compiler.cpu.abreast import SPAN, Abreast, rows_abreast, weight_of
 from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.rowwise import inverse_root_mean
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
@@ -13,8 +13,6 @@ from mlcspec.compiler.formulas import SoftCap
 from mlcspec.compiler.ops import Attention, Tables
 from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, size, when
 
-ROW_TILE = LANES  # rows that take their turns on a span while it is in L1
-ABREAST_FROM = 6  # rows. For fewer, the idle lanes cost more than sharing saves
 HALF_MAX = 65504.0
 
 
@@ -78,6 +76,7 @@ def attend(shape: Attention, isa: Isa) -> None:
     cache = _cache_argument(shape)
     out = argument("out", (count, shape.out_width))
     parts = range(0, shape.head_dim, LANES)
+    row_tile = rows_abreast(isa)  # they take their turns on a span while it is in L1
 
     def field(row: Expr, name: int) -> Expr:
         return i64(load(rows, [row, name]))
@@ -167,7 +166,8 @@ def attend(shape: Attention, isa: Isa) -> None:
     def count_common_spans() -> Expr:
         """The first spans, which all of the tile's rows see whole, in one table."""
         seen = v.scratch(1, "int64")
-        store(seen, [0], tirx.Select(tile_rows < ABREAST_FROM, i64(0), field(first, SHARED_COUNT)))
+        too_few = 3 * tile_rows < row_tile  # the idle lanes would cost more than sharing saves
+        store(seen, [0], tirx.Select(too_few, i64(0), field(first, SHARED_COUNT)))
         with loop(tile_rows) as r:
             alike = tirx.EQ(field(first + r, SHARED), field(first, SHARED))
             if shape.window:
@@ -187,23 +187,23 @@ def attend(shape: Attention, isa: Isa) -> None:
         with loop(common) as step:
             together.add_span(cache, keys, values, slot)
         with loop(tile_rows) as r:
-            store(peaks, [r], load(together.peaks, [r]))
+            store(peaks, [r], together.peaks.lane(0, r))
             with loop(LANES) as i:
-                store(totals, [r * LANES + i], load(together.totals, [i * LANES + r]))
+                store(totals, [r * LANES + i], together.totals.lane(i, r))
             with loop(together.dim) as d:
-                store(sums, [r * dim + d], load(together.sums, [d * LANES + r]))
+                store(sums, [r * dim + d], together.sums.lane(d, r))
 
     if padding := shape.out_width - shape.heads * shape.head_dim:
         with loop(count) as row:
             store(out, [row, shape.out_width - padding], splat(0.0, padding))
 
-    tiles = let(tirx.ceildiv(count, ROW_TILE))
+    tiles = let(tirx.ceildiv(count, row_tile))
     with v.parallel(shape.heads * tiles) as task:
-        h, first = let(task // tiles), let(task % tiles * ROW_TILE)
+        h, first = let(task // tiles), let(task % tiles * row_tile)
         keys = let(h // (shape.heads // shape.kv_heads))
         values = let(keys + shape.kv_heads)
-        tile_rows = let(tirx.min(count - first, ROW_TILE))
-        peaks, totals, sums = (v.scratch(ROW_TILE * width) for width in (1, LANES, dim))
+        tile_rows = let(tirx.min(count - first, row_tile))
+        peaks, totals, sums = (v.scratch(row_tile * width) for width in (1, LANES, dim))
         longest = v.scratch(1, "int64")
         store(longest, [0], i64(0))
         with loop(tile_rows) as r:
