@@ -30,7 +30,7 @@ def shown(*arguments: object) -> list[str]:
 def build(model: str, name: str) -> None:
     folder, library = f"dist/{name}", f"dist/libs/{name}.so"
     config = f"{folder}/mlc-chat-config.json"
-    flags = [model, "--quantization", "q4f16_1", "-o", folder]
+    flags = [model, "-o", folder]
     stages = {
         f"{folder}/weights.safetensors": ["convert_weight", *flags],
         config: ["gen_config", *flags],

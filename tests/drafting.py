@@ -29,6 +29,7 @@ def tiny(draft=None, device="cpu", quantization="q0f32", mode="auto", **override
         VECTORS / "target",
         device,
         quantization=quantization,
+        calibration="none",  # the kernels are the same, and some suites have no compiler
         additional_models=[VECTORS / draft] if draft else [],
         speculative_mode=mode,
         overrides=overrides,

@@ -10,7 +10,8 @@ from mlcspec.errors import MlcspecError
 LIBRARIES = Path(__file__).parents[3] / "libraries"
 
 
-def compile_model(spec, quantization, device, output, arch):
+def compile_model(spec, quantization, device, output, arch, observed):
+    assert not observed, "the bundle's tests do not calibrate"
     precision = Precision.find(quantization)
     for library in LIBRARIES.glob("*.so"):
         manifest = Manifest.read(library)

@@ -12,7 +12,7 @@ ROW_COUNTS = (1, 2, 3, 4, 5, 8, 64, 65, 69)  # either side of pairing, and of a 
 
 def digest_of_logits(model, library):
     digest = hashlib.sha256()
-    with Engine(model, model_lib=library, speculative_mode="disable") as engine:
+    with Engine(model, model_lib=library, speculative_mode="disable", calibration="none") as engine:
         for rows in ROW_COUNTS:
             engine.core.reset()
             digest.update(engine.eval(list(range(rows, 2 * rows)), logits_all=True).tobytes())

@@ -22,7 +22,7 @@ CPUS = {  # for each --arch, one that has no better
     "aarch64-dotprod": "cortex-a76",
     "aarch64-i8mm": "max,sve=off,sme=off,pauth=off",
 }
-QUANTIZATIONS = ("q4f16_1", "q8f16_1", "q0f16")
+QUANTIZATIONS = ("q4", "q8f16_1", "q0f16")
 
 
 def compile_to(library, model, *flags):
@@ -79,10 +79,10 @@ def test_every_path_gives_the_portable_paths_bits(reports, quantization):
 )
 def test_a_library_for_a_later_cpu_is_refused(reports, cpu, library, lacking):
     _, outcomes = reports[cpu]
-    assert f"needs {lacking}, which this CPU lacks" in outcomes[library, "q4f16_1"]
+    assert f"needs {lacking}, which this CPU lacks" in outcomes[library, "q4"]
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])
+@pytest.mark.parametrize("quantization", ["q4", "q8f16_1"])
 @pytest.mark.parametrize(
     ("arch", "expected"),
     [("aarch64", set()), ("aarch64-dotprod", {"sdot"}), ("aarch64-i8mm", {"sdot", "usmmla"})],
@@ -93,7 +93,7 @@ def test_the_dump_shows_each_instruction(libraries, arch, quantization, expected
 
 
 def test_a_phone_serves_what_a_desktop_compiled(monkeypatch, tmp_path):
-    folder, _ = built(quantization="q4f16_1")
+    folder, _ = built(quantization="q4")
     advice = compile_to(library := tmp_path / "phone.so", folder, "--device", "android")
     assert f"--model-lib {library} --device android" in advice
     assert Manifest.read(library).arch == ("aarch64-dotprod",)

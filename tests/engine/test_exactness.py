@@ -78,7 +78,7 @@ def test_a_prediction_changes_nothing_whether_right_or_wrong(device, solo):
             assert output.usage.rejected_prediction_tokens
 
 
-@pytest.fixture(scope="module", params=["q0f32", "q4f16_1"])
+@pytest.fixture(scope="module", params=["q0f32", "q4"])
 def steerable(request, device):
     with tiny(device=device, quantization=request.param, **BIG_TREE) as engine:
         yield engine
@@ -114,7 +114,7 @@ def test_random_batches_and_trees(steerable, prompts, sampling, chunk, threads, 
     assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16", "q0bf16", "q0f32"])
+@pytest.mark.parametrize("quantization", ["q4", "q4f16_1", "q8f16_1", "q0f16", "q0bf16", "q0f32"])
 def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
     tokens = list(range(40, 90))
     with tiny(device=device, quantization=quantization, **BIG_TREE) as engine:
@@ -131,7 +131,7 @@ def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
     assert [*map(bits, together)] == [*map(bits, alone)] and together[0].usage.accepted_tokens
 
 
-@pytest.mark.parametrize(("quantization", "draft"), [("q4f16_1", "eagle3"), ("q8f16_1", None)])
+@pytest.mark.parametrize(("quantization", "draft"), [("q4", "eagle3"), ("q8f16_1", None)])
 def test_leaving_fast_paths_out_changes_no_bit(device, unquantized, quantization, draft):
     prompt = list(range(40, 180))  # enough rows for the widest tiles
     with tiny(unquantized.get(draft), device, quantization, **CHAIN) as engine:

@@ -115,6 +115,7 @@ def on_a_grid(matrix):
     ("name", "quantization"),
     [
         *((name, "q4f16_1") for name in NAMES),
+        ("odd_llama", "q5"),
         ("granite", "q8f16_1"),
         ("ministral3", "q0bf16"),
         ("phi3", "q0f16"),

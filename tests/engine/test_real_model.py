@@ -5,11 +5,26 @@ import pytest
 from drafting import CHAIN, bits
 
 from mlcspec import Engine
+from mlcspec.bench.perplexity import measure
 
 pytestmark = pytest.mark.real_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "What is the capital of France? Then name three rivers."}]
+ESSAY = (
+    "Canals carried coal to the mills long before the railways came, and many of them survive. "
+    "Today volunteers dredge the locks each spring, while holidaymakers steer narrow boats past "
+    "warehouses that have become flats.\n\ndef mean(values):\n    return sum(values) / len(values)"
+)
+
+
+def test_the_default_4_bits_are_far_closer_than_plain_ones():
+    def divergence(quantization):
+        with Engine(MODEL, "cpu", quantization=quantization, speculative_mode="disable") as engine:
+            return measure(ESSAY, 512, engine, floats).kl_divergence
+
+    with Engine(MODEL, "cpu", quantization="q0bf16", speculative_mode="disable") as floats:
+        assert divergence(None) < 0.4 * divergence("q4f16_1")
 
 
 def test_agreement_with_transformers_and_exactness_under_its_4_bit_copy():

@@ -62,7 +62,7 @@ def test_compiling_needs_no_driver_and_dumps_its_stages(tmp_path, kind, source):
 
 
 def test_serving_loads_tvms_runtime_alone(gpu):
-    target = prepare(VECTORS / "target", None, gpu, "q4f16_1")
+    target = prepare(VECTORS / "target", None, gpu, "q4")
     program = f"""
 import sys, mlcspec
 mlcspec.Engine("{target.folder}", "{gpu}", model_lib="{target.library}").generate("a", max_tokens=2)
@@ -84,7 +84,7 @@ def test_the_bundles_scripted_rounds_equal_plain_ones(monkeypatch, tmp_path):
     monkeypatch.setattr(speed, "ANSWER", 60)
     device, specs = open_device(usable("opencl")), speed.SHAPES["small"]
     for spec in specs:
-        compile_model(spec, "q4f16_1", "opencl", tmp_path / f"timed-{spec.kind}-q4f16_1.so")
+        compile_model(spec, "q4", "opencl", tmp_path / f"timed-{spec.kind}-q4.so")
     bench = speed.Bench(device, specs, tmp_path)
     text, _, plain_gain = bench.answer()
     drafted, _, gain = bench.answer(3, text)

@@ -7,7 +7,6 @@ import pytest
 
 from hardware import required
 from mlcspec.artifact.library import Manifest
-from mlcspec.artifact.precision import Precision
 from mlcspec.compiler.build import compile_model, lower
 from mlcspec.compiler.gpu import cuda, machine_code
 from mlcspec.compiler.graph import Graph
@@ -15,6 +14,7 @@ from mlcspec.errors import MlcspecError
 from mlcspec.host import nvidia
 from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
 from mlcspec.runtime.gpu.cuda import Cuda, code_for
+from mlcspec.stages.allocation import precision_for
 from mlcspec.stages.prepare import compile_inputs
 from support import VECTORS
 
@@ -78,7 +78,7 @@ def test_no_registers_spill_at_llama_3_8bs_shapes():
     )
     backend = cuda.cuda_backend(())
     source = cuda.kernel_source(
-        lower(Graph(spec, Precision.find("q4f16_1"), backend.ops).module(), backend)
+        lower(Graph(spec, precision_for(spec, "q4"), backend.ops).module(), backend)
     )
     report = compile_source(source, [80, 90]).report
     stacks = re.findall(r"for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill", report)

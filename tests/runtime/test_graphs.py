@@ -23,7 +23,7 @@ def device(request, cache_home):
 
 @pytest.fixture
 def model(device):
-    with tiny(device=device, quantization="q4f16_1", mode="disable") as engine:
+    with tiny(device=device, quantization="q4", mode="disable") as engine:
         target = loop_of(engine).target
     assert GRAPHS in target.fast_paths
     return target
@@ -80,7 +80,7 @@ def test_each_card_takes_the_paths_that_it_has_and_that_are_chosen():
 
 
 def check_launches(device, arch):
-    with tiny(device=device, quantization="q4f16_1", mode="disable") as engine:
+    with tiny(device=device, quantization="q4", mode="disable") as engine:
         model = loop_of(engine).target
     offered = {75: (GRAPHS,), 86: (TENSOR_CORES, GRAPHS), 90: (TENSOR_CORES, GRAPHS, OVERLAP)}[arch]
     assert model.fast_paths == offered

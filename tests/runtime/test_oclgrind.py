@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from hardware import required
+from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.weights import Weights
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.discovery import open_device
@@ -52,7 +53,9 @@ def one_layer(tmp_path_factory):
         spec = dataclasses.replace(
             spec, decoder=dataclasses.replace(spec.decoder, layers=spec.layers[:1])
         )
-        compile_model(spec, quantization, kind, library)
+        mixed = target.config.exceptions.items()
+        precision = Precision.find(quantization, {n: q for n, q in mixed if n in spec.tensors()})
+        compile_model(spec, precision, kind, library)
         return str(target.folder), str(library)
 
     return build
@@ -79,7 +82,7 @@ numpy.save({str(logits)!r}, test["passes"]("opencl", *{arguments!r}))
     return log.read_text(), np.load(logits)
 
 
-@pytest.mark.parametrize("quantization", ["q4f16_1", "q0f16"])
+@pytest.mark.parametrize("quantization", ["q4", "q0f16"])
 def test_no_kernel_races_or_leaves_its_memory(one_layer, tmp_path, quantization):
     counts = [70, 1, 5]
     complaints, logits = simulate(tmp_path, *one_layer("opencl", quantization), counts)
@@ -89,11 +92,11 @@ def test_no_kernel_races_or_leaves_its_memory(one_layer, tmp_path, quantization)
 
 
 def test_a_planted_race_is_found(one_layer, tmp_path):
-    folder, library = one_layer("opencl", "q4f16_1")
+    folder, library = one_layer("opencl", "q4")
     barrier, racy = b"barrier(CLK_LOCAL_MEM_FENCE);", tmp_path / "racy.so"
     edit_library(Path(library), barrier, b";".ljust(len(barrier)), racy)
     assert "data race at local memory" in simulate(tmp_path, folder, str(racy), [1])[0]
 
 
 def test_a_write_past_the_cache_is_found(one_layer, tmp_path):
-    assert "Invalid write" in simulate(tmp_path, *one_layer("opencl", "q4f16_1"), [2], 1)[0]
+    assert "Invalid write" in simulate(tmp_path, *one_layer("opencl", "q4"), [2], 1)[0]

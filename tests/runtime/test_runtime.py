@@ -42,7 +42,7 @@ def test_too_large_a_buffer_is_an_error_and_the_device_lives_on(gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpu", ["opencl", "vulkan"], indirect=True)  # CUDA's are built ahead
 def test_a_kernel_that_does_not_build_shows_the_drivers_log(gpu, tmp_path):
-    target = prepare(VECTORS / "target", None, gpu, "q4f16_1")
+    target = prepare(VECTORS / "target", None, gpu, "q4")
     broken = edit_library(target.library, b"fma(", b"fmz(", tmp_path / "broken.so")
     model = Model(open_device(gpu), broken, target.weights.tensors)
     with pytest.raises(MlcspecError, match=r"(?s)build.*embed.*fmz"):
@@ -50,7 +50,7 @@ def test_a_kernel_that_does_not_build_shows_the_drivers_log(gpu, tmp_path):
 
 
 def test_matrices_over_the_buffer_limit_are_split(gpu, monkeypatch, tmp_path):
-    target, whole_backend = prepare(VECTORS / "target", None, gpu, "q4f16_1"), BACKENDS[gpu]
+    target, whole_backend = prepare(VECTORS / "target", None, gpu, "q4"), BACKENDS[gpu]
 
     def small_backend(arch):
         backend = whole_backend(arch)
@@ -58,7 +58,7 @@ def test_matrices_over_the_buffer_limit_are_split(gpu, monkeypatch, tmp_path):
         return replace(backend, ops=GpuOps(dialect))
 
     monkeypatch.setitem(BACKENDS, gpu, small_backend)
-    compile_model(target.config.spec, "q4f16_1", gpu, split := tmp_path / "split.so")
+    compile_model(target.config.spec, target.config.precision, gpu, split := tmp_path / "split.so")
     parts = [part.tensor for part in prepare(target.folder, split, gpu).manifest.parts]
     assert [*map(parts.count, ["embedding", "layers.0.gate_up", "output"])] == [3, 2, 3]
 

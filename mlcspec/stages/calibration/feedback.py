@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import TILE, Quantization, rotate
-from mlcspec.stages.quantize import Floats, Rounded, Rounder, choose_scales, random_signs
+from mlcspec.stages.quantize import Floats, Rounded, Rounder, least_error_scales, random_signs
 
 BLOCK = 2048  # inputs that make up for one another. The work grows with it
 # A few thousand tokens show chance likenesses between inputs, and miss what rarer text does.
@@ -94,7 +94,9 @@ class FeedbackRounder(Rounder):
     def __call__(self, matrix: Floats) -> Rounded:
         kind, band = self.quantization, self.band(matrix)
         values = np.ascontiguousarray(self.as_stored(matrix).T)  # [inputs, rows]
-        scales = np.stack([choose_scales(v, kind) for v in values.reshape(-1, band, len(matrix))])
+        scales = np.stack(
+            [least_error_scales(v, kind) for v in values.reshape(-1, band, len(matrix))]
+        )
         steps = np.where(np.isfinite(scales) & (scales != 0), scales, np.float32(1))
         codes = np.empty(values.shape, np.uint8)
         for block in self.blocks:
