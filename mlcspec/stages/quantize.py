@@ -63,43 +63,23 @@ def random_signs(width: int) -> Floats:
 def choose_scales(values: Floats, kind: Quantization) -> Floats:
     """For each column of [band, count], a value that float16 holds.
 
-    Of the levels that point most nearly along the values, it keeps the size. Least squares would
-    shrink every weight a little. Unlike rounding noise, that adds up over the layers, and moves a
-    real model's predictions more than no search at all.
+    Scales are signed, to put the extreme on the lowest level, which has no positive twin. Of the
+    levels that point most nearly along the values, they keep the size. Least squares would shrink
+    every weight a little. Unlike rounding noise, that adds up over the layers, and moves a real
+    model's predictions more than no search at all.
     """
-    best, *tried = _candidates(values, kind)
-    energy, closest = _dot(values, values) if tried else best, np.zeros_like(best)
-    for scales in tried:
-        levels = _levels(values, scales, kind)
-        overlap = _dot(levels, values)
-        cosine = abs(overlap) / np.sqrt(energy * _dot(levels, levels))  # a NaN is never chosen
-        best = np.where(cosine > closest, energy / overlap, best)
-        closest = np.fmax(cosine, closest)
-    return _as_stored(best)
-
-
-def least_error_scales(values: Floats, kind: Quantization) -> Floats:
-    """Likewise, for a rounder that makes up for shrinking."""
-    plain, *tried = map(_as_stored, _candidates(values, kind))
-    best, least = plain, np.full_like(plain, np.inf)
-    for scales in tried:
-        errors = _levels(values, scales, kind)
-        errors *= scales
-        errors -= values
-        total = _dot(errors, errors)
-        best, least = np.where(total < least, scales, best), np.fmin(total, least)
-    return best
-
-
-def _candidates(values: Floats, kind: Quantization) -> list[Floats]:
-    """The plain scales, then those to try. Signs put the extreme on the lowest level's side."""
     low, high = values.min(axis=0), values.max(axis=0)
     extreme = np.where(high > -low, high, low)
-    return [extreme / -reach for reach in (kind.zero_code, *_REACHES.get(kind.name, ()))]
-
-
-def _as_stored(scales: Floats) -> Floats:
-    return scales.astype(np.float16).astype(np.float32)
+    best: Floats = extreme / -kind.zero_code
+    if reaches := _REACHES.get(kind.name):
+        energy, closest = _dot(values, values), np.zeros_like(best)
+        for reach in reaches:
+            levels = _levels(values, extreme / -reach, kind)
+            overlap = _dot(levels, values)
+            cosine = abs(overlap) / np.sqrt(energy * _dot(levels, levels))  # a NaN is never chosen
+            best = np.where(cosine > closest, energy / overlap, best)
+            closest = np.fmax(cosine, closest)
+    return best.astype(np.float16).astype(np.float32)
 
 
 def _levels(values: Floats, scales: Floats, kind: Quantization) -> Floats:

@@ -71,7 +71,7 @@ def our_importance(model: str) -> Path:
     texts = AUTO.texts(source, checkpoint.spec, QUANTIZATIONS["q4"])
     observer = Observer(checkpoint, texts, ThreadPoolExecutor(default_threads()))
     for index in range(len(checkpoint.spec.layers)):
-        for _, batch in observer.inputs(index):
+        for batch in observer.inputs(index):
             for kind, names in PUBLISHED_NAMES.items():
                 total = np.square(batch[f"layers.{index}.{kind}"]).sum(axis=0)
                 for name in (f"model.layers.{index}.{name}" for name in names):

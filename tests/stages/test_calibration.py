@@ -41,7 +41,6 @@ def fitted(name, x, matrix):
     moments = Moments(x.shape[1])
     for block in range(len(moments.blocks)):
         moments.add(block, np.split(x, 2))
-    moments.openers.append(x[0])
     columns = np.square(matrix).mean(axis=0)
     return FeedbackRounder.fit(QUANTIZATIONS[name], moments, columns, ThreadPoolExecutor(1))
 
@@ -102,7 +101,7 @@ def test_a_very_large_output_matrix_is_not_worth_a_fifth_bit():
 def test_the_observer_runs_the_model_that_is_served(family, tmp_path):
     tokens, checkpoint = list(range(20, 60)), load(Source.find(FAMILIES / family))
     observer, spec = Observer(checkpoint, [tokens], ThreadPoolExecutor(1)), checkpoint.spec
-    *_, [(_, last)] = (list(observer.inputs(index)) for index in range(len(spec.layers)))
+    *_, (last,) = (list(observer.inputs(index)) for index in range(len(spec.layers)))
     output = "embedding" if spec.tied_embeddings else "output"
     logits = last[output][:, : spec.hidden_size] @ checkpoint.tensors[output].floats().T
     with Engine(with_tokenizer(FAMILIES / family, tmp_path), "cpu", quantization="q0f32") as engine:

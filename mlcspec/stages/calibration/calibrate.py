@@ -47,11 +47,9 @@ def calibrate(
         found: dict[str, Moments] = {}
         inputs = observer.inputs(index)
         while batches := list(islice(inputs, _BATCHES_AT_ONCE)):
-            found = found or {name: Moments(widths[name]) for name in batches[0][1]}
-            for name, moments in found.items():
-                moments.openers += [batch[name][0].copy() for start, batch in batches if not start]
+            found = found or {name: Moments(widths[name]) for name in batches[0]}
             jobs = [
-                pool.submit(moments.add, block, [batch[name] for _, batch in batches])
+                pool.submit(moments.add, block, [batch[name] for batch in batches])
                 for name, moments in found.items()
                 for block in range(len(moments.blocks))
             ]

@@ -13,15 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import TILE, Quantization, rotate
-from mlcspec.stages.quantize import Floats, Rounded, Rounder, least_error_scales, random_signs
+from mlcspec.stages.quantize import Floats, Rounded, Rounder, choose_scales, random_signs
 
 BLOCK = 2048  # inputs that make up for one another. The work grows with it
 # A few thousand tokens show chance likenesses between inputs, and miss what rarer text does.
 DAMPING = 0.35  # of an input's own mean square, added to it
 FLOOR = 0.15  # of the median mean square, likewise
 INPUT_SHARE = 0.2  # the exponent of an input's mean square in its scale; the column's has 0.5 less
-# Every token attends to the first, where some models keep huge values that must later cancel.
-OPENERS = 1.0  # the weight of the first tokens, beside that of all the others
 _LEAST_ROWS = 256
 _STEPS = (256, 16, 1)  # inputs whose errors are passed on together, from the outer loop in
 _one_at_a_time = threading.Lock()  # the inner loop's short calls would fight for the interpreter
@@ -35,7 +33,6 @@ class Moments:
         self.spans = [slice(*pair) for pair in pairwise(edges)]
         self.blocks = [np.zeros((s.stop - s.start,) * 2, np.float32) for s in self.spans]
         self.rows = 0
-        self.openers: list[Floats] = []  # the inputs at each text's first token
 
     def add(self, block: int, batches: list[Floats]) -> None:
         x = np.concatenate([batch[:, self.spans[block]] for batch in batches])
@@ -73,13 +70,9 @@ class FeedbackRounder(Rounder):
         squares = moments.squares
         floor = FLOOR * np.median(squares)
         scales = _balancing(squares + floor, column_squares) if quantization.rotated else None
-        openers = np.stack(moments.openers)
-        energy = OPENERS * len(squares) * np.median(squares) / len(openers)
-        openers *= np.sqrt(energy / np.square(openers).sum(axis=1, keepdims=True).clip(1e-20))
 
         def factor(span: slice, h: Floats) -> _Block:
             h[np.diag_indices_from(h)] += DAMPING * squares[span] + floor
-            h += openers[:, span].T @ openers[:, span]
             if scales is not None:
                 h = rotate(rotate(h * scales[span]).T * scales[span])
             rising = np.argsort(np.diagonal(h), kind="stable")
@@ -94,9 +87,7 @@ class FeedbackRounder(Rounder):
     def __call__(self, matrix: Floats) -> Rounded:
         kind, band = self.quantization, self.band(matrix)
         values = np.ascontiguousarray(self.as_stored(matrix).T)  # [inputs, rows]
-        scales = np.stack(
-            [least_error_scales(v, kind) for v in values.reshape(-1, band, len(matrix))]
-        )
+        scales = np.stack([choose_scales(v, kind) for v in values.reshape(-1, band, len(matrix))])
         steps = np.where(np.isfinite(scales) & (scales != 0), scales, np.float32(1))
         codes = np.empty(values.shape, np.uint8)
         for block in self.blocks:

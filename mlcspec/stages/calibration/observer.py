@@ -28,8 +28,8 @@ class Observer:
         self._checkpoint, self._texts, self._pool = checkpoint, texts, pool
         self._states: list[Floats] = []  # of each text, before the next layer
 
-    def inputs(self, index: int) -> Iterator[tuple[int, dict[str, Floats]]]:
-        """Each batch's first position and inputs, by matrix. Take layers whole, and in order."""
+    def inputs(self, index: int) -> Iterator[dict[str, Floats]]:
+        """Rows of inputs by matrix, a batch at a time. Layers must be taken whole, and in order."""
         spec, model = self._checkpoint.spec, self._load(index)
         names = [name for name in spec.matrices() if name.startswith(f"layers.{index}.")]
         if index == len(spec.layers) - 1:
@@ -42,7 +42,7 @@ class Observer:
                 for position, token in enumerate(text[chunk], start):
                     rows.add(token, table, position + 1)
                 x[chunk], final, *read = model.observe(rows, x[chunk])
-                yield start, dict(zip(names, [*read, final], strict=False))
+                yield dict(zip(names, [*read, final], strict=False))
 
     def _embed(self, model: Model, text: list[int]) -> Floats:
         table = self._checkpoint.tensors["embedding"]
