@@ -21,6 +21,7 @@ class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
+            loop="asyncio",  # not uvloop just because another package brought it
             http=Connection,
             ws="none",
             lifespan="off",
