@@ -50,6 +50,12 @@ FORMAT_VERSION = 2
 # on, then BRANCH_COUNT slots from BRANCH on. The last one that it sees is its own.
 SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
 ROW_FIELDS = 5
+# A walk is the steps that take one text through a recurrent layer. A step takes its state from the
+# cell LOAD, advances it by the batch's ROW or else by replaying RECORD, and leaves it in the cell
+# STORE. With both, the row is saved in the record. Any may be NONE; FRESH loads zeros.
+LOAD, ROW, RECORD, STORE = range(4)
+STEP_FIELDS = 4
+NONE, FRESH = -1, -2
 NO_TOKEN = -1
 MAX_RANKED = 32
 # The fast paths: two of the kernels, and two of their launches.
