@@ -20,7 +20,8 @@ def train_draft(
         Path, typer.Option("--output", "-o", help="The head's folder, created if it is missing.")
     ],
     model_type: Annotated[
-        Literal["eagle", "eagle3", "medusa"], typer.Option(help="The kind of head.")
+        Literal["eagle", "eagle3", "medusa"],
+        typer.Option(help="The kind of head. eagle3 guesses best."),
     ] = "eagle",
     minutes: Annotated[float, typer.Option(help="The time for writing text and training.")] = 30,
     data: Annotated[
