@@ -4,9 +4,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
 
 Function = Callable[[Expr], Expr]
+UNIT_EPS = 1e-6  # under the root, when a DeltaNet brings q and k to unit length
+
+
+def sigmoid(exp: Function, x: Expr) -> Expr:
+    return like(x, 1) / (like(x, 1) + exp(-x))
+
+
+def softplus(exp: Function, log: Function, x: Expr) -> Expr:
+    return tirx.Max(x, like(x, 0)) + log(like(x, 1) + exp(tirx.Min(x, -x)))
 
 
 def silu(exp: Function, x: Expr) -> Expr:
@@ -26,6 +37,10 @@ def add(exp: Function, a: Expr, b: Expr) -> Expr:
     return a + b
 
 
+def multiply(exp: Function, a: Expr, b: Expr) -> Expr:
+    return a * b
+
+
 def add_silu(exp: Function, a: Expr, b: Expr) -> Expr:
     return a + silu(exp, b)
 
@@ -40,6 +55,14 @@ class Scale:
 
     def __call__(self, exp: Function, x: Expr) -> Expr:
         return scaled(x, self.factor)
+
+
+@dataclass(frozen=True)
+class Gated:
+    activation: str
+
+    def __call__(self, exp: Function, gate: Expr, x: Expr) -> Expr:
+        return ACTIVATIONS[self.activation](exp, gate) * x
 
 
 @dataclass(frozen=True)

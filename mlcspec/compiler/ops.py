@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from tvm import relax
+from tvm import relax, tirx
 
 from mlcspec.artifact.layout import Quantization, padded
 from mlcspec.artifact.library import Part
 from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.recurrence import recurrent_shapes
 from mlcspec.compiler.tir import Expr, build_kernel, i64
 
 Value: TypeAlias = Any  # a Relax variable
@@ -50,10 +51,28 @@ class Attention:
     cap: float | None
     window: int  # 0: unlimited
     norm_eps: float | None  # of the q and k norms, if there are any
+    gated: bool = False  # the output is multiplied by the sigmoid of qkv's last columns
+    value_norm: bool = False  # by head, with no weight
+    # With "qk", the values are the keys as projected. With "q", the cache is only read.
+    projected: Literal["qkv", "qk", "q"] = "qkv"
+
+    @property
+    def first_value(self) -> int:
+        """Among the heads of qkv."""
+        return self.heads + self.kv_heads * (self.projected == "qkv")
+
+    @property
+    def first_gate(self) -> int:
+        return self.heads + self.kv_heads * (len(self.projected) - 1)
 
     @property
     def qkv_width(self) -> int:
-        return padded((self.heads + 2 * self.kv_heads) * self.head_dim)
+        return padded((self.first_gate + self.heads * self.gated) * self.head_dim)
+
+    @property
+    def norms(self) -> tuple[str, ...]:
+        """The weights that it takes."""
+        return () if self.norm_eps is None else ("q_norm", "k_norm")[: len(self.projected)]
 
     @property
     def out_width(self) -> int:
@@ -82,10 +101,97 @@ class RowInputs:
     rotations: Value
 
 
+@dataclass(frozen=True)
+class DeltaNet:
+    """A gated delta rule, after a short convolution. Both dims are multiples of 32."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    norm_eps: float
+
+    @property
+    def out_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.out_width
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution, that one value head reads."""
+        return 2 * self.key_dim + self.value_dim
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        return self.value_heads, recurrent_shapes(self.key_dim, self.value_dim, self.taps)[0]
+
+    @property
+    def record_shape(self) -> tuple[int, int]:
+        return self.value_heads, recurrent_shapes(self.key_dim, self.value_dim, self.taps)[1]
+
+    def column(self, key_head: Expr, value_head: Expr, channel: Expr) -> Expr:
+        """Where a head's channel is in qkv."""
+        keys = self.key_heads * self.key_dim
+        q_or_k = key_head * self.key_dim + tirx.Select(
+            channel < self.key_dim, channel, channel + (keys - self.key_dim)
+        )
+        v = value_head * self.value_dim + channel + 2 * (keys - self.key_dim)
+        return tirx.Select(channel < 2 * self.key_dim, q_or_k, v)
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    conv: Value  # [taps * qkv_width]. The last tap meets the row itself
+    decay: Value  # by value head: a state shrinks by exp(decay * softplus(a + dt_bias))
+    dt_bias: Value
+    norm: Value  # [value_dim]
+
+
+@dataclass(frozen=True)
+class Walks:
+    """See artifact/recurrence.py."""
+
+    walks: Value
+    steps: Value
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gated MLPs of one width, whose matrices are stacked along their outputs.
+
+    A row takes the `chosen` with the best scores, the lowest first among equals, weighted by their
+    softmax. The `shared` follow those in the stack, and every row takes them, weighted by the
+    sigmoid of one more score.
+    """
+
+    experts: int
+    chosen: int
+    shared: int = 0
+    normalized: bool = True  # whether the softmax is over the chosen alone
+    activation: str = "silu"
+
+    @property
+    def stacked(self) -> int:
+        return self.experts + self.shared
+
+    @property
+    def taken(self) -> int:
+        return self.chosen + self.shared
+
+    @property
+    def score_width(self) -> int:
+        return padded(self.experts + bool(self.shared))
+
+
 class Ops(ABC):
     max_rows: int
     max_buffer_bytes: int | None = None
-    rowwise: ModuleType  # the device's kernels for take, join, pointwise, norm and tap
+    rowwise: ModuleType  # the device's kernels for take, join, columns, pointwise, norm and tap
+    recurrence: ModuleType  # and for delta_net
 
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
@@ -136,9 +242,19 @@ class Ops(ABC):
         rows, width = shape_of(left)
         return self._emit(self.rowwise.join, (width,), [left, right], (rows, 2 * width))
 
+    def columns(self, x: Value, first: int, width: int) -> Value:
+        """x[:, first : first + width]. Both are multiples of 32."""
+        rows, whole = shape_of(x)
+        y = self.new((rows, width))
+        self.launch(self.rowwise.columns, (whole, width), x, y, first)
+        return y
+
     def pointwise(self, formula: Callable[..., Expr], *inputs: Value) -> Value:
-        """formula(exp, *elements), from formulas.py. The width may vary from call to call."""
-        settings = (formula, len(inputs))
+        """formula(exp, *elements), from formulas.py. The width may vary from call to call.
+
+        Any input but the first may be a vector, which serves every row.
+        """
+        settings = (formula, tuple(len(shape_of(x)) for x in inputs))
         return self._emit(self.rowwise.pointwise, settings, inputs, shape_of(inputs[0]))
 
     def norm(self, x: Value, norm: Norm) -> Value:
@@ -174,6 +290,39 @@ class Ops(ABC):
         reader: Reader | None = None,
     ) -> Value:
         """down(activation(gate(norm(x))) * up(norm(x))) + residual"""
+
+    def experts(
+        self,
+        x: Value,
+        norm: Norm,
+        scores: Value,
+        mixture: Mixture,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        scales: Value | None = None,
+        residual: Value | None = None,
+    ) -> Value:
+        """The weighted sum, best first, of what each row's experts make of norm(x), + residual.
+
+        `scales` has a further factor for each expert that is not shared.
+        """
+        raise NotImplementedError
+
+    def delta_net(
+        self,
+        qkvz: Value,
+        gates: Value,
+        shape: DeltaNet,
+        weights: DeltaWeights,
+        walks: Walks,
+        states: Value,
+        records: Value,
+    ) -> Value:
+        """norm(recurrence(convolution(qkv))) * silu(z). `gates` has every head's a, then its b."""
+        inputs = [qkvz, gates, *vars(weights).values(), *vars(walks).values(), states, records]
+        out_shape = (shape_of(qkvz)[0], shape.out_width)
+        return self._emit(self.recurrence.delta_net, (shape,), inputs, out_shape)
 
     @abstractmethod
     def attention(

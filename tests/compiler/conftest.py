@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import mlcspec.compiler  # noqa: F401  (imports TVM without torch)
@@ -45,8 +46,10 @@ def build(tmp_path_factory):
         def call(name, *arrays, threads=None, fast=True):
             device.enter_thread(threads)
             last = [int(fast)] if kind != "cpu" else []
-            return device.download(machine[name](*map(device.upload, arrays), *last))
+            given = (device.upload(x) if isinstance(x, np.ndarray) else x for x in arrays)
+            return device.download(machine[name](*given, *last))
 
+        call.device = device
         return call
 
     return build

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -13,15 +15,21 @@ SHAPES = {
     "grouped": Attention(6, 2, 64, 64**-0.5, cap=None, window=0, norm_eps=None),
     "one-product": Attention(2, 1, 16, 0.25, cap=None, window=0, norm_eps=None),
     "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
+    "gated": Attention(2, 1, 256, 1 / 16, cap=None, window=0, norm_eps=1e-6, gated=True),
+    "keys-as-values": Attention(2, 1, 512, 0.02, None, 0, 1e-6, value_norm=True, projected="qk"),
 }
-TABLES = {"grouped": Tables(32), "one-product": Tables(8), "everything": Tables(30, 20, 10)}
+TABLES = {"everything": Tables(30, 20, 10)}
 FLOATS = Matrix(1, 1, QUANTIZATIONS["q0f32"], ())  # a reader that needs no records
 
 
 def reference(shape, qkv, gains, rotations, tables, paths):
     dim, heads, kv_heads = shape.head_dim, shape.heads, shape.kv_heads
-    split = qkv[:, : (heads + 2 * kv_heads) * dim].astype(float).reshape(len(qkv), -1, dim)
-    q, k, v = np.split(split, [heads, heads + kv_heads], axis=1)
+    split = qkv[:, : qkv.shape[1] // dim * dim].astype(float).reshape(len(qkv), -1, dim)
+    ends = np.cumsum([heads, kv_heads, kv_heads * ("v" in shape.projected), heads])
+    q, k, v, gates, _ = np.split(split, ends, axis=1)
+    v = v if v.size else k
+    if shape.value_norm:
+        v = v / np.sqrt((v**2).mean(-1, keepdims=True) + shape.norm_eps)
 
     def rotated(x, gain, table):
         cos, sin = (rotations[:, None, at : at + dim // 2] for at in (table, tables.pairs + table))
@@ -38,12 +46,13 @@ def reference(shape, qkv, gains, rotations, tables, paths):
         scores = np.einsum("hd,thd->ht", q[row], k[seen]) * shape.scale
         weights = np.exp(shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores)
         out.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]))
-    return np.reshape(out, (len(paths), -1))
+    return np.reshape(out / (1 + np.exp(-gates)) if shape.gated else out, (len(paths), -1))
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
-    shape, tables, rng = SHAPES[name], TABLES[name], np.random.default_rng(0)
+    shape, rng = SHAPES[name], np.random.default_rng(0)
+    tables = TABLES.get(name, Tables(shape.head_dim // 2))
     cache = np.full((2 * shape.kv_heads, SLOTS, shape.cache_dim), np.nan, np.float16).view(np.int32)
     signature = [
         ("float32", "rows", shape.qkv_width),
@@ -104,6 +113,40 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
         rows.add(0, shared, min(len(path), PREFIX), path[PREFIX:])
     together = call("attention", qkv, *gains, *rows.arrays()[:2], rotations, cache)
     assert together.tobytes() == out.tobytes()
+
+
+def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build, device):
+    writer = Attention(2, 1, 32, 0.2, cap=None, window=40, norm_eps=1e-6, value_norm=True)
+    reader, rng = replace(writer, projected="q"), np.random.default_rng(0)
+    cache = np.zeros((2, PREFIX, 16), np.int32)
+
+    def function(shape):
+        def body(ops, qkv, gain, rows, table, rotations, cache):
+            norms, batch = (
+                (gain, gain if shape is writer else None),
+                RowInputs(rows, table, rotations),
+            )
+            return ops.attention(qkv, shape, *norms, batch, Tables(16), cache, FLOATS)
+
+        batch = [("int32", "rows", ROW_FIELDS), ("int32", "seen"), ("float32", "rows", 32)]
+        inputs = [("float32", "rows", shape.qkv_width), ("float32", 32)]
+        return [*inputs, *batch, ("int32", *cache.shape)], body
+
+    call = build(device, {"write": function(writer), "read": function(reader)})
+    qkv, gain = rng.standard_normal((PREFIX, 128), np.float32), 1 + rng.random(32, np.float32)
+    rotations = Rotations({RotaryTable(Rope(1e4), 16): 0}).at(np.arange(PREFIX))
+    cache = call.device.upload(cache)
+
+    def run(name, qkv, first, dropped):
+        rows = Rows()
+        shared = rows.share(range(dropped, PREFIX))
+        for row in range(first, PREFIX):
+            rows.add(0, shared, row + 1 - dropped)
+        return call(name, qkv[first:].copy(), gain, *rows.arrays()[:2], rotations[first:], cache)
+
+    written = run("write", qkv, 0, 0)
+    for first, dropped in ((0, 0), (103, 64), (PREFIX - 1, 128)):
+        assert run("read", qkv[:, :64], first, dropped).tobytes() == written[first:].tobytes()
 
 
 @pytest.mark.parametrize(

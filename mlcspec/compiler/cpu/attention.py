@@ -9,7 +9,7 @@ from mlcspec.compiler.cpu.abreast import SPAN, Abreast, rows_abreast, weight_of
 from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.rowwise import inverse_root_mean
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
-from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.formulas import SoftCap, sigmoid
 from mlcspec.compiler.ops import Attention, Tables
 from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, size, when
 
@@ -21,27 +21,29 @@ def _cache_argument(shape: Attention) -> Buffer:
 
 
 def rotate_and_cache(shape: Attention, tables: Tables) -> None:
-    """(qkv, [q norm, k norm], rows, rotations, cache, queries)"""
+    """(qkv, [q norm], [k norm], rows, rotations, cache, queries)"""
     count, dim, half = size("rows"), shape.head_dim, shape.head_dim // 2
     qkv = argument("qkv", (count, shape.qkv_width))
-    q_norm, k_norm = (
-        None if shape.norm_eps is None else argument(name, (shape.cache_dim,))
-        for name in ("q_norm", "k_norm")
-    )
+    norms = {name: argument(name, (shape.cache_dim,)) for name in shape.norms}
     rows = argument("rows", (count, ROW_FIELDS), "int32")
     rotations = argument("rotations", (count, 2 * tables.pairs))
     cache = _cache_argument(shape)
     queries = argument("queries", (count, shape.heads, shape.cache_dim))
 
-    def rotate(index: Expr, weight: Buffer | None, table: int) -> None:
+    def read(index: Expr, normed: bool, weight: Buffer | None = None) -> None:
         """Head `index` of qkv, into `head`."""
         store(head, [0], load(qkv, [row, index * dim], dim))
-        if shape.norm_eps is not None:
+        if normed:
+            assert shape.norm_eps is not None
             squares = splat(0.0)
             for d in range(0, dim, LANES):
                 squares = v.fma(load(head, [d], LANES), load(head, [d], LANES), squares)
             scale = splat(inverse_root_mean(squares, dim, shape.norm_eps), dim)
-            store(head, [0], load(head, [0], dim) * scale * load(weight, [0], dim))
+            scaled = load(head, [0], dim) * scale
+            store(head, [0], scaled if weight is None else scaled * load(weight, [0], dim))
+
+    def rotate(index: Expr, norm: str, table: int) -> None:
+        read(index, norm in norms, norms.get(norm))
         low, high = (let(load(head, [d], half)) for d in (0, half))
         cos, sin = (let(load(rotations, [row, table + d], half)) for d in (0, tables.pairs))
         store(head, [0], v.fma(low, cos, -(high * sin)))
@@ -57,23 +59,25 @@ def rotate_and_cache(shape: Attention, tables: Tables) -> None:
         head = v.scratch(shape.cache_dim)
         store(head, [0], splat(0.0, shape.cache_dim))
         with loop(shape.heads) as h:
-            rotate(h, q_norm, tables.query)
+            rotate(h, "q_norm", tables.query)
             scale = splat(float(shape.scale), shape.cache_dim)
             store(queries, [row, h, 0], load(head, [0], shape.cache_dim) * scale)
-        with loop(shape.kv_heads) as h:
-            rotate(shape.heads + h, k_norm, tables.key)
-            cache_head(h)
-            store(head, [0], load(qkv, [row, (shape.heads + shape.kv_heads + h) * dim], dim))
-            cache_head(shape.kv_heads + h)
+        if shape.projected != "q":
+            with loop(shape.kv_heads) as h:
+                rotate(shape.heads + h, "k_norm", tables.key)
+                cache_head(h)
+                read(shape.first_value + h, shape.value_norm)
+                cache_head(shape.kv_heads + h)
 
 
 def attend(shape: Attention, isa: Isa) -> None:
-    """(queries, rows, table, cache, out)"""
+    """(queries, rows, table, cache, [qkv], out)"""
     count, dim = size("rows"), shape.cache_dim
     queries = argument("queries", (count, shape.heads, dim))
     rows = argument("rows", (count, ROW_FIELDS), "int32")
     table = argument("table", (size("seen"),), "int32")
     cache = _cache_argument(shape)
+    qkv = argument("qkv", (count, shape.qkv_width)) if shape.gated else None
     out = argument("out", (count, shape.out_width))
     parts = range(0, shape.head_dim, LANES)
     row_tile = rows_abreast(isa)  # they take their turns on a span while it is in L1
@@ -225,4 +229,7 @@ def attend(shape: Attention, isa: Isa) -> None:
         with loop(tile_rows) as r:
             total = v.lane_sum(load(totals, [r * LANES], LANES))
             mean = load(sums, [r * dim], shape.head_dim) / splat(total, shape.head_dim)
+            if shape.gated:
+                at = [first + r, (shape.first_gate + h) * shape.head_dim]
+                mean = mean * sigmoid(v.exp, let(load(qkv, at, shape.head_dim)))
             store(out, [first + r, h * shape.head_dim], mean)

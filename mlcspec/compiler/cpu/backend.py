@@ -10,11 +10,12 @@ from tvm.tirx import compilation_pipeline
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.backend import Backend
-from mlcspec.compiler.cpu import attention, matmul, rank, records, rowwise
+from mlcspec.compiler.cpu import attention, experts, matmul, rank, records, recurrence, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa
 from mlcspec.compiler.ops import (
     Attention,
     Matrix,
+    Mixture,
     Norm,
     Ops,
     Reader,
@@ -69,7 +70,7 @@ def cpu_backend(arch: Sequence[str]) -> Backend:
 
 class CpuOps(Ops):
     max_rows = 256
-    rowwise = rowwise
+    rowwise, recurrence = rowwise, recurrence
 
     def __init__(self, isa: Isa, target: Any) -> None:
         super().__init__()
@@ -132,6 +133,36 @@ class CpuOps(Ops):
         gated = self._emit(matmul.gated_matmul, (product, activation), inputs, shape)
         return self.linear(gated, down, residual=residual)
 
+    def experts(
+        self,
+        x: Value,
+        norm: Norm,
+        scores: Value,
+        mixture: Mixture,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        scales: Value | None = None,
+        residual: Value | None = None,
+    ) -> Value:
+        rows, width = shape_of(x)
+        pairs, by_row = rows * mixture.taken, (rows, mixture.taken)
+        weights, places = self.new(by_row), self.new(by_row, "int32")
+        sources, *groups = (self.new(shape, "int32") for shape in ((pairs,), (pairs, 3), (1,)))
+        routes = (weights, places, sources, *groups)
+        self.launch(experts.route, (mixture, scales is not None), scores, scales, *routes)
+
+        product, tiles = self._product(gate_up)
+        inputs = [self._records(x, norm, gate_up), tiles, *groups, sources]
+        gated = self._emit(experts.gate_up, (product, mixture), inputs, (pairs, down.groups * TILE))
+        product, tiles = self._product(down)
+        inputs = [self._records(gated, None, down), tiles, *groups]
+        outputs = self._emit(experts.down, (product, mixture), inputs, (pairs, width))
+        settings = (mixture, width, residual is not None)
+        return self._emit(
+            experts.mix, settings, [outputs, weights, places, residual], (rows, width)
+        )
+
     def attention(
         self,
         qkv: Value,
@@ -147,7 +178,7 @@ class CpuOps(Ops):
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
         by_head = (rows, shape.heads, shape.cache_dim)
         queries = self._emit(attention.rotate_and_cache, (shape, tables), inputs, by_head)
-        inputs = [queries, batch.rows, batch.table, cache]
+        inputs = [queries, batch.rows, batch.table, cache, qkv if shape.gated else None]
         return self._emit(attention.attend, (shape, self.isa), inputs, (rows, shape.out_width))
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:

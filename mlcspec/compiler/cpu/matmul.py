@@ -1,7 +1,9 @@
 """Matrix products, of records and stored tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -11,7 +13,7 @@ from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.records import Records, rotate
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
-from mlcspec.compiler.formulas import ACTIVATIONS
+from mlcspec.compiler.formulas import Gated
 from mlcspec.compiler.tir import (
     Buffer,
     Expr,
@@ -54,7 +56,7 @@ class Product:
 
 
 class Sweep:
-    """Leaves one panel's outputs for `count` rows in `sums`, as [count * 32].
+    """Leaves one panel's outputs in `sums`, as [count * 32], for row(0) to row(count - 1).
 
     Some weights are unpacked into registers and every row is run past them, with the sums in L1.
     So weights stream at an even pace whatever the count, under the arithmetic. Within a band the
@@ -67,12 +69,12 @@ class Sweep:
         records: Buffer,
         tiles: Buffer,
         panel: Expr,
-        first: Expr,
+        row: Callable[[Expr], Expr],
         count: Expr,
     ) -> None:
         self.isa, self.weights, self.form = product.isa, product.weights, product.inputs
         self.records, self.tiles, self.panel = records, tiles, panel
-        self.first, self.count = first, count
+        self.row, self.count = row, count
         self.sums = v.scratch(ROW_CHUNK * TILE)
         self.dots = v.scratch(ROW_CHUNK * TILE, "int32") if self.form.band > 1 else None
         with loop(tirx.ceildiv(count, BLOCK_ROWS) * BLOCK_ROWS) as r:  # some may be spare
@@ -149,9 +151,9 @@ class Sweep:
         earlier = load(self.sums, [at], lanes_of(dot))
         store(self.sums, [at], v.fma(cast(dot, "float32"), scales, earlier))
 
-    def _tail(self, band: Expr, r: Expr, word: int) -> Expr:
+    def _tail(self, band: Expr, row: Expr, word: int) -> Expr:
         """A row's offset (0) or its scale (1)."""
-        at = [band, self.first + r, self.form.offset + word]
+        at = [band, row, self.form.offset + word]
         return splat(let(load(self.records, at)), self.isa.lanes)
 
     def _add_codes(self, band: Expr, tile: Expr, last: bool) -> None:
@@ -160,9 +162,10 @@ class Sweep:
             codes = [isa.unpack(self._read_lines(band, tile, c), self.weights) for c in channels]
             scales = [self._read_scales(band, c) for c in channels if last]
             with loop(self.count) as r:
-                inputs = isa.read_inputs(self.records, band, self.first + r, tile)
-                offsets = self._tail(band, r, 0) if last else None
-                row_scale = bits_as(self._tail(band, r, 1), "float32") if last else None
+                row = let(self.row(r))
+                inputs = isa.read_inputs(self.records, band, row, tile)
+                offsets = self._tail(band, row, 0) if last else None
+                row_scale = bits_as(self._tail(band, row, 1), "float32") if last else None
                 for i, channel in enumerate(channels):
                     at = r * TILE + channel
                     dot = isa.dot(codes[i], inputs, self.weights.bits, self._started(at, offsets))
@@ -180,7 +183,7 @@ class Sweep:
         scales = [self._read_scales(band, channel) for channel in channels]
         with loop(tirx.ceildiv(self.count, BLOCK_ROWS)) as block:
             rows = [block * BLOCK_ROWS + r for r in range(BLOCK_ROWS)]
-            sources = [let(tirx.min(r, self.count - 1)) for r in rows]  # the last may repeat
+            sources = [let(self.row(tirx.min(r, self.count - 1))) for r in rows]  # some repeat
             dots = [[v.scratch(lanes, "int32") for _ in channels] for _ in rows]
             for r, held in zip(sources, dots, strict=True):
                 for dot in held:
@@ -188,7 +191,7 @@ class Sweep:
             with loop(self.form.band * QUADS) as j:
                 quads = [let(load(codes, [j * width + i], lanes)) for i in range(0, width, lanes)]
                 for r, held in zip(sources, dots, strict=True):
-                    x = let(load(self.records, [band, self.first + r, j]))
+                    x = let(load(self.records, [band, r, j]))
                     for quad, dot in zip(quads, held, strict=True):
                         start = load(dot, [0], lanes)
                         store(dot, [0], isa.dot([quad], [x], self.weights.bits, start))
@@ -201,7 +204,7 @@ class Sweep:
         """An odd last row pairs with itself."""
         paired, records = v.scratch(ROW_CHUNK // 2 * PAIR_WORDS, "int32"), self.records
         with loop(tirx.ceildiv(self.count, 2)) as pair:
-            rows = [self.first + r for r in (2 * pair, tirx.min(2 * pair + 1, self.count - 1))]
+            rows = [self.row(r) for r in (2 * pair, tirx.min(2 * pair + 1, self.count - 1))]
             upper, lower = (load(records, [band, row, tile * QUADS], QUADS) for row in rows)
             at = pair * PAIR_WORDS
             store(paired, [at], row_pairs.arrange_inputs(upper, lower, self.weights.bits))
@@ -249,7 +252,7 @@ class Sweep:
                     place = (self.panel, group, j, channel)
                     weights.append(let(float_weights(self.tiles, self.weights, *place, lanes)))
             with loop(self.count) as row:
-                words = (load(self.records, [group, self.first + row, j]) for j in inputs)
+                words = (load(self.records, [group, self.row(row), j]) for j in inputs)
                 xs = [let(bits_as(word, "float32")) for word in words]
                 for channel, weights in zip(channels, held, strict=True):
                     # Summing apart from `sums` lets one step start before the last has ended.
@@ -283,7 +286,7 @@ def matmul(product: Product, biased: bool, with_residual: bool, listed: bool) ->
         first = chunk * ROW_CHUNK
         count = tirx.min(rows - first, ROW_CHUNK)
         panel = let(load(wanted, [task])) if listed else task
-        sums = Sweep(product, records, tiles, panel, first, count).sums
+        sums = Sweep(product, records, tiles, panel, lambda r: first + r, count).sums
         with loop(count) as row:
             total = load(sums, [row * TILE], TILE)
             if biased:
@@ -294,21 +297,31 @@ def matmul(product: Product, biased: bool, with_residual: bool, listed: bool) ->
 
 
 def gated_matmul(product: Product, activation: str) -> None:
-    """(records, tiles, y). A gate and an up panel make 32 outputs."""
+    """(records, tiles, y)"""
     rows, pairs = size("rows"), product.panels // 2
     records, tiles = product.arguments(rows)
     y = argument("y", (rows, pairs * TILE))
     with loop(tirx.ceildiv(rows, ROW_CHUNK)) as chunk, v.parallel(pairs) as pair:
         first = chunk * ROW_CHUNK
         count = tirx.min(rows - first, ROW_CHUNK)
-        both = v.scratch(2 * ROW_CHUNK * TILE)
-        with loop(2) as side:
-            sums = Sweep(product, records, tiles, 2 * pair + side, first, count).sums
-            with loop(count) as row:
-                store(both, [(2 * row + side) * TILE], load(sums, [row * TILE], TILE))
+        sweep = partial(Sweep, product, records, tiles, row=lambda r: first + r, count=count)
+        with gated_outputs(sweep, pair, count, activation) as (row, outputs):
+            store(y, [first + row, pair * TILE], outputs)
+
+
+@contextmanager
+def gated_outputs(
+    sweep: Callable[[Expr], Sweep], pair: Expr, count: Expr, activation: str
+) -> Iterator[tuple[Expr, Expr]]:
+    """Each of the rows, with what a gate panel and an up panel make of it."""
+    both = v.scratch(2 * ROW_CHUNK * TILE)
+    with loop(2) as side:
+        sums = sweep(2 * pair + side).sums
         with loop(count) as row:
-            gate, up = (let(load(both, [(2 * row + i) * TILE], TILE)) for i in (0, 1))
-            store(y, [first + row, pair * TILE], ACTIVATIONS[activation](v.exp, gate) * up)
+            store(both, [(2 * row + side) * TILE], load(sums, [row * TILE], TILE))
+    with loop(count) as row:
+        gate, up = (let(load(both, [(2 * row + i) * TILE], TILE)) for i in (0, 1))
+        yield row, Gated(activation)(v.exp, gate, up)
 
 
 def embed(product: Product) -> None:

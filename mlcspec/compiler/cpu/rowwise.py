@@ -72,6 +72,14 @@ def join(width: int) -> None:
         _copy(right, row, y, row, width, width)
 
 
+def columns(whole: int, width: int) -> None:
+    rows = size("rows")
+    x, y = argument("x", (rows, whole)), argument("y", (rows, width))
+    first = T.arg("first", size("first"))
+    with loop(rows) as row, loop(width // TILE) as group:
+        store(y, [row, group * TILE], load(x, [row, first + group * TILE], TILE))
+
+
 def tap(width: int, scale: float) -> None:
     count, tap_count = size("rows"), size("taps")
     x, rows = argument("x", (count, width)), argument("rows", (count, ROW_FIELDS), "int32")
@@ -82,10 +90,11 @@ def tap(width: int, scale: float) -> None:
         _copy(x, row, features, load(rows, [row, SLOT]), block * width, width, scale)
 
 
-def pointwise(formula: Callable[..., Expr], arity: int) -> None:
+def pointwise(formula: Callable[..., Expr], axes: tuple[int, ...]) -> None:
     rows, width = size("rows"), size("width")
-    inputs = [argument(f"x{i}", (rows, width)) for i in range(arity)]
+    inputs = [argument(f"x{i}", (rows, width)[-count:]) for i, count in enumerate(axes)]
     y = argument("y", (rows, width))
     with v.each_row(rows) as row, loop(width // TILE) as group:
         at = [row, group * TILE]
-        store(y, at, formula(v.exp, *(let(load(x, at, TILE)) for x in inputs)))
+        elements = (let(load(x, at[-len(x.shape) :], TILE)) for x in inputs)
+        store(y, at, formula(v.exp, *elements))

@@ -14,7 +14,7 @@ from tvm import tirx
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
-from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.formulas import SoftCap, sigmoid
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import LOWEST, Dialect, exp, fma, inverse_root_mean, real
 from mlcspec.compiler.gpu.records import Destination, Recorder, Records
@@ -71,30 +71,33 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 def rotate_and_cache(plan: Plan, tables: Tables) -> None:
-    """(qkv, [q norm, k norm], rows, rotations, cache, queries). A thread takes two values."""
+    """(qkv, [q norm], [k norm], rows, rotations, cache, queries). A thread takes two values."""
     shape, count = plan.shape, extent("count")
-    dim, half, heads = shape.head_dim, shape.head_dim // 2, shape.heads + 2 * shape.kv_heads
+    dim, half, first_value = shape.head_dim, shape.head_dim // 2, shape.heads + shape.kv_heads
+    heads = shape.heads if shape.projected == "q" else first_value + shape.kv_heads
     qkv = tensor("qkv", (count, shape.qkv_width))
-    normed = shape.norm_eps is not None
-    norms = [tensor(name, (shape.cache_dim,)) for name in ("q_norm", "k_norm") if normed]
+    norms = [tensor(name, (shape.cache_dim,)) for name in shape.norms]
     rows = tensor("rows", (count, ROW_FIELDS), "int32")
     rotations = tensor("rotations", (count, 2 * tables.pairs))
     cache, queries = plan.cache_argument(), tensor("queries", plan.queries_shape(count))
 
     def value(d: Expr) -> Expr:
-        x = qkv[row, head * dim + d]
-        return x * scale * tirx.Select(is_query, norms[0][d], norms[1][d]) if normed else x
+        x = qkv[row, start + d]
+        return x * scale * tirx.Select(is_query, norms[0][d], norms[-1][d]) if norms else x
 
     def rotated(d: Expr) -> Expr:
         low = let(tirx.Select(d < half, d, d - half))
         other = tirx.Select(d < half, -value(low + half), value(low))
         cos, sin = (rotations[row, low + (table + first)] for first in (0, tables.pairs))
         turned = fma(value(d), cos, other * sin)
-        return tirx.Select(head < shape.heads + shape.kv_heads, turned, qkv[row, head * dim + d])
+        unturned = qkv[row, start + d] * scale if shape.value_norm else qkv[row, start + d]
+        return tirx.Select(head < first_value, turned, unturned)
 
     with simt.each(count * (heads * shape.cache_dim // 2)) as item:
         rest, word = divide(item, shape.cache_dim // 2)
         row, head = divide(rest, heads)
+        shift = shape.first_value - first_value
+        start = let((head + tirx.Select(head < first_value, 0, shift) if shift else head) * dim)
         is_query, table = head < shape.heads, tables.key
         if tables.query != tables.key:
             table = let(tirx.Select(is_query, tables.query, tables.key))
@@ -102,7 +105,7 @@ def rotate_and_cache(plan: Plan, tables: Tables) -> None:
             squares = simt.private(1)
             squares[0] = 0.0
             with simt.loop(half) as j:
-                for x in qkv.run(row, head * dim + 2 * j, words=2):
+                for x in qkv.run(row, start + 2 * j, words=2):
                     squares[0] = fma(x, x, squares[0])
             scale = inverse_root_mean(squares[0], dim, shape.norm_eps)
         inside = let(2 * tirx.min(word, half - 1))
@@ -235,10 +238,11 @@ def attend(plan: Plan) -> None:
 
 
 def merge(plan: Plan, form: Records) -> None:
-    """(partials, rows, out, [destination of its records]). A thread takes a quad of outputs."""
+    """(partials, rows, [qkv], out, [destination of its records]). A thread takes a quad."""
     shape, count, dim = plan.shape, extent("count"), plan.shape.cache_dim
     partials = tensor("partials", plan.partials_shape(count))
     rows = tensor("rows", (count, ROW_FIELDS), "int32")
+    qkv = tensor("qkv", (count, shape.qkv_width)) if shape.gated else None
     out = tensor("mixed", (count, shape.out_width))
     to = Destination.arguments(form) if form.quantized else None
     words, true_width = math.gcd(shape.head_dim, QUAD), shape.heads * shape.head_dim
@@ -259,8 +263,11 @@ def merge(plan: Plan, form: Records) -> None:
             share = let(tirx.Select(strand < spans, exp(ends[PEAK] - peak[0]), real(0)))
             for i, x in enumerate([*fields(strand, d, words), ends[TOTAL]]):
                 sums[i] = fma(share, x, sums[i])
-        inside = column < true_width
-        return [tirx.Select(inside, sums[i] / sums[words], real(0)) for i in range(words)]
+        values = [sums[i] / sums[words] for i in range(words)]
+        if qkv:
+            gates = qkv.run(row, (shape.first_gate + head) * shape.head_dim + d, words=words)
+            values = [x * sigmoid(exp, gate) for x, gate in zip(values, gates, strict=True)]
+        return [tirx.Select(column < true_width, x, real(0)) for x in values]
 
     with simt.launch(simt.pieces(count * shape.out_width, 64 * QUAD), 64) as block:
         row, column = divide((block.index * block.threads + block.thread) * QUAD, shape.out_width)

@@ -149,8 +149,8 @@ class GpuOps(Ops):
         inputs = [queries, batch.rows, batch.table, cache]
         partials = self._emit(attention.attend, (plan,), inputs, plan.partials_shape(rows))
         out, settings = self.new((rows, shape.out_width)), (plan, self._form(read_by))
-        destination = self._destination(out, None, read_by)
-        self.launch(attention.merge, settings, partials, batch.rows, out, *destination)
+        inputs = [partials, batch.rows, qkv if shape.gated else None]
+        self.launch(attention.merge, settings, *inputs, out, *self._destination(out, None, read_by))
         return out
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:

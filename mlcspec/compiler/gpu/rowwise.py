@@ -85,6 +85,14 @@ def join(width: int) -> None:
         y[row, column], y[row, width + column] = left[row, column], right[row, column]
 
 
+def columns(whole: int, width: int) -> None:
+    rows = extent("rows")
+    x, y, first = tensor("x", (rows, whole)), tensor("y", (rows, width)), scalar("first")
+    with each(rows * width) as item:
+        row, column = divide(item, width)
+        y[row, column] = x[row, first + column]
+
+
 def tap(width: int, scale: float) -> None:
     count, tap_count = extent("count"), extent("tap_count")
     x, rows = tensor("x", (count, width)), tensor("rows", (count, ROW_FIELDS), "int32")
@@ -97,12 +105,13 @@ def tap(width: int, scale: float) -> None:
             features[rows[row, SLOT], block * width + column] = scaled(x[row, column], scale)
 
 
-def pointwise(formula: Callable[..., Expr], arity: int) -> None:
+def pointwise(formula: Callable[..., Expr], axes: tuple[int, ...]) -> None:
     rows, width = extent("rows"), extent("width")
-    inputs = [tensor(f"x{i}", (rows, width)) for i in range(arity)]
+    inputs = [tensor(f"x{i}", (rows, width)[-count:]) for i, count in enumerate(axes)]
     y = tensor("y", (rows, width))
     with each(rows * width) as item:
-        y[0, item] = formula(exp, *(let(x[0, item]) for x in inputs))
+        elements = (x[0, item] if len(x.shape) == 2 else x[divide(item, width)[1]] for x in inputs)
+        y[0, item] = formula(exp, *map(let, elements))
 
 
 def norm(width: int, count: int, eps: float) -> None:
