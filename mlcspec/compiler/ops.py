@@ -291,6 +291,7 @@ class Ops(ABC):
     ) -> Value:
         """down(activation(gate(norm(x))) * up(norm(x))) + residual"""
 
+    @abstractmethod
     def experts(
         self,
         x: Value,
@@ -307,7 +308,6 @@ class Ops(ABC):
 
         `scales` has a further factor for each expert that is not shared.
         """
-        raise NotImplementedError
 
     def delta_net(
         self,

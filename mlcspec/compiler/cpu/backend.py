@@ -159,9 +159,7 @@ class CpuOps(Ops):
         inputs = [self._records(gated, None, down), tiles, *groups]
         outputs = self._emit(experts.down, (product, mixture), inputs, (pairs, width))
         settings = (mixture, width, residual is not None)
-        return self._emit(
-            experts.mix, settings, [outputs, weights, places, residual], (rows, width)
-        )
+        return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
 
     def attention(
         self,

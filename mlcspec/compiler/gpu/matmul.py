@@ -11,9 +11,10 @@ from mlcspec.artifact.layout import QUADS, TILE
 from mlcspec.compiler.formulas import ACTIVATIONS
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import exp, inverse_root_mean
+from mlcspec.compiler.gpu.experts import EXPERT, PLACES, groups_argument
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.records import Destination, Recorder, Records
-from mlcspec.compiler.gpu.simt import QUAD, Array, divide, extent, scalar, tensor, unrolled
+from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, scalar, tensor, unrolled
 from mlcspec.compiler.gpu.sweep import Narrow, Sweep, Wide
 from mlcspec.compiler.gpu.tiling import Tiling, fast_tilings, plain_tilings
 from mlcspec.compiler.tir import Expr, bits_as, let, when
@@ -31,7 +32,7 @@ class Output:
 
 
 @contextmanager
-def _outputs(sweep: Sweep, tiles: Array, panel: Expr, wanted: Expr = True) -> Iterator[Output]:
+def _outputs(sweep: Sweep, tiles: Array, panel: Expr, wanted: Expr) -> Iterator[Output]:
     """Multiply, then deal out the results. The teams meet in shared memory a slice at a time."""
     product, tiling, block, team = sweep.product, sweep.tiling, sweep.block, sweep.team
     slice_rows, teams = team.slice_rows(), tiling.down * tiling.abreast
@@ -79,28 +80,46 @@ def _outputs(sweep: Sweep, tiles: Array, panel: Expr, wanted: Expr = True) -> It
             simt.barrier()
 
 
-def _for_each_block(
-    product: Product, records: Array, panels: Array, work: Callable[[Sweep, Expr], None]
-) -> None:
-    """Takes the last arguments, (rows, fast), and launches the tiling that suits them.
+Work = Callable[[Sweep, Expr, Expr, Expr], None]
 
-    `panels` is the tiles, or a list of their panels. Blocks that read one panel are neighbours.
+
+def _for_each_block(
+    product: Product, records: Array, part: tuple[Array, Expr], panels: Array | None, work: Work
+) -> None:
+    """Takes the last arguments, ([groups], rows, fast), and launches the tiling that suits them.
+
+    work(sweep, first panel in the part, its place among the outputs, whether the part has it).
+    Blocks that read one panel are neighbours.
     """
+    (tiles, first_panel), dialect = part, product.dialect
+    groups = groups_argument() if product.expert_panels else None
     rows, fast = scalar("rows"), scalar("fast")
-    listed = len(panels.shape) == 1
-    choices = [(fast < 1, plain_tilings(product)), (fast > 0, fast_tilings(product, listed))]
+
+    def start(tiling: Tiling, block: Block, index: Expr) -> None:
+        end, panel, place, here = rows, index, index + first_panel, True
+        if groups or panels:
+            dialect.await_earlier_kernels()
+            if groups:
+                end = let(block.index * tiling.rows + groups[block.index, PLACES])
+                panel = groups[block.index, EXPERT] * product.expert_panels + index
+            panel, place = let((panels[index] if panels else panel) - first_panel), index
+            inside = tirx.all(panel >= 0, panel < tiles.shape[0])  # other launches have the rest
+            here = let(tirx.all(inside, groups[block.index, PLACES] > 0) if groups else inside)
+        sweep = (Wide if tiling.is_wide else Narrow)(product, tiling, block, records, end)
+        work(sweep, panel, place, here)
+
+    choices = [(fast < 1, plain_tilings(product)), (fast > 0, fast_tilings(product, bool(panels)))]
     uses: dict[Tiling, list[Expr]] = {}
     for chosen, tilings in choices:
         for (fewest, tiling), stop in zip(tilings.items(), [*tilings, 1 << 30][1:], strict=True):
             uses.setdefault(tiling, []).append(tirx.all(chosen, rows >= fewest, rows < stop))
     for tiling, cases in uses.items():
         with when(tirx.any(*cases)):
-            lines = simt.pieces(panels.shape[0], tiling.abreast)
+            lines = simt.pieces(product.expert_panels or (panels or tiles).shape[0], tiling.abreast)
             blocks = simt.pieces(rows, tiling.rows)
             with simt.grid_line(lines) as line, simt.launch(blocks, tiling.threads) as block:
-                product.dialect.limit_registers(tiling.threads, tiling.registers)
-                sweep = (Wide if tiling.is_wide else Narrow)(product, tiling, block, records, rows)
-                work(sweep, let(line * tiling.abreast))
+                dialect.limit_registers(tiling.threads, tiling.registers)
+                start(tiling, block, let(line * tiling.abreast))
 
 
 def matmul(
@@ -116,12 +135,7 @@ def matmul(
     y = tensor("y", shape)
     to = Destination.arguments(recorded, normed=True) if recorded else None
 
-    def work(sweep: Sweep, index: Expr) -> None:
-        panel, place, here = index, index + first_panel, True
-        if panels:  # other launches have the other parts
-            product.dialect.await_earlier_kernels()
-            panel, place = let(panels[index] - first_panel), index
-            here = let(tirx.all(panel >= 0, panel < tiles.shape[0]))
+    def work(sweep: Sweep, panel: Expr, place: Expr, here: Expr) -> None:
         recorder = Recorder(to, sweep.block) if to else None
         with _outputs(sweep, tiles, panel, here) as output:
             at = (output.row, let((place + output.side) * TILE + output.column))
@@ -136,7 +150,7 @@ def matmul(
             with when(output.exists):
                 y.store_run(*at, values=[values[i] for i in range(QUAD)])
 
-    _for_each_block(product, records, panels or tiles, work)
+    _for_each_block(product, records, (tiles, first_panel), panels, work)
 
 
 def gated_matmul(product: Product, activation: str, form: Records) -> None:
@@ -145,15 +159,15 @@ def gated_matmul(product: Product, activation: str, form: Records) -> None:
     tiles, first_panel = product.tiles_argument()
     to = Destination.arguments(form)
 
-    def work(sweep: Sweep, panel: Expr) -> None:
+    def work(sweep: Sweep, panel: Expr, place: Expr, here: Expr) -> None:
         recorder = Recorder(to, sweep.block)
-        with _outputs(sweep, tiles, panel) as output:
+        with _outputs(sweep, tiles, panel, here) as output:
             values = simt.zeros(QUAD)
             with when(output.exists):
                 gates, ups = output.total(output.side), output.total(output.side + 1)
                 for i in range(QUAD):
                     values[i] = ACTIVATIONS[activation](exp, gates[i]) * ups[i]
-            group = (first_panel + panel + output.side) >> 1
+            group = (place + output.side) >> 1
             recorder.store(output.exists, output.row, let(group * TILE + output.column), values)
 
-    _for_each_block(product, records, tiles, work)
+    _for_each_block(product, records, (tiles, first_panel), None, work)

@@ -1,18 +1,20 @@
 """The graph's operations as GPU kernels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import TENSOR_CORES, WIDE
 from mlcspec.artifact.precision import Precision
-from mlcspec.compiler.gpu import attention, matmul, rank, records, rowwise
+from mlcspec.compiler.gpu import attention, experts, matmul, rank, records, recurrence, rowwise
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
-from mlcspec.compiler.gpu.records import Records
+from mlcspec.compiler.gpu.records import RECORD_ROWS, Records
 from mlcspec.compiler.ops import (
     Attention,
     Matrix,
+    Mixture,
     Norm,
     Ops,
     Reader,
@@ -25,7 +27,7 @@ from mlcspec.compiler.tir import Expr
 
 
 class GpuOps(Ops):
-    rowwise = rowwise
+    rowwise, recurrence = rowwise, recurrence
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
@@ -81,13 +83,14 @@ class GpuOps(Ops):
         matrix: Matrix,
         extras: tuple[Value | None, Value | None, Value | None],  # bias, residual, panels
         reader: Reader | None,
+        groups: Value | None = None,
     ) -> Value:
         panels = matrix.panels if extras[-1] is None else shape_of(extras[-1])[0]
-        y = self.new((rows, panels * TILE))
+        y = self.new((rows, (product.expert_panels or panels) * TILE))
         destination = self._destination(y, *reader) if reader else []
         form = self._form(reader[1]) if reader and destination else None
         settings = (product, *(extra is not None for extra in extras), form)
-        arguments = (*extras, y, *destination, rows, self.fast)
+        arguments = (*extras, y, *destination, groups, rows, self.fast)
         self._launch_parts(matmul.matmul, settings, inputs, matrix, *arguments)
         return y
 
@@ -123,12 +126,55 @@ class GpuOps(Ops):
         reader: Reader | None = None,
     ) -> Value:
         first, second = self._product(gate_up, norm, gated=True), self._product(down)
-        inputs, rows = self._records(x, norm, gate_up), shape_of(x)[0]
-        gated = self.new(second.inputs.shape(rows), second.inputs.dtype)
-        settings = (first, activation, second.inputs)
-        arguments = (down.input_scales, gated, rows, self.fast)
+        gated = self._gated(first, x, norm, gate_up, activation, down)
+        return self._matmul(second, gated, shape_of(x)[0], down, (None, residual, None), reader)
+
+    def _gated(
+        self,
+        product: Product,
+        x: Value,
+        norm: Norm,
+        gate_up: Matrix,
+        activation: str,
+        down: Matrix,
+        groups: Value | None = None,
+    ) -> Value:
+        """The records that `down` reads."""
+        inputs, rows, form = self._records(x, norm, gate_up), shape_of(x)[0], self._form(down)
+        gated, settings = self.new(form.shape(rows), form.dtype), (product, activation, form)
+        arguments = (down.input_scales, gated, groups, rows, self.fast)
         self._launch_parts(matmul.gated_matmul, settings, inputs, gate_up, *arguments)
-        return self._matmul(second, gated, rows, down, (None, residual, None), reader)
+        return gated
+
+    def experts(
+        self,
+        x: Value,
+        norm: Norm,
+        scores: Value,
+        mixture: Mixture,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        scales: Value | None = None,
+        residual: Value | None = None,
+    ) -> Value:
+        def of_stack(product: Product) -> Product:
+            each = product.panels // mixture.stacked
+            return replace(product, panels=each * mixture.taken, expert_panels=each)
+
+        rows, width = shape_of(x)
+        most, by_row = experts.most_groups(mixture, rows), (rows, mixture.taken)
+        weights, chosen, places = (self.new(by_row, t) for t in ("float32", "int32", "int32"))
+        sources, groups = self.new((most * RECORD_ROWS,), "int32"), self.new((most, 2), "int32")
+        self.launch(experts.choose, (mixture, scales is not None), scores, scales, weights, chosen)
+        self.launch(experts.arrange, (mixture,), chosen, places, sources, groups)
+
+        first, second = map(of_stack, (self._product(gate_up, norm, True), self._product(down)))
+        placed = self.take(x, sources)
+        gated = self._gated(first, placed, norm, gate_up, mixture.activation, down, groups)
+        outputs = self._matmul(second, gated, most * RECORD_ROWS, down, (None,) * 3, None, groups)
+        settings = (mixture, width, residual is not None)
+        return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
 
     def attention(
         self,

@@ -28,6 +28,7 @@ class Product:
     groups: int
     gated: bool = False  # its panels work in pairs
     norm: tuple[int, float] | None = None  # (size, eps) of an RMS norm whose division is left to it
+    expert_panels: int = 0  # of each in a stack. The rows then come in the groups of experts.py
 
     @property
     def inputs(self) -> Records:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mlcspec.compiler.gpu.product import Product
+from mlcspec.compiler.gpu.records import RECORD_ROWS
 from mlcspec.compiler.gpu.teams import Dots, Floats, Team, TensorCore
 
 
@@ -40,17 +41,18 @@ def plain_tilings(product: Product) -> dict[int, Tiling]:
 
 
 def fast_tilings(product: Product, listed: bool) -> dict[int, Tiling]:
-    """Listed panels are not neighbours, so a block takes one."""
+    """Listed panels are not neighbours, so a block takes one. So it does of an expert's."""
     if product.suits_tensor_cores:
         narrow = _narrow(product, TensorCore, (8, 16, 32))
         wide = {129: Tiling(TensorCore, 64, abreast=4, down=2)}
     else:
         narrow = plain_tilings(product)
         wide = {33: Tiling(narrow[1].team, 8, abreast=4, down=8)}
-    return narrow if listed else narrow | wide
+    return narrow if listed or product.expert_panels else narrow | wide
 
 
 def _narrow(product: Product, team: type[Team], tiles: tuple[int, ...]) -> dict[int, Tiling]:
+    tiles = (RECORD_ROWS,) if product.expert_panels else tiles
     return {
         smaller + 1: Tiling(team, tile, product.pairing, product.splits)
         for smaller, tile in zip((0, *tiles), tiles, strict=False)
