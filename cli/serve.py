@@ -62,11 +62,12 @@ def serve(
     names = _list("--allow-hosts", allow_hosts)
     with reserve(host, port) as reserved, flags.open() as engine:
         from mlcspec.server.app import make_app
+        from mlcspec.server.backend import Local
         from mlcspec.server.run import run
 
         # Other machines may know this one by any name.
         names = [*names, host] if names or is_loopback(reserved) else ["*"]
-        run(make_app(engine, replace(settings, allow_hosts=names)), reserved)
+        run(make_app(Local(engine.core), replace(settings, allow_hosts=names)), reserved)
 
 
 def _list(flag: str, text: str) -> list[str]:

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from mlcspec.server import run
 from mlcspec.server.address import reserve
 from mlcspec.server.app import make_app
+from mlcspec.server.backend import Local
 from mlcspec.server.settings import Settings
 from mlcspec.stages.prepare import prepare
 from support import VECTORS
@@ -111,7 +112,7 @@ def events(text):
 @contextmanager
 def hosted(engine, **settings):
     """A server on a thread of this process."""
-    server = run.Server(make_app(engine, Settings(**settings)))
+    server = run.Server(make_app(Local(engine.core), Settings(**settings)))
     with reserve("127.0.0.1", 0) as reserved:
         thread = threading.Thread(target=server.run, args=[[reserved]], daemon=True)
         thread.start()

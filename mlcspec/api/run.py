@@ -1,18 +1,22 @@
 """Runs a job on an engine: submits its answers, delivers their steps and cancels the rest."""
 
 import asyncio
+import math
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from mlcspec.api.job import Ending, Job, Step
 from mlcspec.engine.core import Core
 from mlcspec.engine.request import Request
 from mlcspec.engine.types import Output
+from mlcspec.errors import MlcspecError
 from mlcspec.text.grammar import Grammar
 from mlcspec.text.reply import Call, ReplyForm, ReplyParser
 
@@ -25,8 +29,22 @@ class Run:
     It runs while its steps are read. Closing their iterator early cancels what still runs.
     """
 
-    def __init__(self, core: Core, job: Job, cancelled: threading.Event | None = None) -> None:
+    def __init__(
+        self,
+        core: Core,
+        job: Job,
+        cancelled: threading.Event | None = None,
+        *,
+        so_far: Mapping[int, Output] | None = None,
+        gap_s: float | None = None,
+    ) -> None:
+        """`so_far` joins each answer's steps from an earlier run, which this one carries on.
+
+        `gap_s` is the least time between an answer's steps, in place of what `job.stream` implies.
+        Each step then has the usage up to it, which `so_far` needs.
+        """
         self._core, self._job = core, job
+        self._gap_s = gap_s or (0.0 if job.stream else math.inf)
         self._post: Callable[[_News], object] = lambda news: None
         self._aborted = False
         sampling, form = job.sampling, None
@@ -41,6 +59,9 @@ class Run:
 
         self._unfinished: dict[int, _Answer] = {}
         for index, (prompt, choice) in enumerate(product(job.prompts, range(job.n))):
+            earlier = so_far.get(index) if so_far else None
+            if earlier and earlier.finish_reason:
+                continue
             request = core.request(
                 prompt,
                 sampling,
@@ -53,14 +74,18 @@ class Run:
             skips = sampling.skip_special_tokens
             parser = form.parser(request.stop_strings, skips) if form else None
             self._unfinished[index] = _Answer(request, parser)
-        self._unsent = [Output(index) for index in self._unfinished]
+            if earlier:
+                self._unfinished[index].resume(earlier)
+        self._unsent = {index: Output(index) for index in self._unfinished}
+        first_at = 0.0 if job.stream else time.monotonic() + self._gap_s
+        self._due_at = dict.fromkeys(self._unfinished, first_at)
 
     @classmethod
-    async def prepare(cls, core: Core, job: Job) -> "Run":
+    async def prepare(cls, core: Core, job: Job, **options: Any) -> "Run":
         """On a thread of its own: in a shared pool, slow grammars would hold up every request."""
         thread, cancelled = ThreadPoolExecutor(1, "mlcspec-prepare"), threading.Event()
         try:
-            return await asyncio.wrap_future(thread.submit(cls, core, job, cancelled))
+            return await asyncio.wrap_future(thread.submit(cls, core, job, cancelled, **options))
         finally:
             cancelled.set()
             thread.shutdown(wait=False)
@@ -110,11 +135,15 @@ class Run:
     def _deliver(self, news: Output | Exception) -> None:
         """On the engine's thread. Waking the reader slows decoding, so do it only for a step."""
         if isinstance(news, Output):
-            unsent = self._unsent[news.index]
+            index, unsent, now = news.index, self._unsent[news.index], time.monotonic()
             unsent.extend(news)
-            if not (news.finish_reason or (self._job.stream and (news.text or news.logprobs))):
+            is_due = now >= self._due_at[index] and (unsent.text or unsent.logprobs)
+            if not (news.finish_reason or is_due):
                 return
-            self._unsent[news.index], news = Output(news.index), unsent
+            if self._gap_s and (answer := self._unfinished.get(index)):
+                unsent.usage = replace(answer.request.usage)  # as of these very tokens
+            self._unsent[index], self._due_at[index] = Output(index), now + self._gap_s
+            news = unsent
         self._post(news)
 
     def _addressed(self, news: Output | Exception) -> tuple["_Answer", Output]:
@@ -131,6 +160,15 @@ class _Answer:
     request: Request
     parser: ReplyParser | None
     has_called: bool = False
+
+    def resume(self, so_far: Output) -> None:
+        if len(so_far.token_ids) >= self.request.max_tokens:
+            raise MlcspecError(
+                "The answer cannot be carried on: it has outgrown the context of the engine that "
+                "took it over. Send the request again."
+            )
+        self.request.resume(so_far)
+        self.step(so_far)
 
     def step(self, output: Output) -> Step:
         step, parser, reason = Step(output), self.parser, output.finish_reason

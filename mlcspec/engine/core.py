@@ -1,11 +1,11 @@
 """One loaded model and its draft: checks requests, and hands them to the loop's thread."""
 
-import dataclasses
 import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact.library import Manifest
 from mlcspec.engine.devices.choice import first_working
+from mlcspec.engine.front import Front, is_list
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.prefixes.folder import BlockFolder
 from mlcspec.engine.request import Evaluate, Request
@@ -35,10 +36,8 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[
 Location = str | os.PathLike[str]
 AdditionalModel = Location | Sequence[Location | None]
 
-_CHARACTERS_PER_TOKEN = 8  # twice what is usual
 
-
-class Core:
+class Core(Front):
     def __init__(
         self,
         model: Location,
@@ -55,7 +54,9 @@ class Core:
         prefix_cache_dir: Location | None,
         prefix_cache_gb: float,
         overrides: str | Mapping[str, Any] | None,
+        memory_bytes: int | None = None,
     ) -> None:
+        """`memory_bytes` is this engine's share of the device, if others have one too."""
         settings, asked = Overrides.parse(overrides), parse_speculative_mode(speculative_mode)
         _check_choice("mode", mode, MODES)
         _check_choice("prefix cache mode", prefix_cache_mode, ("radix", "disable"))
@@ -84,19 +85,18 @@ class Core:
         self.speculative_mode = resolve_mode(target, draft, asked)
         joins = asked == "auto" and not settings.spec_draft_length  # a fixed shape is the draft's
 
-        self.name, config = target.name, target.config
-        self.tokenizer = Tokenizer.open(target.folder, config, conv_template)
+        self.folder, config = target.folder, target.config
+        tokenizer = Tokenizer.open(target.folder, config, conv_template)
         foreign = foreign_tokenizer(target, draft) if draft else None
         self.vocab_size = config.spec.vocab_size or 0
-        self._defaults = config.sampling_defaults
 
-        def start(device: Device, is_last: bool) -> tuple[Device, Limits, Worker]:
+        def start(device: Device, is_last: bool) -> tuple[Device, Path, Limits, Worker]:
             built_for = device.kind, device.compile_for
             main = with_library(target, library, *built_for)
             guesser = with_library(draft, draft_library, *built_for) if draft else None
             taps = tapped_layers(config.spec, draft.config.spec if draft else None)
             models = [main, guesser] if guesser else [main]
-            limits = plan_limits(device, models, len(taps), mode, settings)
+            limits = plan_limits(device, models, len(taps), mode, settings, memory_bytes)
             build = partial(
                 assemble,
                 device,
@@ -104,59 +104,25 @@ class Core:
                 guesser,
                 lookup=joins or self.speculative_mode == "lookup",
                 ngrams=joins,
-                has_token=self.tokenizer.has_token,
-                tokenizers=(self.tokenizer, foreign) if foreign else None,
+                has_token=tokenizer.has_token,
+                tokenizers=(tokenizer, foreign) if foreign else None,
                 limits=limits,
                 overrides=settings,
                 cache_prefixes=prefix_cache_mode == "radix",
                 prefix_folder=folder,
                 needs_batches=not is_last,
             )
-            return device, limits, Worker(build)
+            return device, main.library, limits, Worker(build)
 
         given = library or draft_library
         kind = Manifest.read(given).device if given else None
-        self.device, limits, self.worker = first_working(device, start, kind)
-        self.context_size, self.max_requests = limits.context, limits.requests
-        self.stats = self.worker.stats
+        self.device, self.library, limits, self.worker = first_working(device, start, kind)
+        self.max_requests, self.stats = limits.requests, self.worker.stats
+        super().__init__(target.name, config, tokenizer, limits.context)
 
     @property
     def alive(self) -> bool:
         return self.worker.alive
-
-    def sampling(self, **fields: Any) -> Sampling:
-        known = [field.name for field in dataclasses.fields(Sampling)]
-        if unknown := sorted(set(fields) - set(known)):
-            raise RequestError(
-                f"{unknown[0]} is not a setting. Use {', '.join(known)}.", unknown[0]
-            )
-        given = {
-            name: value.item() if isinstance(value, np.generic) else value  # NumPy's overflow
-            for name, value in fields.items()
-            if value is not None
-        }
-        if isinstance(given.get("stop"), str):
-            given["stop"] = [given["stop"]]
-        if callable(given.get("logits_processor")):
-            given["logits_processor"] = [given["logits_processor"]]
-        if "prediction" in given:
-            given["prediction"] = self._predicted(given["prediction"])
-        sampling = Sampling(**{**self._defaults, **given})
-        for name in ("stop_token_ids", "logit_bias"):
-            self.tokenizer.check_ids(getattr(sampling, name), name)
-        return sampling
-
-    def _predicted(self, prediction: Any) -> Any:
-        """Its token ids, as far as an answer could reach. Sampling refuses what is neither kind."""
-        if isinstance(prediction, str):
-            text = prediction[: _CHARACTERS_PER_TOKEN * self.context_size]
-            # It cannot change the answer, so half of a surrogate pair is no reason to refuse one.
-            prediction = (
-                self.tokenizer.encode(text.encode(errors="replace").decode()) if text else []
-            )
-        if is_list(prediction):
-            return self.tokenizer.check_ids(prediction[: self.context_size], "prediction")
-        return prediction
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -231,12 +197,6 @@ class Core:
 
     def reset(self) -> None:
         self.worker.call(Loop.forget_prefixes)
-
-
-def is_list(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
 
 
 def is_chat(prompt: Prompt) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from mlcspec.engine.core import AdditionalModel, Core, Location, Prompt, is_list
+from mlcspec.engine.core import AdditionalModel, Core, Location, Prompt
+from mlcspec.engine.front import is_list
 from mlcspec.engine.request import Evaluate, Request
 from mlcspec.engine.types import Logits, Output, Sampling
 

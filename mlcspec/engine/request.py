@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from array import array
+from dataclasses import replace
 from typing import Literal
 
 from mlcspec.engine.sampler import Sampler, token_logprob
@@ -116,6 +117,15 @@ class Request:
             self.finish("stop")
         elif not self.remaining:
             self.finish("length")
+
+    def resume(self, so_far: Output) -> None:
+        """Go on from what another engine wrote of this answer, as if it had been preempted here."""
+        assert so_far.usage and not self.generated and len(so_far.token_ids) < self.max_tokens
+        for token in so_far.token_ids:
+            self.sampler.accept(token)
+            self.commit(token, None, None)
+        self.usage, self.was_preempted = replace(so_far.usage), True
+        self._output = Output(self._output.index)
 
     def finish(self, reason: FinishReason) -> None:
         self.done = True

@@ -54,10 +54,13 @@ class Sampler:
             ids = self._truncate(scaled)
             key = noise_key(self._seed, self._choice, position)
             token = int(ids[(scaled[ids] + gumbel(ids, key)).argmax()])
+        self.accept(token)
+        return token
+
+    def accept(self, token: int) -> None:
         self._counts[token] += 1
         if self.grammar:
             self.grammar.accept(token)
-        return token
 
     def _process(self, scores: Logits, tokens: list[int]) -> Logits:
         s = self.sampling

@@ -1,8 +1,6 @@
 """The routes, and the order of the guards before them."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -12,13 +10,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from mlcspec.api.job import Job, Step
 from mlcspec.api.messages import MessagesBody
-from mlcspec.api.run import Run
 from mlcspec.api.usage import engine_metrics
-from mlcspec.engine.engine import Engine
-from mlcspec.errors import EngineStoppedError, MlcspecError
+from mlcspec.errors import MlcspecError
 from mlcspec.server.apis import APIS
+from mlcspec.server.backend import Backend
 from mlcspec.server.chat_page import page_routes
 from mlcspec.server.errors import error_response
 from mlcspec.server.exchange import ApiRoute
@@ -28,10 +24,10 @@ from mlcspec.server.metrics import Metrics
 from mlcspec.server.settings import Settings
 
 
-def make_app(engine: Engine, settings: Settings) -> ASGIApp:
+def make_app(backend: Backend, settings: Settings) -> ASGIApp:
     page = page_routes()
     app: ASGIApp = Starlette(
-        routes=[*_routes(engine, settings), *page],
+        routes=[*_routes(backend, settings), *backend.routes, *page],
         exception_handlers={
             404: _no_route,
             HTTPException: _refuse,
@@ -53,26 +49,18 @@ def make_app(engine: Engine, settings: Settings) -> ASGIApp:
     return require_host(app, settings.allow_hosts)
 
 
-def _routes(engine: Engine, settings: Settings) -> list[Route]:
-    core, queue = engine.core, Queue(settings.max_queue_size)
-    metrics, bodies = Metrics(core, queue), Bodies(settings.max_body_bytes)
-    card = {"id": core.name, "object": "model", "created": int(time.time()), "owned_by": "mlcspec"}
-
-    def check_alive() -> None:
-        if not core.alive:
-            raise EngineStoppedError("The engine has stopped. Restart the server.")
-
-    async def run(job: Job) -> AsyncGenerator[Step, None]:
-        check_alive()  # while a status can still be sent
-        return (await Run.prepare(core, job)).async_steps()
+def _routes(backend: Backend, settings: Settings) -> list[Route]:
+    name, queue = backend.model.name, Queue(settings.max_queue_size)
+    metrics, bodies = Metrics(queue), Bodies(settings.max_body_bytes)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mlcspec"}
 
     async def health(request: Request) -> Response:
-        check_alive()
+        await backend.check_alive()
         return JSONResponse({"status": "ok"})
 
     async def count_tokens(request: Request) -> Response:
         async with bodies.read(request, MessagesBody) as received:
-            return JSONResponse(await received.work(lambda body: body.count_tokens(core)))
+            return JSONResponse(await received.work(lambda body: body.count_tokens(backend.model)))
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
@@ -81,18 +69,21 @@ def _routes(engine: Engine, settings: Settings) -> list[Route]:
         return JSONResponse(card)
 
     async def prometheus(request: Request) -> Response:
-        return Response(metrics.text(), media_type="text/plain; version=0.0.4")
+        return Response(
+            metrics.text(*await backend.stats()), media_type="text/plain; version=0.0.4"
+        )
 
     async def dump_engine_metrics(request: Request) -> Response:
-        return JSONResponse(engine_metrics(core.stats))
+        stats, _ = await backend.stats()
+        return JSONResponse(engine_metrics(stats))
 
     async def reset_engine(request: Request) -> Response:
-        await asyncio.to_thread(core.reset)
+        await backend.reset()
         return JSONResponse({"status": "ok"})
 
     routes = [
         *(
-            Route(path, ApiRoute(api, core, run, bodies, queue, metrics), methods=["POST"])
+            Route(path, ApiRoute(api, backend, bodies, queue, metrics), methods=["POST"])
             for path, api in APIS.items()
         ),
         Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),

@@ -1,7 +1,7 @@
 """One request to any of the APIs. It lives exactly as long as its connection."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -12,24 +12,21 @@ from starlette.types import Receive, Scope, Send
 
 from mlcspec.api.body import Body
 from mlcspec.api.format import Format, Frame, as_event, as_json
-from mlcspec.api.job import Job, Model, Step
+from mlcspec.api.job import Step
+from mlcspec.server.backend import Backend
 from mlcspec.server.errors import error_response, fault_of
 from mlcspec.server.intake import Bodies, Queue, Received
 from mlcspec.server.metrics import Metrics
 
 HEARTBEAT_S = 5.0
 
-# All that a route asks of an engine. Awaiting it checks the job; the job runs while its steps are
-# read; and cancelling the one, or closing the other, ends the work.
-Runner = Callable[[Job], Awaitable[AsyncGenerator[Step, None]]]
 _Inbox = asyncio.Queue[Step | Exception]
 
 
 @dataclass
 class ApiRoute:
     api: type[Format[Any]]
-    model: Model
-    run: Runner
+    backend: Backend
     bodies: Bodies
     queue: Queue
     metrics: Metrics
@@ -47,8 +44,9 @@ class ApiRoute:
     ) -> None:
         try:
             with self.queue.admit(received.body.answers) as leave:
-                job = await received.work(lambda body: body.job(self.model))
-                form, steps = self.api(self.model, received.body, job), await self.run(job)
+                model = self.backend.model
+                job = await received.work(lambda body: body.job(model))
+                form, steps = self.api(model, received.body, job), await self.backend.run(job)
                 inbox: _Inbox = asyncio.Queue()
                 collecting = asyncio.create_task(self._collect(steps, inbox, leave))
                 try:

@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
 from mlcspec.api.usage import engine_metrics
-from mlcspec.engine.core import Core
+from mlcspec.engine.stats import Stats
 from mlcspec.engine.types import Usage
 from mlcspec.server.intake import Queue
 
@@ -15,8 +15,9 @@ _TTFT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, core: Core, queue: Queue) -> None:
-        self._core, self._queue = core, queue
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._stats = queue, Stats()
+        self._more: dict[str, int] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._ttft = Histogram(
@@ -26,12 +27,13 @@ class Metrics(Collector):
     def observe(self, usage: Usage) -> None:
         self._ttft.observe(usage.ttft_s)
 
-    def text(self) -> bytes:
+    def text(self, stats: Stats, more: dict[str, int]) -> bytes:
+        self._stats, self._more = stats, more
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        values = engine_metrics(self._core.stats)
-        values["queue_size"] = self._queue.size
+        values = engine_metrics(self._stats)
+        values.update(self._more, queue_size=self._queue.size)
         for name, by_step in values.pop("spec_decode").items():
             # MLC-LLM repeats the name of each ratio.
             repeated = name if name.endswith("_count") else f"{name}_{name}"

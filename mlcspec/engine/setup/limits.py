@@ -54,11 +54,17 @@ class Footprint:
 
 
 def plan_limits(
-    device: Device, models: Sequence[Artifact], taps: int, mode: str, overrides: Overrides
+    device: Device,
+    models: Sequence[Artifact],
+    taps: int,
+    mode: str,
+    overrides: Overrides,
+    most_bytes: int | None = None,
 ) -> Limits:
     """For a target, then any draft. `taps` counts the target's states that are kept by slot."""
     config, footprint = models[0].config, Footprint.of(device, models, taps)
     free_bytes, max_buffer_bytes = device.free_bytes(), device.max_buffer_bytes
+    free_bytes = min(free_bytes, most_bytes or free_bytes)
     context = overrides.context_window_size or config.context_window_size
     assert context, "only a head has no context of its own"
     if context > (trained := config.spec.context_size or context):
