@@ -1,10 +1,11 @@
 """Perplexity of a text, and how far one model's predictions are from another's."""
 
 import math
-import re
+import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from mlcspec.engine.engine import Engine
 from mlcspec.engine.types import Logits
 from mlcspec.errors import MlcspecError
 
-_SLICE = re.compile(r".{65536,131072}?(?:\n(?=\S)|(?<=\S)(?= \S))|.{1,131072}", re.DOTALL)
+SLICE, OVERLAP = 2**15, 2**10  # characters. Only a word longer than the overlap may be split
 
 
 @dataclass
@@ -58,9 +59,10 @@ class Scores:
 
 def measure(text: str, window: int, model: Engine, reference: Engine | None = None) -> Scores:
     """Without a reference, the model is its own."""
-    reference, tokens = reference or model, _tokenize(model, text)
+    reference, tokens = reference or model, in_slices(text, model.tokenize)
     if reference is not model and (
-        reference.core.vocab_size != model.core.vocab_size or _tokenize(reference, text) != tokens
+        reference.core.vocab_size != model.core.vocab_size
+        or in_slices(text, reference.tokenize) != tokens
     ):
         raise MlcspecError(
             "The reference has another vocabulary. Compare two quantizations of one model."
@@ -80,16 +82,18 @@ def measure(text: str, window: int, model: Engine, reference: Engine | None = No
     return scores
 
 
-def _tokenize(model: Engine, text: str) -> "array[int]":
-    """A slice at a time, since a tokenizer takes 200 times the memory of its text.
+def in_slices(text: str, tokenize: Callable[[str], list[int]]) -> "array[int]":
+    """The text's tokens. Given the whole, a tokenizer would take 200 times its memory.
 
-    Slices end between words, and each is read after the end of the last, as it would be whole.
+    Each slice is read after the end of the last, and replaces the tokens there that it changes.
     """
-    tokens, before = array("i"), ""
-    for found in _SLICE.finditer(text):
-        skipped = len(model.tokenize(before)) if before else 0
-        tokens.extend(model.tokenize(before + found[0])[skipped:])
-        before = found[0][-64:]
+    tokens = array("i", tokenize(""))
+    for start in range(0, len(text), SLICE):
+        before = text[max(start - OVERLAP, 0) : start]
+        old, new = tokenize(before), tokenize(before + text[start : start + SLICE])
+        same = sum(takewhile(bool, map(operator.eq, old, new)))
+        del tokens[len(tokens) - (len(old) - same) :]
+        tokens.extend(new[same:])
     return tokens
 
 
