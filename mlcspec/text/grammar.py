@@ -33,9 +33,10 @@ class Grammar:
         guidance = tokenizer.guidance
         if fault := faults(tokenizer, [lark], param, cancelled)[0]:
             raise refusal(fault, param)
-        self._matcher = grammar_trial.with_stack(
-            2 * grammar_trial.STACK_BYTES, lambda: grammar_trial.compiled(guidance, lark)
-        )
+        with _unless_busy(param), grammar_trial.turn(cancelled):
+            self._matcher = grammar_trial.with_stack(
+                2 * grammar_trial.STACK_BYTES, lambda: grammar_trial.compiled(guidance, lark)
+            )
         self._check()
 
     @classmethod
@@ -77,8 +78,14 @@ def faults(
     tokenizer: Tokenizer, grammars: list[str], param: str, cancelled: Event | None
 ) -> list[str]:
     """For each grammar, why it cannot be used, or the empty string."""
-    try:
+    with _unless_busy(param):
         return grammar_trial.faults(grammars, tokenizer.guidance.vocab_size, cancelled)
+
+
+@contextmanager
+def _unless_busy(param: str) -> Iterator[None]:
+    try:
+        yield
     except TimeoutError:
         raise RequestError(
             "The server is too busy to prepare a schema. Try again.", param

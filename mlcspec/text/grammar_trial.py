@@ -14,9 +14,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, TypeVar
 
@@ -36,7 +36,7 @@ _READY = b"ready\n"
 _MOST_REMEMBERED = 256
 
 _remembered: dict[bytes, list[str]] = {}  # clients send the same schemas again and again
-_places = threading.Semaphore(4)  # bounds the memory of all trials together
+_places = threading.Semaphore(4)  # bounds the memory of all compiling, here and in trials
 _stack_size = threading.Lock()  # the setting is the whole process's
 _T = TypeVar("_T")
 
@@ -51,6 +51,21 @@ def faults(
     request = json.dumps([vocab_size, *grammars]).encode()
     if (found := _remembered.get(digest := sha256(request).digest())) is not None:
         return found
+    with turn(cancelled) as check_wait:
+        output, errors = _run(request, check_wait)
+    if not output.startswith(_READY):
+        raise RuntimeError(f"{sys.executable} cannot try a grammar: {errors[-300:]!r}")
+    found = [json.loads(line) for line in output.split(b"\n")[1:-1]]
+    found += [_TOO_COSTLY] * (len(grammars) - len(found))
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    _remembered[digest] = found
+    return found
+
+
+@contextmanager
+def turn(cancelled: threading.Event | None) -> Iterator[Callable[[], None]]:
+    """A place to compile in, and a function that raises once the caller should wait no longer."""
     deadline = time.monotonic() + _PATIENCE_S
 
     def check_wait() -> None:
@@ -62,17 +77,10 @@ def faults(
     while not _places.acquire(timeout=_POLL_S):
         check_wait()
     try:
-        output, errors = _run(request, check_wait)
+        check_wait()
+        yield check_wait
     finally:
         _places.release()
-    if not output.startswith(_READY):
-        raise RuntimeError(f"{sys.executable} cannot try a grammar: {errors[-300:]!r}")
-    found = [json.loads(line) for line in output.split(b"\n")[1:-1]]
-    found += [_TOO_COSTLY] * (len(grammars) - len(found))
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.clear()
-    _remembered[digest] = found
-    return found
 
 
 def compiled(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
