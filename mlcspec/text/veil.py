@@ -23,6 +23,7 @@ class Veil:
     """
 
     def __init__(self, markers: Collection[str], spared: Collection[str] = ()) -> None:
+        self._any_start = re.compile(_any_of({text[0] for text in (*markers, _ESCAPED)}))
         self._stand_ins = _stand_ins(markers)
         markers = {*markers} - {*self._stand_ins}
         self._brackets = {text[0] for text in markers} & {"<", "["}
@@ -41,17 +42,22 @@ class Veil:
 
     def __call__(self, value: Any) -> Any:
         """A copy of JSON-like data, with all its text veiled."""
-        if isinstance(value, str):
-            parts = self._spared.split(self._other_starts.sub(rf"\g<0>{VEIL}", value))
-            for bracket in self._brackets:
-                parts[::2] = [part.replace(bracket, bracket + VEIL) for part in parts[::2]]
-            value = "".join(parts)
-            for marker, stand_in in self._stand_ins.items():
-                value = value.replace(marker, stand_in)
-            return value
+        if isinstance(value, str):  # a request may hold millions, so most take the short way
+            return self._veiled(value) if self._any_start.search(value) else value
+        if isinstance(value, (list, tuple)):
+            return [*map(self, value)]
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
-        return [self(item) for item in value] if isinstance(value, list | tuple) else value
+        return value
+
+    def _veiled(self, text: str) -> str:
+        parts = self._spared.split(self._other_starts.sub(rf"\g<0>{VEIL}", text))
+        for bracket in self._brackets:
+            parts[::2] = [part.replace(bracket, bracket + VEIL) for part in parts[::2]]
+        text = "".join(parts)
+        for marker, stand_in in self._stand_ins.items():
+            text = text.replace(marker, stand_in)
+        return text
 
 
 def unveilers(markers: Collection[str]) -> list[normalizers.Normalizer]:
