@@ -149,7 +149,7 @@ class Output:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     drafted: list[bool] = field(default_factory=list)  # whether a draft supplied each token
-    guessed_by: list[Guesser | None] = field(default_factory=list)  # None where it is not drafted
+    guessed_by: list[Guesser | None] = field(default_factory=list, kw_only=True)  # None: nobody
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on
     logits: list[Logits] = field(default_factory=list)
