@@ -20,6 +20,7 @@ class TokenizerClass:
     byte_level: bool  # the kind of vocabulary that it is for
     set_splitting: Callable[[Tokenizer, Settings], None]
     default_tokens: Mapping[str, str]
+    adds_bos: bool = False  # to a tokenizer.model, if add_bos_token does not say
 
 
 def pieces_decoder(strip_space: bool) -> decoders.Decoder:
@@ -52,6 +53,11 @@ def _gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
+def _gpt_neox(tokenizer: Tokenizer, settings: Settings) -> None:
+    _gpt2(tokenizer, settings)
+    tokenizer.normalizer = normalizers.NFC()
+
+
 def _qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
     words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
     spaced = bool(settings.get("add_prefix_space"))
@@ -67,14 +73,17 @@ def _tokens(**texts: str) -> dict[str, str]:
 
 
 _END = "<|endoftext|>"
+_GPT2_TOKENS = _tokens(bos=_END, eos=_END, unk=_END)
 SENTENCEPIECE_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
 CLASSES = {
     "LlamaTokenizer": TokenizerClass(False, _llama, SENTENCEPIECE_TOKENS),
-    "CodeLlamaTokenizer": TokenizerClass(False, _code_llama, SENTENCEPIECE_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(False, _code_llama, SENTENCEPIECE_TOKENS, adds_bos=True),
     "GemmaTokenizer": TokenizerClass(
         False, _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
     ),
-    "GPT2Tokenizer": TokenizerClass(True, _gpt2, _tokens(bos=_END, eos=_END, unk=_END)),
+    "GPT2Tokenizer": TokenizerClass(True, _gpt2, _GPT2_TOKENS),
+    "CodeGenTokenizer": TokenizerClass(True, _gpt2, _GPT2_TOKENS),
+    "GPTNeoXTokenizer": TokenizerClass(True, _gpt_neox, _GPT2_TOKENS | _tokens(pad="<|padding|>")),
     "Qwen2Tokenizer": TokenizerClass(True, _qwen2, _tokens(eos=_END, unk=_END, pad=_END)),
 }
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -100,7 +101,8 @@ class TokenizerFiles:
             from mlcspec.text.sentencepiece_model import from_sentencepiece
 
             tokenizer = from_sentencepiece(model, self.settings, self.origin)
-            if stated or kind:  # then only add_bos_token adds one
+            adds_bos = kind.adds_bos if kind else not stated
+            if not adds_bos:  # then only add_bos_token adds one
                 tokenizer.post_processor = None
             if kind and not kind.byte_level:
                 kind.set_splitting(tokenizer, self.settings)
@@ -120,6 +122,14 @@ class TokenizerFiles:
         else:
             return
         self._store(tokenizer, kind.default_tokens if kind else SENTENCEPIECE_TOKENS)
+        if not kind:
+            self._seek_added_tokens_first()
+
+    def _seek_added_tokens_first(self) -> None:
+        """After SentencePiece's normalizer, one would be found only where a space precedes it."""
+        added = self.load().get_added_tokens_decoder()
+        listed = {index: _entry(token) | {"normalized": False} for index, token in added.items()}
+        self._update_settings(self._stated() | {"added_tokens_decoder": listed})
 
     def _apply_class(self, config: dict[str, Any]) -> None:
         """Of a tokenizer.json, a class keeps the vocabulary and the rule for BOS."""
@@ -157,10 +167,10 @@ class TokenizerFiles:
 
     def _template(self, name: str, file: str) -> str | None:
         if file in self.contents:
-            try:
-                return self.contents[file].decode("utf-8-sig") or None
-            except UnicodeDecodeError:
-                raise self._damaged(file, "it is not UTF-8 text") from None
+            with suppress(UnicodeDecodeError):
+                if b"\0" not in self.contents[file]:  # as a crash leaves; Jinja would print them
+                    return self.contents[file].decode("utf-8-sig") or None
+            raise self._damaged(file, "it is not UTF-8 text")
         stored = (self._json("chat_template.json") | self.settings).get("chat_template")
         if isinstance(stored, list):
             entries = (entry for entry in stored if isinstance(entry, dict))
@@ -181,7 +191,7 @@ class TokenizerFiles:
             index: {"content": text} for text, index in self._json("added_tokens.json").items()
         }
         for index, token in tokenizer.get_added_tokens_decoder().items():
-            added[index] = {key: getattr(token, key) for key in ("content", *_FLAGS)}
+            added[index] = _entry(token)
         for index, entry in settings.get("added_tokens_decoder", {}).items():
             added[int(index)] = entry
         entries = {entry["content"]: entry for _, entry in sorted(added.items())}
@@ -228,6 +238,10 @@ def _from_byte_pairs(vocab: Path, merges: Path) -> Tokenizer:
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
     return bool((tokenizer.decoder or decoders.Fuse()).decode(["a", "Ġ"]) == "a ")
+
+
+def _entry(token: AddedToken) -> dict[str, Any]:
+    return {key: getattr(token, key) for key in ("content", *_FLAGS)}
 
 
 def _text(token: Any) -> str | None:

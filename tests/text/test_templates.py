@@ -141,9 +141,10 @@ def test_a_model_without_a_template_lists_the_choices(checkpoint, tokenizer_of, 
 
 def test_a_template_that_cannot_be_read_is_named(checkpoint, tmp_path):
     source = checkpoint({"tokenizer_config.json": {"chat_template": ["{{ 1 }}"]}})
-    (source / "chat_template.jinja").write_text("Réponse :", encoding="cp1252")
-    with pytest.raises(MlcspecError, match=r"chat_template\.jinja .* not UTF-8"):
-        gen_config(source, "q0f32", tmp_path)
+    for damaged in ("Réponse :".encode("cp1252"), b"{{ bos_token }}" + bytes(64)):
+        (source / "chat_template.jinja").write_bytes(damaged)
+        with pytest.raises(MlcspecError, match=r"chat_template\.jinja .* not UTF-8"):
+            gen_config(source, "q0f32", tmp_path)
     (source / "chat_template.jinja").unlink()
     with pytest.raises(MlcspecError, match="no chat template"):
         gen_config(source, "q0f32", tmp_path)

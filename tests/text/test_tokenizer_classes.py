@@ -26,7 +26,7 @@ def byte_pairs():
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=400,
-        special_tokens=["<|endoftext|>", "<s>", "</s>"],
+        special_tokens=["<|endoftext|>", "<s>", "</s>", "<|padding|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -73,6 +73,8 @@ def test_add_prefix_space_decides(saved, tokenizer_of, form, spaced):
     ("settings", "model_type", "pieces"),
     [
         ({"tokenizer_class": "GPT2Tokenizer"}, "llama", [" 2024", ".", "\n"]),
+        ({"tokenizer_class": "GPTNeoXTokenizer"}, "llama", [" 2024", ".", "\n"]),
+        ({"tokenizer_class": "CodeGenTokenizer"}, "llama", [" 2024", ".", "\n"]),
         ({"tokenizer_class": "Qwen2Tokenizer"}, "llama", [*" 2024", ".\n"]),
         ({"tokenizer_class": "GPT2Tokenizer"}, "qwen2", [*" 2024", ".\n"]),
         ({}, "qwen3", [*" 2024", ".\n"]),
@@ -82,6 +84,19 @@ def test_splitting_follows_the_class(saved, tokenizer_of, form, settings, model_
     tokenizer = tokenizer_of(saved(form, settings, model_type))
     assert spellings(tokenizer, " 2024.\n") == pieces
     assert tokenizer.added["<|endoftext|>"] in tokenizer.stop_token_ids
+
+
+@pytest.mark.parametrize(("name", "bos"), [("LlamaTokenizer", []), ("CodeLlamaTokenizer", [1])])
+def test_the_class_says_whether_bos_is_usual(saved, tokenizer_of, name, bos):
+    assert tokenizer_of(saved("tokenizer.model", {"tokenizer_class": name})).encode("") == bos
+
+
+@pytest.mark.parametrize("listed_in", ["added_tokens.json", "tokenizer_config.json"])
+def test_a_token_added_to_sentencepiece_needs_no_space_before_it(saved, tokenizer_of, listed_in):
+    listed = {"added_tokens_decoder": {"400": {"content": "<x>", "normalized": True}}}
+    more = {listed_in: {"<x>": 400} if listed_in == "added_tokens.json" else listed}
+    tokenizer = tokenizer_of(saved("tokenizer.model", {}, "mistral", more))
+    assert spellings(tokenizer, "the<x>the") == ["<s>", " the", "<x>", " the"]
 
 
 def test_older_files_saved_on_windows(saved, tokenizer_of):
@@ -117,6 +132,7 @@ def seeded_checkpoint(seed, saved):
             ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen2TokenizerFast"],
             ["qwen2", "qwen3"],
         )
+        classes += ["GPTNeoXTokenizer", "CodeGenTokenizer"]
         classes += ["PreTrainedTokenizerFast", "LlamaTokenizerFast"] * (form == "bytes")
         types += ["granite"] * (form == "bytes")
     else:
