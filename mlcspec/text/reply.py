@@ -45,8 +45,14 @@ class ReplyForm:
         tools = self.tools
         if not (self.calls and tools and tools.callable):
             return False
-        strict = any(tool.strict for tool in tools.callable)
-        return strict or tools.required or not tools.parallel or self.json_schema is not None
+        return self.holds_schemas or not tools.parallel
+
+    @property
+    def holds_schemas(self) -> bool:
+        """Whether it also promises what they hold, so that a call must not pass as free text."""
+        assert self.tools
+        strict = any(tool.strict for tool in self.tools.callable)
+        return strict or self.tools.required or self.json_schema is not None
 
     @property
     def expects_thought(self) -> bool:

@@ -50,12 +50,12 @@ class ReplyParser:
         self._closer = self._stream.flagged(calls.closer) if calls else ""
         self._openers = [self._opener] if calls else []  # which start a call anywhere in the text
         self._bare_replies: list[str] = []  # which do so only at its start, whitespace aside
-        if calls and form.tools:
+        if calls and form.tools and (calls.opener_is_optional or not form.holds_schemas):
             bare = calls.bare_starts([tool.name for tool in form.tools.callable])
-            if calls.opener_is_optional:
-                self._bare_replies = [*map(_squashed, bare)]
-            elif not form.holds_calls:  # or they would escape the grammar
+            if calls.bare_anywhere:
                 self._openers += bare
+            else:
+                self._bare_replies = [*map(_squashed, bare)]
 
         self._state: Callable[[], bool] = self._before_answer
         if form.thought:
@@ -72,6 +72,10 @@ class ReplyParser:
     def stop_string(self) -> str | None:
         return self._stream.stop_string
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._state == self._in_thought
+
     def push(self, token_ids: Iterable[int]) -> list[Event]:
         for token in token_ids:
             self._tokens += 1
@@ -83,7 +87,7 @@ class ReplyParser:
         """`cut`: a limit ended the reply, not the model."""
         self._ended, self._cut = True, cut
         self._read(self._stream.finish())
-        if self._state != self._in_thought and not self._calls_made:
+        if not (self.is_thinking or self._calls_made):
             self._emit(Text, self._blank)
         return self.push(())
 
@@ -215,6 +219,8 @@ class ReplyParser:
             self._make([] if self._calls.closer else self._body(text)[0])
             self._blank = ""
             return self._go(self._in_text, "")
+        if self._bare_replies and not text.startswith(self._opener):
+            return self._go(self._in_text, text)
         malformed, closer, rest = text.partition(self._closer) if self._closer else (text, "", "")
         self._say(malformed + closer)
         return self._go(self._in_text, rest)
@@ -248,10 +254,12 @@ class ReplyParser:
     def _body(self, text: str) -> tuple[list[Call], str | None]:
         """The calls as far as they can be read, and the text after them if all could."""
         assert self._calls and self._tools
-        text = text.removeprefix(self._opener)
-        cursor, calls = Cursor(spelled(text)), []
+        is_bare, text = not text.startswith(self._opener), text.removeprefix(self._opener)
+        cursor, calls = Cursor(spelled(text)), list[Call]()
         try:
             for call in self._calls.read(cursor, self._tools.by_name):
+                if is_bare and call.name not in self._tools.by_name:
+                    return calls, None
                 calls.append(call)
         except (ValueError, RecursionError):
             return calls, None

@@ -23,7 +23,8 @@ class CallFormat(ABC):
     separator = ""  # between blocks
     sign: re.Pattern[str]  # shows the format in a template's text, less its whitespace
     lead: re.Pattern[str]  # matches at the start of a body, however little of it has come
-    opener_is_optional = False  # a reply that starts with a bare body is a call too
+    opener_is_optional = False  # the model is meant to start a reply with a bare body
+    bare_anywhere = False  # a bare body is too unlike prose to count only at the start
 
     @property
     def marks(self) -> tuple[str, ...]:

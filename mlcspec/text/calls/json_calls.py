@@ -49,6 +49,9 @@ class Hermes(_Objects):
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
     sign = re.compile(r"^(?!.*<arg_key>).*<tool_call>")  # GLM has the tags, but no JSON in them
 
+    def bare_starts(self, names: Sequence[str]) -> list[str]:
+        return [f'{{"name":{dumps(name)},"arguments":' for name in names]
+
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         return "\n".join(f"{self.opener}\n{call}\n{self.closer}" for call in self._objects(calls))
 
@@ -60,6 +63,9 @@ class JsonList(_Objects):
     def __init__(self, opener: str, names_last: bool = False) -> None:
         self.names_last = names_last
         self.opener, self.sign = opener, re.compile(re.escape(opener))
+
+    def bare_starts(self, names: Sequence[str]) -> list[str]:
+        return ['[{"arguments":', *(f'[{{"name":{dumps(name)},"arguments":' for name in names)]
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         return f"{self.opener}[{', '.join(self._objects(calls))}]"

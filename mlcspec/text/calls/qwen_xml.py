@@ -26,6 +26,7 @@ class QwenXml(CallFormat):
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
     sign = re.compile(r"^(?=.*<tool_call>)(?=.*<function=)(?=.*<parameter=)")
     lead = re.compile(r"\s*(?:<f|<?\Z)")
+    bare_anywhere = True
 
     def bare_starts(self, names: Sequence[str]) -> list[str]:
         return [f"<function={name}>" for name in names]
