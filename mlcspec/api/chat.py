@@ -39,6 +39,14 @@ from mlcspec.text.reply import Call, Reasoning, Text
 _USE_TOOLS = "Use tools and tool_calls, which replaced it"
 
 
+def _if_text(value: Any) -> str | None:
+    """Some routers keep their own objects under these names."""
+    return value if isinstance(value, str) else None
+
+
+_Thought = Annotated[str | None, BeforeValidator(_if_text)]
+
+
 class PastFunction(Fields):
     name: str
     arguments: JsonObject | str = ""
@@ -54,8 +62,8 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None  # for the chat template, which may write it
-    reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's name for it
+    reasoning_content: _Thought = None
+    reasoning: _Thought = None  # vLLM's name for it
     tool_calls: Listed[PastCall] | None = None
     tool_call_id: str | None = None
     prefix: bool = False  # Mistral's and DeepSeek's way to say continue_final_message

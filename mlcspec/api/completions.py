@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from mlcspec.api.choices import ChoicesBody, ChoicesFormat, token_name
-from mlcspec.api.fields import Listed
+from mlcspec.api.fields import MOST_OBJECTS, Listed
 from mlcspec.api.job import Job, Model, Step
 from mlcspec.api.replies import Reply, TextChoice, TextLogprobs
 from mlcspec.engine.types import Output, TokenLogprob
@@ -17,6 +17,8 @@ from mlcspec.text.text_stream import TextStream
 
 def _as_batch(prompt: Any, check: Any) -> Any:
     is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+    if isinstance(prompt, list) and not is_tokens and len(prompt) > MOST_OBJECTS:
+        raise RequestError(f"prompt is a list of over {MOST_OBJECTS} prompts. Split it.")
     try:
         return check([prompt] if is_tokens or isinstance(prompt, str) else prompt)
     except ValidationError:

@@ -43,6 +43,7 @@ class Conversation:
     turns: Sequence[Turn]
     tools: Toolset | None
     thinking: bool | None  # None: as the template has it
+    reasoning_budget: int | None = None
     continues: bool = False  # the answer goes on inside the last turn
     opens_answer: bool = True
 
@@ -67,15 +68,15 @@ class ConversationBody(Body):
     def job(self, model: Model) -> Job:
         sampling, conversation = self.sampling(model), self.conversation()
         prompts = [self.prompt(model, conversation, model.context_size)]
-        tools, continues = conversation.tools, conversation.continues
         return Job(
             prompts,
             sampling,
             self.answers,
             self.stream,
             chat=True,
-            tools=tools,
-            continues=continues,
+            tools=conversation.tools,
+            continues=conversation.continues,
+            reasoning_budget=conversation.reasoning_budget,
         )
 
 

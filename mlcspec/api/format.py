@@ -68,6 +68,11 @@ class Format(ABC, Generic[BodyType]):
         """The event that ends a stream whose status has been sent."""
         return self.error(fault)
 
+    @classmethod
+    def refusal(cls, model: Model, body: BodyType, fault: Fault) -> Sequence[Frame]:
+        """A whole stream, for a request that is refused by events rather than by its status."""
+        return ()
+
     @staticmethod
     def error(fault: Fault) -> Json:
         kind, code = _OPENAI_ERRORS.get(fault.status, ("invalid_request_error", None))

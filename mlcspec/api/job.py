@@ -34,6 +34,7 @@ class Job:
     chat: bool = False  # the one prompt is a conversation, so its answers have parts
     tools: Toolset | None = None
     continues: bool = False  # the conversation ends inside a message
+    reasoning_budget: int | None = None  # in tokens
 
 
 @dataclass(frozen=True)

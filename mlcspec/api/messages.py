@@ -96,6 +96,7 @@ class ToolChoice(Fields):
 
 class Thinking(Fields):
     type: str = "disabled"
+    budget_tokens: int | None = Field(default=None, ge=1)
 
 
 class OutputConfig(Fields):
@@ -136,6 +137,7 @@ class MessagesBody(ConversationBody):
             turns=turns,
             tools=toolset(functions, mode, name, not choice.disable_parallel_tool_use),
             thinking=self.thinking.type != "disabled",
+            reasoning_budget=self.thinking.budget_tokens,
             continues=continues,
             opens_answer=not continues,
         )

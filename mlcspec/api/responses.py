@@ -9,6 +9,7 @@ from mlcspec.api.conversation import new_call_id
 from mlcspec.api.format import Fault, Json, new_id
 from mlcspec.api.job import Ending, Job, Model
 from mlcspec.api.responses_body import CustomTool, ResponsesBody, free_text
+from mlcspec.errors import ContextLengthError
 from mlcspec.text.reply import Call, Reasoning
 
 _PARAMS = {"messages": "input", "response_format": "text", "max_tokens": "max_output_tokens"}
@@ -75,9 +76,19 @@ class ResponsesFormat(BlocksFormat[ResponsesBody]):
         yield self._event(response["status"], response=response)
 
     def failure(self, fault: Fault) -> Json:
-        error = {"code": "server_error" if fault.status >= 500 else "invalid_prompt"}
-        failed = {"status": "failed", "error": error | {"message": fault.message}}
+        code = "server_error" if fault.status >= 500 else "invalid_prompt"
+        if isinstance(fault.cause, ContextLengthError):
+            code = "context_length_exceeded"
+        failed = {"status": "failed", "error": {"code": code, "message": fault.message}}
         return self._event("failed", response=self.reply(None) | failed)
+
+    @classmethod
+    def refusal(cls, model: Model, body: ResponsesBody, fault: Fault) -> list[Json]:
+        """Codex knows a full context only by this event. After a 400 it would never compact."""
+        if not (body.stream and isinstance(fault.cause, ContextLengthError)):
+            return []
+        form = cls(model, body, Job([], body.sampling(model)))
+        return [*form.opening(), form.failure(fault)]
 
     @staticmethod
     def error(fault: Fault) -> Json:

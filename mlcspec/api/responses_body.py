@@ -53,17 +53,6 @@ class Result(_Item):
     output: Content = []
 
 
-_ITEMS: dict[str, type[Typed]] = {
-    "": Message,
-    "message": Message,
-    "reasoning": Thought,
-    "function_call": PastCall,
-    "function_call_output": Result,
-    "custom_tool_call": PastCall,
-    "custom_tool_call_output": Result,
-}
-
-
 class FunctionTool(Function, Typed):
     def function(self, name: str) -> Function:
         return self.model_copy(update={"name": name})
@@ -99,6 +88,29 @@ class Namespace(Typed):
     tools: Listed[Annotated[Typed, by_type(_CALLABLE)]] = []
 
 
+# The other kinds of tool, such as web_search, are ones that OpenAI would run.
+_Tools = Listed[Annotated[Typed, by_type(_CALLABLE | {"namespace": Namespace})]]
+
+
+class MoreTools(_Item):
+    """For some model names, Codex offers all its tools in this way."""
+
+    role: str = "developer"
+    tools: _Tools = []
+
+
+_ITEMS: dict[str, type[Typed]] = {
+    "": Message,
+    "message": Message,
+    "reasoning": Thought,
+    "function_call": PastCall,
+    "function_call_output": Result,
+    "custom_tool_call": PastCall,
+    "custom_tool_call_output": Result,
+    "additional_tools": MoreTools,
+}
+
+
 class Named(Typed):
     name: str | None = None
     namespace: str | None = None
@@ -127,8 +139,7 @@ class ResponsesBody(ConversationBody):
         Listed[Annotated[Typed, by_type(_ITEMS)]], Field(min_length=1), BeforeValidator(_as_items)
     ]
     instructions: str | None = None
-    # The other kinds of tool, such as web_search, are ones that OpenAI would run.
-    tools: Listed[Annotated[Typed, by_type(_CALLABLE | {"namespace": Namespace})]] = []
+    tools: _Tools = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = Field(None, ge=-1)
@@ -166,7 +177,8 @@ class ResponsesBody(ConversationBody):
         )
 
     def _flattened(self) -> Iterator[tuple[Typed, str | None]]:
-        for tool in self.tools:
+        more = (tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools)
+        for tool in (*self.tools, *more):
             if isinstance(tool, Namespace):
                 yield from ((inner, tool.name) for inner in tool.tools)
             else:

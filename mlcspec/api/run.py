@@ -19,6 +19,7 @@ from mlcspec.engine.types import Output
 from mlcspec.errors import MlcspecError
 from mlcspec.text.grammar import Grammar
 from mlcspec.text.reply import Call, ReplyForm, ReplyParser
+from mlcspec.text.thought_budget import ThoughtBudget
 
 _News = Output | Exception | None  # None: aborted
 
@@ -52,6 +53,9 @@ class Run:
             (prompt,) = job.prompts
             form = ReplyForm(core.tokenizer, prompt, job.tools, sampling.json_schema, job.continues)
             grammar = form.grammar(cancelled)
+            if form.thought and job.reasoning_budget:
+                budget = ThoughtBudget(form, job.reasoning_budget)
+                sampling = replace(sampling, logits_processor=[*sampling.logits_processor, budget])
         elif sampling.json_schema is not None:
             grammar = Grammar.for_schema(core.tokenizer, sampling.json_schema, cancelled)
         else:

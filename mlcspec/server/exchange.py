@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from mlcspec.api.body import Body
 from mlcspec.api.format import Format, Frame, as_event, as_json
 from mlcspec.api.job import Step
+from mlcspec.errors import RequestError
 from mlcspec.server.backend import Backend
 from mlcspec.server.errors import error_response, fault_of
 from mlcspec.server.intake import Bodies, Queue, Received
@@ -55,7 +56,14 @@ class ApiRoute:
                 finally:
                     collecting.cancel()
         except Exception as error:
-            await error_response(error, scope["path"])(scope, receive, send)
+            await self._refusal(error, received.body, scope["path"])(scope, receive, send)
+
+    def _refusal(self, error: Exception, body: Body, path: str) -> Response:
+        if isinstance(error, RequestError) and (
+            events := self.api.refusal(self.backend.model, body, fault_of(error))
+        ):
+            return Response(_joined(events), media_type="text/event-stream")
+        return error_response(error, path)
 
     async def _collect(
         self, steps: AsyncGenerator[Step, None], inbox: _Inbox, leave: Callable[[], None]

@@ -14,6 +14,7 @@ from agent_clients import Messages, Responses
 from mlcspec import MLCEngine
 from mlcspec.api import mlc_engine
 from mlcspec.api.chat import ChatBody
+from mlcspec.api.fields import MOST_OBJECTS
 from mlcspec.api.run import Run
 from mlcspec.server import exchange
 from serving import events, examples, held
@@ -117,6 +118,13 @@ def test_an_answer_can_be_continued(server, script, way):
 def test_earlier_reasoning_reaches_the_template(server, script, name):
     chat(server, [*HELLO, {"role": "assistant", name: "Hmm."}], add_generation_prompt=False)
     assert script.prompts[-1].endswith("<think>\nHmm.\n</think>\n\n<|end|>")
+    chat(server, [*HELLO, {"role": "assistant", name: [{"text": "Hmm."}]}, *HELLO])
+    assert "Hmm." not in script.prompts[-1]
+
+
+def test_countless_prompts_are_refused_before_they_are_read(server):
+    error = post(server, "/v1/completions", 400, prompt=[[None]] * (MOST_OBJECTS + 1))["error"]
+    assert error["param"] == "prompt" and "Split it" in error["message"]
 
 
 def test_allowed_tools_are_the_only_ones_offered(server, script):
@@ -214,6 +222,24 @@ def test_responses_refuses(server, fields, words):
     assert refusal.value.param == next(iter(fields))
 
 
+@pytest.mark.parametrize("length", [3000, 200_000], ids=["counted", "plainly too long"])
+def test_responses_tells_codex_of_a_full_context_by_an_event(server, length):
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=server.key)
+    with client, client.responses.stream(model="any", input="a" * length) as stream:
+        *_, last = stream
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+    post(server, "/v1/responses", 400, input="a", tool_choice="required", stream=True)
+
+
+def test_responses_takes_tools_from_its_input(server, script):
+    script.say(CALL % ("shell__run", "{}"))
+    shell = {"type": "namespace", "name": "shell", "tools": [{"type": "function", "name": "run"}]}
+    offer = {"type": "additional_tools", "role": "developer", "tools": [shell]}
+    (call,) = post(server, "/v1/responses", input=[offer, *HELLO])["output"]
+    assert (call["type"], call["namespace"], call["name"]) == ("function_call", "shell", "run")
+    assert "shell__run" in script.prompts[-1]
+
+
 def test_an_image_beside_a_result_becomes_a_placeholder(server, script):
     shown = {"role": "user", "content": [{"type": "image", "source": {}}]}
     result = {"type": "tool_result", "tool_use_id": "a", "content": "Lost", "is_error": True}
@@ -252,6 +278,22 @@ def test_messages_counts_the_prompt_that_it_reads(server, script):
     assert usage.input_tokens == 1 and "web" not in script.prompts[-1]
     long = [{"role": "user", "content": "a" * 3000}]
     assert client.count_tokens(model="any", messages=long).input_tokens > 3000
+
+
+@pytest.mark.parametrize("speculative", [True, False])
+@pytest.mark.parametrize(
+    ("said", "blocks"),
+    [
+        ("<think>abcdefgh", ["abcd", "gh"]),  # a line end and the closer took two tokens' places
+        ("<think>ab</think>cdef", ["ab", "cdef"]),
+        ("a<think>bcdefg", ["a<think>bcdefg"]),
+    ],
+)
+def test_messages_closes_a_thought_at_its_budget(server, script, said, blocks, speculative):
+    script.say(said)
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    reply = post(server, "/v1/messages", messages=HELLO, thinking=thinking, speculative=speculative)
+    assert [block[block["type"]] for block in reply["content"]] == blocks
 
 
 def test_messages_continues_an_answer_and_names_its_stop(server, script):

@@ -80,6 +80,13 @@ def test_reasoning_and_a_call(engine, script):
     assert ending.reason == "tool_calls" and ending.reasoning_tokens
 
 
+def test_a_thought_that_its_budget_closes(engine, script):
+    script.say("<think>abcdefgh")
+    prompt = engine.core.tokenizer.encode_chat([user("Hi")], thinking=True)
+    job = Job([prompt], script(speculative=False), stream=True, chat=True, reasoning_budget=5)
+    assert joined(check_every_cut(engine.core, job))[0].text == "<think>abcd\n</think>gh"
+
+
 def test_an_answer_that_has_outgrown_the_context_is_refused(engine, monkeypatch):
     sampling = Front.sampling(engine.core, seed=5, max_tokens=9, ignore_eos=True, logprobs=0)
     job = Job([[40, 41]], replace(sampling, speculative=False), stream=True)

@@ -2,18 +2,21 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlcspec.text.reply import Call, Reasoning, ReplyForm, Text
 from mlcspec.text.text_stream import TextStream
+from mlcspec.text.thought_budget import ThoughtBudget
 from tool_models import FAMILIES, form_of, read, tool, user
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25)
 STRING = {"type": "string"}
 TOOLS = [tool("time"), tool("write", text=STRING, count={"type": "integer"}, more={})]
 CALL = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+BARE = '{"name": "time", "arguments": {}}'
 XML_CALL = "<tool_call>\n<function=time>\n</function>\n</tool_call>"
 TIME = ("time", {})
 
@@ -47,8 +50,36 @@ def test_1_a_call_without_its_opener_must_name_an_offered_tool(answering):
         ("qwen-xml", "<function=other>\n</function>"),
         ("llama", '{"name": "Ann", "parameters": {}}'),
         ("llama", '{"name": "time", "age": 3}'),
+        ("qwen3", '{"name": "Ann", "arguments": {}}'),
+        ("qwen3", '{"name": "time", "description": "Now.", "parameters": {}}'),
+        ("qwen3", '{"name": "time", "arguments": "none"}'),
+        ("granite", '[{"arguments": {}, "name": "Ann"}]'),
     ]:
         assert read(answering(name), reply) == ("", reply, [])
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("qwen3", BARE),
+        ("qwen3", '\n{\n  "name": "time",\n  "arguments": {}\n}\n</tool_call>'),
+        ("smollm3", f"{BARE}\n"),
+        ("granite", '[{"arguments": {}, "name": "time"}]'),
+        ("mistral-list", f" [{BARE}]"),
+        ("qwen-xml", "<function=time>\n</function>"),
+    ],
+)
+def test_1_a_reply_that_starts_with_a_bare_call(family, name, reply, parallel):
+    form = form_of(family(name), TOOLS, parallel=parallel, thinking=False)
+    assert read(form, reply) == ("", "", [TIME])
+    for options in ({"tools": [tool("time", strict=True)]}, {"tools": TOOLS, "schema": {}}):
+        assert read(form_of(family(name), **options, thinking=False), reply) == ("", reply, [])
+
+
+def test_1_a_bare_call_spoils_no_later_one(answering):
+    assert read(answering("qwen3"), f"{BARE}\n{CALL}") == ("", "", [TIME, TIME])
+    assert read(answering("qwen3"), f"{BARE[:-1]} no.\n{CALL}") == ("", f"{BARE[:-1]} no.", [TIME])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -147,6 +178,18 @@ def test_6_the_state_of_reasoning_comes_from_the_prompt(family):
         assert not starts_in_thought(name, [user("<think>")])
         begun = [user("Hi"), {"role": "assistant", "content": "<think>So"}]
         assert starts_in_thought(name, begun, continue_final_message=True)
+
+
+@pytest.mark.parametrize(("name", "begun"), [("granite", "<think>abc"), ("qwen-xml", "abc")])
+def test_a_budget_closes_a_thought_however_it_was_opened(family, name, begun):
+    form = form_of(family(name), thinking=True)
+    reply, (wanted,) = form.tokenizer.encode(begun), form.tokenizer.encode("x")
+    budget = ThoughtBudget(form, len(reply))
+    for _ in range(12):
+        logits = np.float32(np.arange(form.tokenizer.vocab_size) == wanted)
+        reply.append(int(budget([*form.prompt_ids, *reply], logits).argmax()))
+    reasoning, text, _ = read(form, reply)
+    assert (reasoning, set(text)) == ("abc", {"x"})
 
 
 def test_granites_answer_loses_its_tags(family):
