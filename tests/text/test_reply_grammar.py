@@ -1,8 +1,10 @@
 """Numbers in the names are those of the recurring faults in docs/prompts.md."""
 
+from itertools import product
+
 import numpy as np
 import pytest
-from jsonschema import validate
+from jsonschema import Draft202012Validator, validate
 
 from mlcspec.errors import RequestError
 from tool_models import FAMILIES, allows, form_of, named, read, tool
@@ -48,7 +50,7 @@ def walk(form, grammar, random):
     return tokens
 
 
-@pytest.mark.parametrize("name", families(but="gemma"))
+@pytest.mark.parametrize("name", families())
 def test_4_any_walk_under_required_makes_valid_calls(family, name):
     tools = [weather(strict=True), TIME]
     form = form_of(family(name), tools, "required", thinking=False)
@@ -104,7 +106,7 @@ def test_4_an_unknown_name_is_refused(family):
     assert error.value.param == "tool_choice"
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama", "untokenized"])
+@pytest.mark.parametrize("name", ["qwen3", "llama", "untokenized", "gemma"])
 def test_strict_holds_a_call_that_the_model_chose_to_make(family, name):
     tokenizer = family(name)
     tools = [tool("count", strict=True, n={"type": "integer"}), tool("lax", n={"type": "integer"})]
@@ -166,7 +168,7 @@ def test_a_schema_leaves_room_for_calls(family):
     assert error.value.param == "response_format"
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen-xml"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen-xml", "gemma"])
 def test_9_one_tools_schema_does_not_fail_the_request(family, name):
     tokenizer = family(name)
     unique = tool("set", items={"type": "array", "uniqueItems": True})
@@ -186,7 +188,8 @@ def test_9_one_tools_schema_does_not_fail_the_request(family, name):
         ("qwen3", {"properties": {f"p{n}": {} for n in range(600)}}),
         ("qwen3", {"const": float("nan")}),
         ("qwen-xml", {"type": "string", "format": "date"}),
-        ("gemma", {"type": "string"}),
+        ("gemma", {"type": "array", "uniqueItems": True}),
+        ("gemma", {"$ref": "#"}),
     ],
 )
 def test_9_a_strict_tool_that_cannot_be_enforced_is_named(family, name, schema):
@@ -197,7 +200,29 @@ def test_9_a_strict_tool_that_cannot_be_enforced_is_named(family, name, schema):
 
 def test_gemmas_notation_is_enforced(family):
     tokenizer = family("gemma")
-    grammar = form_of(tokenizer, [TIME], "required").grammar()
+    free = {"function": {"name": "time", "parameters": {}}}
+    grammar = form_of(tokenizer, [free], "required").grammar()
     call = tokenizer.chat.calls.write([("time", {"a": [1.5, {"b": ""}], "c": "x,}", "d": None})])
     assert allows(grammar, tokenizer, call)
     assert not allows(grammar, tokenizer, "<|tool_call>call:time{a:word}<tool_call|>")
+
+
+def test_gemmas_grammar_agrees_with_the_schema(family):
+    tokenizer = family("gemma")
+    properties = {
+        "a": {"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 2},
+        "ab": {"minimum": 2},
+        "B": {"type": "object", "additionalProperties": {"type": "boolean"}},
+        "c": {"const": {"x": ["y", ""]}},
+    }
+    schema = {"properties": properties, "required": ["ab"], "additionalProperties": False}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    grammar, verdicts = form_of(tokenizer, tools, "required").grammar(), set()
+    values = [[], [""], ["x", "y"], ["x"] * 3, [1], 1, 2.5, {}, {"k": True}, {"x": ["y", ""]}]
+    for key, value, others in product([*properties, "d"], values, [{}, {"ab": 2}]):
+        arguments = dict(sorted((others | {key: value}).items(), key=lambda pair: pair[0].lower()))
+        is_valid = Draft202012Validator(schema).is_valid(arguments)
+        call = tokenizer.chat.calls.write([("f", arguments)])
+        assert allows(grammar, tokenizer, call) == is_valid, arguments
+        verdicts.add(is_valid)
+    assert verdicts == {True, False}

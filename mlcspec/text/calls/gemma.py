@@ -1,17 +1,22 @@
 """Gemma 4's notation: JSON with bare keys, and a token for the quote."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mlcspec.text.calls.base import CallFormat, Cursor, dumps, make_call
-from mlcspec.text.lark import Lark, text
-from mlcspec.text.schema import Schema
+from mlcspec.text.calls.keywords import check_enforceable, properties_of, string_conditions
+from mlcspec.text.lark import Lark, lacking, text
+from mlcspec.text.schema import Schema, alternatives, json_value
 from mlcspec.text.tools import Call, Tool
 
 _QUOTE = '<|"|>'
 _STRING = rf"\s*{re.escape(_QUOTE)}(.*?){re.escape(_QUOTE)}"
 _SCALAR = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false|null/"
+_BARE_KEY = r"[\w$.-]+"
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_NOTES = {"title", "description", "default", "examples"}  # keywords that bind nothing
 
 
 class GemmaCalls(CallFormat):
@@ -27,14 +32,76 @@ class GemmaCalls(CallFormat):
         return "".join(f"{self.opener}call:{name}{_write(v)}{self.closer}" for name, v in calls)
 
     def call_rule(self, lark: Lark, name: str, schema: Schema, strict: bool) -> str:
-        """Only the name and the notation are enforced."""
-        if strict:
-            raise ValueError("this model's calls are not JSON. Leave strict out")
-        value, string = lark.next_name, f"{lark.mark(_QUOTE)} /(?s:.+)/? {lark.mark(_QUOTE)}"
-        member = f"/[\\w$.-]+:/ {value}"
-        members, items = f'"{{" ({member} ("," {member})*)? "}}"', f'{value} ("," {value})*'
-        lark.rule(f'{string} | {_SCALAR} | {members} | "[" ({items})? "]"')
-        return f"{text(f'call:{name}')} {members}"
+        if strict and '"oneOf"' in json.dumps(schema):
+            raise ValueError("this model's calls are not JSON, so oneOf cannot bind them")
+        return f"{text(f'call:{name}')} {_Rules(lark, schema, strict).value(schema)}"
+
+
+class _Rules:
+    """For the values in one tool's schema. Unless `strict`, other keywords are left out."""
+
+    def __init__(self, lark: Lark, root: Schema, strict: bool) -> None:
+        self._lark, self._root, self._strict = lark, root, strict
+        self._quote = lark.mark(_QUOTE)
+        string, self._any = self._string({}), lark.next_name
+        lark.rule(f"{string} | {_SCALAR} | {_members(self._any)} | {_list(self._any)}")
+
+    def value(self, schema: Any) -> str:
+        if not isinstance(schema, Mapping) and schema is not True:
+            raise ValueError(f"{schema!r:.40} stands where a schema should")
+        return self._lark.either([*map(self._option, alternatives(schema, self._root))])
+
+    def _option(self, schema: Schema) -> str:
+        if "const" in schema:
+            return self._literal(_write(schema["const"]))
+        if schema.keys() <= _NOTES:
+            return self._any
+        if "type" not in schema:
+            return " | ".join(self._option({**schema, "type": kind}) for kind in _TYPES)
+        rules = {"string": self._string, "array": self._array, "object": self._object}
+        if schema["type"] not in rules:
+            return self._lark.rule(json_value(schema, lenient=not self._strict))
+        if self._strict:
+            check_enforceable(schema)
+        return rules[schema["type"]](schema)
+
+    def _literal(self, written: str) -> str:
+        return f" {self._quote} ".join(part and text(part) for part in written.split(_QUOTE))
+
+    def _string(self, schema: Schema) -> str:
+        inside = self._lark.terminal(f"{string_conditions(schema)} & {lacking(_QUOTE)}")
+        return f"{self._quote} {inside} {self._quote}"
+
+    def _array(self, schema: Schema) -> str:
+        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        if most == 0:
+            return '"[" "]"'
+        return _list(self.value(schema.get("items", True)), least, most and int(most))
+
+    def _object(self, schema: Schema) -> str:
+        """Keys come sorted, as the template prints them."""
+        lark, required = self._lark, dict.fromkeys(schema.get("required", ()), True)
+        properties = required | properties_of(schema)
+        if not properties and (others := schema.get("additionalProperties", True)) is not False:
+            return _members(self.value(others))
+        first = later = ""  # the members from one key on: as the first in the braces, or not
+        for key in sorted(properties, key=str.lower, reverse=True):
+            written = key if re.fullmatch(_BARE_KEY, key) else _write(key)
+            member = f"{self._literal(f'{written}:')} {self.value(properties[key])}"
+            may_skip = first and key not in required
+            first = lark.rule(f"{member} {later}" + (f" | {first}" if may_skip else ""))
+            later = lark.rule(f'("," {member}){"" if key in required else "?"} {later}')
+        return f'"{{" {first}{"?" if first and not required else ""} "}}"'
+
+
+def _members(value: str) -> str:
+    member = f"/{_BARE_KEY}:/ {value}"
+    return f'"{{" ({member} ("," {member})*)? "}}"'
+
+
+def _list(item: str, least: int = 0, most: int | None = None) -> str:
+    more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
+    return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
 
 def _read(body: Cursor) -> Any:

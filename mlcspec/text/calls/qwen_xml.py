@@ -6,20 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mlcspec.text.calls.base import CallFormat, Cursor, dumps, make_call
-from mlcspec.text.lark import ANY_TEXT, Lark, lacking, text
+from mlcspec.text.calls.keywords import check_enforceable, properties_of, string_conditions
+from mlcspec.text.lark import Lark, lacking, text
 from mlcspec.text.schema import Schema, alternatives, json_value, type_of
 from mlcspec.text.tools import Call, Tool
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates print them
 _END = "\n</parameter>\n"
 _NO_TAGS = lacking("</parameter>", "<parameter=", "\n</function>")
-# Keywords that bind, but that bare text cannot be held to.
-_COMBINING = {"allOf", "anyOf", "oneOf", "not", "if", "$ref", "enum"}
-_BEYOND_OBJECTS = _COMBINING | {
-    *("const", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
-}
-_BEYOND_STRINGS = _COMBINING | {"format"}
 
 
 class QwenXml(CallFormat):
@@ -49,9 +43,9 @@ class QwenXml(CallFormat):
 
     def call_rule(self, lark: Lark, name: str, schema: Schema, strict: bool) -> str:
         if strict:
-            _refuse(_BEYOND_OBJECTS, schema)
+            check_enforceable(schema)
         required = dict.fromkeys(schema.get("required", ()), True)
-        properties = _properties(schema)
+        properties = properties_of(schema)
         parameters = []
         for key in properties | required:
             value = _value_rule(lark, properties.get(key, {}), schema, strict)
@@ -63,13 +57,8 @@ class QwenXml(CallFormat):
         return f"{start} {' '.join(parameters)} {end}"
 
 
-def _properties(schema: Schema) -> dict[str, Any]:
-    properties = schema.get("properties")
-    return dict(properties) if isinstance(properties, Mapping) else {}
-
-
 def _read_arguments(body: Cursor, schema: Schema) -> dict[str, Any]:
-    properties, other = _properties(schema), schema.get("additionalProperties")
+    properties, other = properties_of(schema), schema.get("additionalProperties")
     arguments: dict[str, Any] = {}
     while start := body.take(r"\s*<parameter=([^>\n]+)>\n?"):
         key = start[1]
@@ -107,24 +96,11 @@ def _value_rule(lark: Lark, schema: Any, root: Schema, strict: bool) -> str:
 
 
 def _text_rule(lark: Lark, schema: Schema, strict: bool = False) -> str:
-    from llguidance import regex_to_lark
-
     if strict:
-        _refuse(_BEYOND_STRINGS, schema)
+        check_enforceable(schema)
     if "const" in schema:
         return text(schema["const"] + _END)
-    shortest, longest = int(schema.get("minLength", 0)), int(schema.get("maxLength", 2**31))
-    conditions = [f"/(?s:.{{{shortest},{longest if longest < 2**31 else ''}}})/", _NO_TAGS]
-    if pattern := schema.get("pattern"):
-        conditions.append(_searching(regex_to_lark(pattern, "dw")))
-    return lark.terminal(f"({' & '.join(conditions)}) {text(_END)}")
-
-
-def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere, unless it is anchored. Lark's must match it all."""
-    before = "" if pattern.startswith("^") else ANY_TEXT
-    after = "" if re.search(r"(?<!\\)(\\\\)*\$\Z", pattern) else ANY_TEXT
-    return f"({before} /{pattern[0 if before else 1 : None if after else -1]}/ {after})"
+    return lark.terminal(f"({string_conditions(schema)} & {_NO_TAGS}) {text(_END)}")
 
 
 def _standalone(part: Schema, root: Schema) -> Schema:
@@ -134,8 +110,3 @@ def _standalone(part: Schema, root: Schema) -> Schema:
     whole = json.dumps({**part, "$defs": {"root": root}})
     moved: Schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
     return moved
-
-
-def _refuse(keywords: set[str], schema: Schema) -> None:
-    if found := sorted(keywords & schema.keys()):
-        raise ValueError(f"this model writes arguments as bare text, which {found[0]} cannot bind")
