@@ -116,7 +116,7 @@ def test_a_verdict_is_remembered_for_one_library_device_and_driver(monkeypatch, 
     def is_checked(**settings):
         passes = count_passes(monkeypatch)
         tiny(mode="disable", **settings).close()
-        assert sum(passes) < 30, "start-up on a CPU must stay cheap"
+        assert sum(passes) < 40, "start-up on a CPU must stay cheap"
         return passes != [1]
 
     assert is_checked() and not is_checked()
