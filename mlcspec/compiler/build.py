@@ -17,6 +17,7 @@ from mlcspec.compiler.cpu.backend import cpu_backend
 from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
 from mlcspec.compiler.gpu.cuda import cuda_backend, kernel_source
 from mlcspec.compiler.graph import Graph
+from mlcspec.compiler.memory import plan_memory
 from mlcspec.compiler.needs import kernel_needs, workspace
 from mlcspec.compiler.observed import ObservedLayer
 from mlcspec.host.files import replacing
@@ -59,7 +60,7 @@ def compile_model(
         graph.parts,
         graph.fast_paths + backend.launch_paths,
         kernel_needs(module),
-        workspace(_plan_memory()(module)),
+        workspace(plan_memory()(module)),
         precision.exception_names,
     )
     with replacing(output) as library:
@@ -75,7 +76,7 @@ def lower(module: Any, backend: Backend) -> Any:
     passes = relax.transform
     pipeline = tvm.transform.Sequential(
         [
-            _plan_memory(),
+            plan_memory(),
             passes.LowerAllocTensor(),
             passes.LowerRuntimeBuiltin(),
             passes.ComputePrimValue(),
@@ -86,11 +87,6 @@ def lower(module: Any, backend: Backend) -> Any:
     return relax.build(
         module, backend.target, relax_pipeline=pipeline, tir_pipeline=backend.tir_pipeline
     )
-
-
-def _plan_memory() -> Any:
-    passes = relax.transform
-    return tvm.transform.Sequential([passes.RemovePurityChecking(), passes.StaticPlanBlockMemory()])
 
 
 def export(executable: Any, backend: Backend, library: Path) -> None:

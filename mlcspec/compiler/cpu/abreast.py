@@ -13,7 +13,7 @@ from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
 from mlcspec.compiler.formulas import SoftCap
 from mlcspec.compiler.ops import Attention
-from mlcspec.compiler.tir import Buffer, Expr, i64, let, like
+from mlcspec.compiler.tir import Buffer, Expr, cast, i64, let, like
 
 SPAN = 64  # positions in one step of the running softmax; their keys and values fit in L1
 
@@ -30,8 +30,14 @@ def rows_abreast(isa: Isa) -> int:
 class Abreast:
     """The rows' running softmax: `peaks` [row], `totals` [16, row] and `sums` [dim, row]."""
 
-    def __init__(self, shape: Attention, isa: Isa, query: Callable[[Expr, Expr], Expr]) -> None:
-        """`query(lane, d)` is a value of that lane's row."""
+    def __init__(
+        self,
+        shape: Attention,
+        isa: Isa,
+        query: Callable[[Expr, Expr], Expr],
+        length: Callable[[Expr], Expr],
+    ) -> None:
+        """`query(lane, d)` is a value of that lane's row, and `length(lane)` its count of slots."""
         self.shape, self.dim = shape, -(-shape.head_dim // LANES) * LANES
         self.rows = rows = rows_abreast(isa)
         self.keys_at_once, self.dims_at_once = (4, 8) if isa.lanes == LANES else (2, 4)
@@ -45,13 +51,17 @@ class Abreast:
             self.sums[d] = splat(0.0, rows)
             with loop(rows) as lane:
                 store(self.queries.buffer, [d * rows + lane], query(lane, d))
+        if shape.window:
+            self.first_seen = v.scratch(rows, "int32")
+            with loop(rows) as lane:
+                store(self.first_seen, [lane], cast(length(lane) - shape.window, "int32"))
 
     def add_span(
-        self, cache: Buffer, keys: Expr, values: Expr, slot: Callable[[Expr], Expr]
+        self, cache: Buffer, keys: Expr, values: Expr, start: Expr, slot: Callable[[Expr], Expr]
     ) -> None:
         """`slot(i)` is that of the span's position i, which may lie in the next span."""
         self._widen(cache, keys, slot)
-        self._score(lambda i: self._fetch(cache, values, slot(i)))
+        self._score(start, lambda i: self._fetch(cache, values, slot(i)))
         shrink = self._weigh(lambda i: self._fetch(cache, keys, slot(SPAN + i)))
         self._widen(cache, values, slot)
         self._add_values(shrink)
@@ -70,7 +80,7 @@ class Abreast:
     def _value(self, position: Expr, d: Expr) -> Expr:
         return splat(load(self.widened, [position * self.dim + d]), self.rows)
 
-    def _score(self, meanwhile: Callable[[Expr], None]) -> None:
+    def _score(self, start: Expr, meanwhile: Callable[[Expr], None]) -> None:
         """A score is the sum of 16 strided sums, added as a balanced tree."""
         count = self.keys_at_once
         eighths = _Lanes(8 * count, self.rows)
@@ -84,9 +94,12 @@ class Abreast:
                 meanwhile(key)
                 a, b, c, d = (eighths[8 * i + j] + eighths[8 * i + j + 1] for j in range(0, 8, 2))
                 score = let((a + b) + (c + d))
-                self.weights[key] = (
-                    SoftCap(self.shape.cap)(v.exp, score) if self.shape.cap else score
-                )
+                score = SoftCap(self.shape.cap)(v.exp, score) if self.shape.cap else score
+                if self.shape.window:  # a span that a row does not see adds exactly nothing
+                    position = splat(cast(start + key, "int32"), self.rows)
+                    seen = position >= load(self.first_seen, [0], self.rows)
+                    score = tirx.Select(seen, score, like(score, LOWEST))
+                self.weights[key] = score
 
     def _strided_sums(self, keys: list[Expr], start: Expr) -> list[Expr]:
         sums = [splat(0.0, self.rows)] * len(keys)  # a bare product could be fused with a later sum

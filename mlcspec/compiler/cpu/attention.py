@@ -168,28 +168,31 @@ def attend(shape: Attention, isa: Isa) -> None:
             store(sums, [r * dim + d], load(held, [d], LANES))
 
     def count_common_spans() -> Expr:
-        """The first spans, which all of the tile's rows see whole, in one table."""
+        """The first spans, which all of the tile's rows list whole, in one table."""
         seen = v.scratch(1, "int64")
         too_few = 3 * tile_rows < row_tile  # the idle lanes would cost more than sharing saves
         store(seen, [0], tirx.Select(too_few, i64(0), field(first, SHARED_COUNT)))
         with loop(tile_rows) as r:
             alike = tirx.EQ(field(first + r, SHARED), field(first, SHARED))
-            if shape.window:
-                alike = tirx.And(alike, length_of(first + r) <= shape.window)
             own = tirx.Select(alike, field(first + r, SHARED_COUNT), i64(0))
             store(seen, [0], tirx.min(load(seen, [0]), own))
         return let(load(seen, [0]) // SPAN)
 
     def add_common_spans() -> None:
+        def row(lane: Expr) -> Expr:
+            return first + tirx.min(lane, tile_rows - 1)
+
         def query(lane: Expr, d: Expr) -> Expr:
-            return load(queries, [first + tirx.min(lane, tile_rows - 1), h, d])
+            return load(queries, [row(lane), h, d])
 
         def slot(i: Expr) -> Expr:
             return load(table, [shared + tirx.min(step * SPAN + i, common * SPAN - 1)])
 
-        together, shared = Abreast(shape, isa, query), let(field(first, SHARED))
-        with loop(common) as step:
-            together.add_span(cache, keys, values, slot)
+        together = Abreast(shape, isa, query, lambda lane: length_of(row(lane)))
+        shared = let(field(first, SHARED))
+        with loop(common - unseen) as turn:
+            step = let(unseen + turn)
+            together.add_span(cache, keys, values, step * SPAN, slot)
         with loop(tile_rows) as r:
             store(peaks, [r], together.peaks.lane(0, r))
             with loop(LANES) as i:
@@ -208,16 +211,19 @@ def attend(shape: Attention, isa: Isa) -> None:
         values = let(keys + shape.kv_heads)
         tile_rows = let(tirx.min(count - first, row_tile))
         peaks, totals, sums = (v.scratch(row_tile * width) for width in (1, LANES, dim))
-        longest = v.scratch(1, "int64")
+        longest, shortest = v.scratch(1, "int64"), v.scratch(1, "int64")
         store(longest, [0], i64(0))
+        store(shortest, [0], length_of(first))
         with loop(tile_rows) as r:
             store(longest, [0], tirx.max(load(longest, [0]), length_of(first + r)))
+            store(shortest, [0], tirx.min(load(shortest, [0]), length_of(first + r)))
             store(peaks, [r], splat(LOWEST, 1))
             store(totals, [r * LANES], splat(0.0))
             store(sums, [r * dim], splat(0.0, dim))
 
         common = count_common_spans()
-        with when(common > 0):
+        unseen = let(tirx.max(load(shortest, [0]) - shape.window, 0) // SPAN) if shape.window else 0
+        with when(common > unseen):
             add_common_spans()
         spans = let(tirx.ceildiv(load(longest, [0]), SPAN))
         with loop(spans - common) as step, loop(tile_rows) as r:
