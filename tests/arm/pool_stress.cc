@@ -23,6 +23,7 @@ bool Counts(int launches) {
   for (int launch = 0; launch < launches; ++launch) {
     Job job{from, to};
     mlcspec_set_threads(2 + launch % 3);
+    mlcspec_reads(from.data(), from.size() * sizeof(int));
     mlcspec_launch(Step, &job, 2 + launch % 7);
     from.swap(to);
     if (launch % 50 == 0) std::this_thread::sleep_for(3 * kSpinTime);
@@ -31,6 +32,7 @@ bool Counts(int launches) {
 }
 
 int main() {
+  mlcspec_attach(mlcspec_launch);
   bool other = false;
   std::thread second_engine([&] { other = Counts(200); });
   const bool right = Counts(400);

@@ -282,6 +282,7 @@ def matmul(product: Product, biased: bool, with_residual: bool, listed: bool) ->
     residual = argument("residual", (rows, panels * TILE)) if with_residual else None
     wanted = argument("wanted", (panels,), "int32") if listed else None
     y = argument("y", (rows, size("columns") if listed else panels * TILE))
+    v.announce_weights(tiles)
     with loop(tirx.ceildiv(rows, ROW_CHUNK)) as chunk, v.parallel(panels) as task:
         first = chunk * ROW_CHUNK
         count = tirx.min(rows - first, ROW_CHUNK)
@@ -301,6 +302,7 @@ def gated_matmul(product: Product, activation: str) -> None:
     rows, pairs = size("rows"), product.panels // 2
     records, tiles = product.arguments(rows)
     y = argument("y", (rows, pairs * TILE))
+    v.announce_weights(tiles)
     with loop(tirx.ceildiv(rows, ROW_CHUNK)) as chunk, v.parallel(pairs) as pair:
         first = chunk * ROW_CHUNK
         count = tirx.min(rows - first, ROW_CHUNK)

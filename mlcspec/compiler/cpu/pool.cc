@@ -2,7 +2,8 @@
 //
 // TVM's pool gives each thread a fixed share and waits for all of them, so one thread that lost
 // its core to another process stalls every kernel. Here a thread that finishes its share takes
-// tasks from the end of the others', and the caller waits only for tasks that have begun.
+// tasks from the end of the others', and the caller waits only for tasks that have begun. While the
+// caller works alone between two kernels, the others fetch the weights that they will read next.
 //
 // Nothing relies on x86's ordering of memory. A job reaches a worker through the release of a
 // share's range, and its results return through that of `unfinished_`. `launches_` and `sleepers_`
@@ -17,6 +18,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <unordered_map>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -28,6 +30,14 @@ struct Group {  // TVMParallelGroupEnv
 };
 using Body = int (*)(int task, Group*, void* closure);
 using Launch = int (*)(Body, void* closure, int extent);
+
+struct Weights {
+  uintptr_t start, bytes;
+};
+// In place of an extent: the closure is the Weights that will be read after the next launch. The
+// pools of older libraries take it for a loop too short to share, so it comes with an empty body.
+constexpr int kHint = -1;
+constexpr uintptr_t kMostFetched = 128 << 10, kLine = 64;  // a small part of any core's L2
 
 constexpr int kMaxThreads = 1024, kTasksPerThread = 32;
 // Longer than the host's work between two kernels; after it an idle worker uses no CPU.
@@ -82,6 +92,12 @@ class Pool {
     return 0;  // Kernel bodies neither allocate nor assert, so they cannot fail.
   }
 
+  // Two callers may mix their halves, but a prefetch never faults.
+  void Expect(const Weights& next) {
+    next_start_.store(next.start, std::memory_order_relaxed);
+    next_bytes_.store(next.bytes, std::memory_order_relaxed);
+  }
+
  private:
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};  // end << 32 | begin
@@ -121,9 +137,21 @@ class Pool {
     if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
+  template <class Stop>
+  void FetchShare(int self, Stop stop) {
+    const int threads = threads_.load(std::memory_order_relaxed);
+    if (self >= threads) return;
+    const uintptr_t share = next_bytes_.load(std::memory_order_relaxed) / threads;
+    const uintptr_t start = next_start_.load(std::memory_order_relaxed) + share * self;
+    for (uintptr_t done = 0; done < std::min(share, kMostFetched) && !stop(); done += kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(start + done), 0, 2);  // read, into L2
+    }
+  }
+
   [[noreturn]] void Serve(int self) {
     for (uint64_t seen = 0;;) {
       const auto launched = [&] { return launches_ != seen; };
+      FetchShare(self, launched);
       if (!Spin(launched)) {
         std::unique_lock<std::mutex> lock(sleep_);
         ++sleepers_;
@@ -142,6 +170,7 @@ class Pool {
   Body body_ = nullptr;
   void* closure_ = nullptr;
   Group group_{};
+  alignas(64) std::atomic<uintptr_t> next_start_{0}, next_bytes_{0};
   alignas(64) std::mutex caller_, sleep_;
   std::condition_variable wake_;
   int started_ = 1;
@@ -159,13 +188,24 @@ extern "C" Launch __TVMBackendParallelLaunch;
 // Kernels call this just before a parallel loop, whose extent TVM does not pass on.
 extern "C" void mlcspec_announce(int extent) { next_extent = extent; }
 
+// A matmul names its weights. Whichever followed them the last time are likely to follow again.
+extern "C" void mlcspec_reads(const void* start, int64_t bytes) {
+  thread_local std::unordered_map<const void*, Weights> successors;
+  thread_local Weights* latest = &successors[nullptr];
+  *latest = {reinterpret_cast<uintptr_t>(start), static_cast<uintptr_t>(bytes)};
+  latest = &successors[start];
+  if (shared_launch) shared_launch([](int, Group*, void*) { return 0; }, latest, kHint);
+}
+
 EXPORT void mlcspec_set_threads(int count) { thread_count = count; }
 
 EXPORT int mlcspec_launch(Body body, void* closure, int extent) {
   static Pool* pool = new Pool;  // Never freed: its threads outlive static destructors.
   // A forked child has none of the workers, so it needs a pool of its own.
   [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-  return pool->Run(body, closure, extent, thread_count);
+  if (extent != kHint) return pool->Run(body, closure, extent, thread_count);
+  pool->Expect(*static_cast<Weights*>(closure));
+  return 0;
 }
 
 // Sends this library's loops to one library's mlcspec_launch, so that a process has one pool.

@@ -73,6 +73,12 @@ def parallel(extent: Expr) -> Iterator[Expr]:
         yield task
 
 
+def announce_weights(tiles: Buffer) -> None:
+    """To pool.cc, before a parallel loop whose tasks read them in order."""
+    start, words = load(tiles, [0] * len(tiles.shape)), math.prod(map(int, tiles.shape))
+    T.evaluate(tirx.call_extern("void", "mlcspec_reads", tirx.address_of(start), i64(4 * words)))
+
+
 @contextmanager
 def each_row(rows: Expr, rows_per_task: int = 4) -> Iterator[Expr]:
     """For light work: a few rows are not worth waking another thread."""
