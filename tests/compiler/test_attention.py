@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
+from kernel_cases import on_every_device
 
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import ROW_FIELDS, RotaryTable
@@ -17,6 +17,12 @@ SHAPES = {
     "everything": Attention(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
     "gated": Attention(2, 1, 256, 1 / 16, cap=None, window=0, norm_eps=1e-6, gated=True),
     "keys-as-values": Attention(2, 1, 512, 0.02, None, 0, 1e-6, value_norm=True, projected="qk"),
+}
+LONG_SHAPES = {
+    "llama-3": Attention(8, 2, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
+    "wide-and-windowed": Attention(2, 1, 150, 0.1, cap=None, window=1100, norm_eps=None),
+    "fewer-scores-than-threads": Attention(3, 1, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
+    "phi-3": Attention(2, 2, 96, 96**-0.5, cap=None, window=0, norm_eps=None),
 }
 TABLES = {"everything": Tables(30, 20, 10)}
 FLOATS = Matrix(1, 1, QUANTIZATIONS["q0f32"], ())  # a reader that needs no records
@@ -49,7 +55,7 @@ def reference(shape, qkv, gains, rotations, tables, paths):
     return np.reshape(out / (1 + np.exp(-gates)) if shape.gated else out, (len(paths), -1))
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@on_every_device(SHAPES, quick=["grouped", "everything"])
 def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
     shape, rng = SHAPES[name], np.random.default_rng(0)
     tables = TABLES.get(name, Tables(shape.head_dim // 2))
@@ -115,7 +121,8 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
     assert together.tobytes() == out.tobytes()
 
 
-def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build, device):
+@on_every_device(["sliding"])
+def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build, device, name):
     writer = Attention(2, 1, 32, 0.2, cap=None, window=40, norm_eps=1e-6, value_norm=True)
     reader, rng = replace(writer, projected="q"), np.random.default_rng(0)
     cache = np.zeros((2, PREFIX, 16), np.int32)
@@ -149,18 +156,10 @@ def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build,
         assert run("read", qkv[:, :64], first, dropped).tobytes() == written[first:].tobytes()
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [
-        Attention(8, 2, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
-        Attention(2, 1, 150, 0.1, cap=None, window=1100, norm_eps=None),
-        Attention(3, 1, 128, 128**-0.5, cap=None, window=0, norm_eps=None),
-        Attention(2, 2, 96, 96**-0.5, cap=None, window=0, norm_eps=None),
-    ],
-    ids=["llama-3", "wide-and-windowed", "fewer-scores-than-threads", "phi-3"],
-)
-def test_long_contexts_of_several_sequences(build, device, shape):
+@on_every_device(LONG_SHAPES, quick=["phi-3"])
+def test_long_contexts_of_several_sequences(build, device, name):
     """Past 1,024 positions a GPU's blocks take several turns."""
+    shape = LONG_SHAPES[name]
     rng, lengths, dim = np.random.default_rng(0), [2300, 1025, 1024, 3], shape.head_dim
     ends = np.cumsum(lengths)
     paths = [list(range(end - length, end)) for end, length in zip(ends, lengths, strict=True)]

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from kernel_cases import SLOW, cpu_path, on_every_device
 from products import as_read, random_matrix
 
 from mlcspec.artifact.layout import QUANTIZATIONS, padded
 from mlcspec.artifact.library import Part
 from mlcspec.compiler.ops import Matrix, Mixture, Norm
-from mlcspec.host.cpu import CPU_FEATURES, host_features
 
 ROWS, WIDTH, INNER, EPS = 70, 128, 64, 1e-5
 # By quantization: the mixture, and whether it has scales and a residual.
@@ -86,13 +86,12 @@ def check_experts(build, device, quantization, arch=()):
     assert run(range(8))[4:].tobytes() == whole[4:8].tobytes()
 
 
-@pytest.mark.parametrize("quantization", CASES)
-def test_experts_equal_numpy_and_ignore_the_other_rows(build, device, quantization):
-    check_experts(build, device, quantization)
+@on_every_device(CASES, quick=["q4"], cpu_only=["q8f16_1"])
+def test_experts_equal_numpy_and_ignore_the_other_rows(build, device, name):
+    check_experts(build, device, name)
 
 
+@SLOW
 @pytest.mark.parametrize("path", ["avx2", "portable"])
 def test_other_cpu_paths(build, path):
-    if not host_features() >= set(CPU_FEATURES[path]):
-        pytest.skip(f"this CPU cannot run the {path} path")
-    check_experts(build, "cpu", "q4", [path])
+    check_experts(build, "cpu", "q4", cpu_path(path))

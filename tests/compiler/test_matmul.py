@@ -2,13 +2,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+from kernel_cases import SLOW, cpu_path
 from products import as_read, random_matrix, rotated
 
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Part
 from mlcspec.compiler.cpu.backend import TARGETS
 from mlcspec.compiler.ops import Matrix, Norm
-from mlcspec.host.cpu import CPU_FEATURES, host_features
+from mlcspec.host.cpu import host_features
 
 N, ROWS, EPS = 192, 140, 1e-5  # wide tiles then run past the last panel and the last row
 ROTATED = [("q4", 68 * 32), ("q5", 36 * 32), ("q6", 30 * 32)]
@@ -118,13 +119,15 @@ def test_rotated_products_in_bands_of_two_and_four_tiles(build, device, quantiza
 
 
 @pytest.mark.parametrize(
-    ("quantization", "width"), [*ROTATED, ("q4f16_1", 1056), ("q8f16_1", 1056), ("q0f16", 1056)]
+    ("path", "quantization", "width"),
+    [
+        pytest.param(path, *case, marks=() if path != "avx512" and case[0] == "q4" else SLOW)
+        for path in ("avx512", "avx2", "portable")
+        for case in (*ROTATED, ("q4f16_1", 1056), ("q8f16_1", 1056), ("q0f16", 1056))
+    ],
 )
-@pytest.mark.parametrize("path", ["avx512", "avx2", "portable"])
 def test_other_cpu_paths(build, path, quantization, width):
-    if not host_features() >= set(CPU_FEATURES[path]):
-        pytest.skip(f"this CPU cannot run the {path} path")
-    check_products(build, "cpu", quantization, [path], width)
+    check_products(build, "cpu", quantization, cpu_path(path), width)
 
 
 def test_avxvnni_gives_the_right_products(build, monkeypatch):

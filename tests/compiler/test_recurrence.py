@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from kernel_cases import SLOW, cpu_path, on_every_device
 
 from mlcspec.artifact.recurrence import EMPTY, NONE, STEP_FIELDS
 from mlcspec.compiler.ops import DeltaNet, DeltaWeights, Walks
-from mlcspec.host.cpu import CPU_FEATURES, host_features
 
 TEXT, NODES = 40, 9
 SHAPES = {
@@ -84,8 +84,9 @@ def check_recurrence(build, device, shape, arch=()):
         return np.stack([out[row] for row in path])
 
     def same(out, path, expected):
-        assert out.keys() >= {path[-1]}
-        assert all(out[r].tobytes() == x.tobytes() for r, x in zip(path, expected) if r in out)  # noqa: B905
+        assert path[-1] in out
+        for row, x in zip(path, expected[: len(path)], strict=True):
+            assert row not in out or out[row].tobytes() == x.tobytes()
 
     text, guesses = list(range(TEXT)), list(range(TEXT, count))
     whole = alone(text)
@@ -117,13 +118,12 @@ def check_recurrence(build, device, shape, arch=()):
     same(out, text[:21], whole)
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@on_every_device(SHAPES, quick=["uneven"])
 def test_the_recurrence_equals_numpy_and_depends_on_earlier_rows_alone(build, device, name):
     check_recurrence(build, device, SHAPES[name])
 
 
+@SLOW
 @pytest.mark.parametrize("path", ["avx2", "portable"])
 def test_other_cpu_paths(build, path):
-    if not host_features() >= set(CPU_FEATURES[path]):
-        pytest.skip(f"this CPU cannot run the {path} path")
-    check_recurrence(build, "cpu", SHAPES["uneven"], [path])
+    check_recurrence(build, "cpu", SHAPES["uneven"], cpu_path(path))
