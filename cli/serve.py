@@ -1,15 +1,23 @@
 """`mlcspec serve`: the fourth stage."""
 
 import json
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mlcspec.cli.model_flags import ModelFlags
 from mlcspec.errors import MlcspecError
+from mlcspec.host.files import short_digest
 from mlcspec.server.address import is_loopback, reserve
 from mlcspec.server.settings import Settings
+
+if TYPE_CHECKING:
+    from mlcspec.server.backend import Backend
 
 
 def _option(*names: str, **details: Any) -> Any:
@@ -43,6 +51,16 @@ def serve(
         bool, _option("--allow-credentials", help="Let those origins send cookies.")
     ] = False,
     enable_debug: Annotated[bool, _option("--enable-debug", help="Add the /debug routes.")] = False,
+    replicas: Annotated[
+        str | None,
+        _option(
+            metavar="N|auto", help="Run N engines on Ray; auto: one for each GPU or NUMA node."
+        ),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        _option(metavar="HOST:PORT", help="Put them on this Ray cluster, not on a private one."),
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs, and a page to chat in."""
     api_key = api_key and api_key.strip()  # HTTP drops the space around a header's value
@@ -60,14 +78,39 @@ def serve(
         enable_debug=enable_debug,
     )
     names = _list("--allow-hosts", allow_hosts)
-    with reserve(host, port) as reserved, flags.open() as engine:
+    with (
+        reserve(host, port) as reserved,
+        _backend(flags, reserved, replicas, ray_address) as backend,
+    ):
         from mlcspec.server.app import make_app
-        from mlcspec.server.backend import Local
         from mlcspec.server.run import run
 
         # Other machines may know this one by any name.
         names = [*names, host] if names or is_loopback(reserved) else ["*"]
-        run(make_app(Local(engine.core), replace(settings, allow_hosts=names)), reserved)
+        run(make_app(backend, replace(settings, allow_hosts=names)), reserved)
+
+
+@contextmanager
+def _backend(
+    flags: ModelFlags, reserved: socket.socket, replicas: str | None, ray_address: str | None
+) -> Iterator["Backend"]:
+    if replicas is None and ray_address is None:
+        with flags.open() as engine:
+            from mlcspec.server.backend import Local
+
+            yield Local(engine.core)
+        return
+    if replicas is not None and not re.fullmatch("auto|[1-9][0-9]{0,5}", replicas):
+        raise MlcspecError(f"--replicas is a count from 1, or auto, not {replicas!r}.")
+    if ray_address == "":
+        raise MlcspecError("--ray-address is empty. Give one, or leave it out for a private Ray.")
+    from mlcspec.cluster.start import open_door
+
+    count = int(replicas) if replicas and replicas != "auto" else None
+    host, port = reserved.getsockname()[:2]
+    name = f"mlcspec-{port}-{short_digest((socket.gethostname(), host))[:8]}"
+    with open_door(name, flags.engine_arguments(), count, ray_address) as door:
+        yield door
 
 
 def _list(flag: str, text: str) -> list[str]:

@@ -109,10 +109,14 @@ def events(text):
     return [json.loads(event) for event in data]
 
 
-@contextmanager
 def hosted(engine, **settings):
+    return hosted_backend(Local(engine.core), **settings)
+
+
+@contextmanager
+def hosted_backend(backend, **settings):
     """A server on a thread of this process."""
-    server = run.Server(make_app(Local(engine.core), Settings(**settings)))
+    server = run.Server(make_app(backend, Settings(**settings)))
     with reserve("127.0.0.1", 0) as reserved:
         thread = threading.Thread(target=server.run, args=[[reserved]], daemon=True)
         thread.start()

@@ -1,0 +1,77 @@
+"""Which replica a job should go to: the one that holds its prefix, unless that is much busier."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+
+from mlcspec.cluster.messages import Ticket
+
+BLOCK = 16  # tokens
+TOKENS_AN_ANSWER = 64  # of prefix, which make up for one more answer to share the replica with
+SLACK = 2  # answers. However long the prefix, a holder has at most twice the least load and these
+
+
+@dataclass(frozen=True)
+class Traits:
+    fingerprint: str
+    cache_tokens: int
+
+
+class Affinity:
+    """Knows what it has sent where, and takes a replica to forget the oldest of that first."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, OrderedDict[int, None]] = {}  # by replica: blocks, oldest first
+        self._placed: dict[Ticket, str] = {}
+        self._replicas: Mapping[str, Traits] = {}
+
+    def rank(self, ticket: Ticket, replicas: Mapping[str, Traits]) -> list[str]:
+        """Best first. The ticket counts against the first at once, so that a burst spreads."""
+        self._placed.pop(ticket, None)
+        self._catch_up(replicas)
+        # With no twin, any replica will do: it refuses, and says why.
+        twins = [name for name, each in replicas.items() if each.fingerprint == ticket.fingerprint]
+        loads: Counter[str] = Counter()
+        for other, name in self._placed.items():
+            loads[name] += len(other.job.prompts) * other.job.n
+        names, blocks = twins or list(replicas), _blocks(ticket.job.prompts[0])
+        least = min(loads[name] for name in names)
+
+        def cost(name: str) -> tuple[float, ...]:
+            held = BLOCK * len(list(takewhile(self._held[name].__contains__, blocks)))
+            is_much_busier = loads[name] > 2 * least + SLACK
+            work = loads[name] - held / TOKENS_AN_ANSWER
+            return name in ticket.lost, is_much_busier, work, len(self._held[name])
+
+        ranked = sorted(names, key=cost)
+        self._placed[ticket] = ranked[0]
+        return ranked
+
+    def place(self, ticket: Ticket, name: str) -> None:
+        """Where it went in the end."""
+        self._placed[ticket] = name
+        self._remember(name, ticket.job.prompts[0])
+
+    def _catch_up(self, replicas: Mapping[str, Traits]) -> None:
+        self._replicas = replicas
+        self._held = {name: self._held.get(name, OrderedDict()) for name in replicas}
+        for ticket in [ticket for ticket in self._placed if not ticket.is_open]:
+            name = self._placed.pop(ticket)
+            if answer := ticket.so_far.get(0):  # the next turn begins with it too
+                self._remember(name, ticket.job.prompts[0] + answer.token_ids)
+
+    def _remember(self, name: str, tokens: Sequence[int]) -> None:
+        if (held := self._held.get(name)) is None:
+            return
+        for block in reversed(_blocks(tokens)):  # so that a text is forgotten from its end
+            held[block] = None
+            held.move_to_end(block)
+        while len(held) > self._replicas[name].cache_tokens // BLOCK:
+            held.popitem(last=False)
+
+
+def _blocks(tokens: Sequence[int]) -> list[int]:
+    """For each whole block, a hash of the text up to its end."""
+    pieces = (tokens[end - BLOCK : end] for end in range(BLOCK, len(tokens) + 1, BLOCK))
+    return list(accumulate(pieces, lambda before, piece: hash((before, *piece)), initial=0))[1:]

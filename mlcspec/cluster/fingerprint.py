@@ -1,0 +1,20 @@
+"""Whether two engines would write the same tokens."""
+
+import hashlib
+import zlib
+
+from mlcspec.artifact.weights import WEIGHTS_NAME
+from mlcspec.engine.core import Core
+from mlcspec.host.files import short_digest
+from mlcspec.loaders.safetensors_file import map_tensors
+
+
+def fingerprint(core: Core) -> str:
+    """Of all that decides an answer's bits. A draft does not, nor threads, nor memory."""
+    tensors = sorted(map_tensors(core.folder / WEIGHTS_NAME).items())
+    weights = [zlib.crc32(tensor.data) for _, tensor in tensors]
+    library = hashlib.sha256(core.library.read_bytes()).hexdigest()
+    device, config = core.device, core.config
+    hardware = None if device.kind == "cpu" else (device.name, device.driver)  # it compiles too
+    settings = config.spec, config.context_window_size, core.tokenizer.stop_token_ids
+    return short_digest((weights, library, hardware, settings))

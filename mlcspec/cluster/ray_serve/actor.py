@@ -1,0 +1,79 @@
+"""A replica's process, as Ray Serve starts and calls it."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+import ray
+from ray import serve
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as serve_replica
+
+from mlcspec.cluster.affinity import Traits
+from mlcspec.cluster.messages import Card, Reply, Report, Ticket
+from mlcspec.cluster.plan import Plan
+from mlcspec.cluster.replica import Replica
+from mlcspec.cluster.seat import take_seat
+from mlcspec.engine.core import Core
+from mlcspec.errors import EngineStoppedError, MlcspecError
+
+logger = logging.getLogger("mlcspec")
+
+
+class Actor:
+    def __init__(self, arguments: Mapping[str, Any], folder: str, plan: Plan) -> None:
+        """`arguments` are an engine's, and their paths start from `folder`."""
+        _listen_as_the_node_does()
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        with suppress(OSError):  # a node without it may still have a hub id, or a whole path
+            os.chdir(folder)
+        context, node = serve.get_replica_context(), ray.get_runtime_context().get_node_id()
+        self._seat = seat = take_seat(plan, context.app_name)
+        seat.pin()
+        overrides = dict(arguments["overrides"])
+        overrides["threads"] = overrides["threads"] or seat.threads
+        placed = {"device": seat.device, "overrides": overrides, "memory_bytes": seat.memory_bytes}
+        try:
+            core = Core(**{**arguments, **placed})
+        except (MlcspecError, OSError) as error:
+            raise MlcspecError(f"On {ray.util.get_node_ip_address()}: {error}") from None
+        name = context.replica_id.unique_id
+        self._replica = Replica(core, arguments["conv_template"], name, node)
+        self._caches = arguments["prefix_cache_mode"] != "disable"
+        place = f"CPUs {', '.join(map(str, sorted(seat.cpus)))}" if seat.cpus else core.device.name
+        logger.info(f"Replica {name} runs on {place}.")
+
+    def record_replica_metadata(self) -> dict[str, Any]:
+        capacity = self._replica.core.stats.kv_capacity
+        return vars(Traits(self._replica.fingerprint, capacity if self._caches else 0))
+
+    async def run(self, ticket: Ticket) -> AsyncGenerator[Reply, None]:
+        try:
+            async with aclosing(self._replica.run(ticket)) as replies:
+                async for reply in replies:
+                    yield reply
+        except EngineStoppedError:
+            os._exit(1)  # one way to die: Ray starts another, and the door resumes every request
+
+    async def card(self) -> Card:
+        return self._replica.card
+
+    async def report(self) -> Report:
+        return self._replica.report()
+
+    async def reset(self) -> None:
+        await asyncio.to_thread(self._replica.core.reset)
+
+
+def _listen_as_the_node_does() -> None:
+    """Serve would open each replica's gRPC port on every interface, and has no switch for that."""
+    assert vars(serve_replica)["add_port_to_grpc_server"] is add_port_to_grpc_server
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    vars(serve_replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(
+        server, address
+    )

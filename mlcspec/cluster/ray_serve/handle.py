@@ -1,0 +1,56 @@
+"""The replicas, through Ray Serve's handle."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any, cast
+
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+
+from mlcspec.cluster.door import Replicas
+from mlcspec.cluster.messages import Reply, Report, Ticket
+from mlcspec.cluster.relay import ReplicaLost
+from mlcspec.errors import EngineStoppedError
+
+_REPORT_PATIENCE_S = 2.0
+_RESET_PATIENCE_S = 60.0  # it waits for the end of a round
+
+
+class Handle(Replicas):
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle, self._run = handle, handle.options(method_name="run", stream=True)
+        self._reporting: asyncio.Task[list[Report]] | None = None
+
+    async def send(self, ticket: Ticket) -> AsyncGenerator[Reply, None]:
+        replies = cast(DeploymentResponseGenerator[Reply], self._run.remote(ticket))
+        try:
+            async for reply in replies:
+                yield reply
+        except RayActorError:  # Serve itself passes over a replica that was dead beforehand
+            raise ReplicaLost from None
+        except DeploymentUnavailableError:
+            raise EngineStoppedError("Ray has no replicas left. Restart the server.") from None
+        finally:
+            with suppress(RayError, RayServeException):  # what has failed needs no cancelling
+                replies.cancel()
+
+    async def reports(self) -> list[Report]:
+        """Callers share a poll, since anyone may ask for /health."""
+        if not self._reporting or self._reporting.done():
+            self._reporting = asyncio.create_task(self._ask_all("report", _REPORT_PATIENCE_S))
+        return await asyncio.shield(self._reporting)
+
+    async def reset(self) -> None:
+        await self._ask_all("reset", _RESET_PATIENCE_S)
+
+    async def _ask_all(self, method: str, patience_s: float) -> list[Any]:
+        try:
+            # Not results_async, with which one silent replica would cost the others' answers.
+            calls = await self._handle.broadcast(method)._fetch_replica_results_async()
+        except DeploymentUnavailableError:
+            return []
+        waits = (asyncio.wait_for(call.get_async(), patience_s) for call in calls)
+        answers = await asyncio.gather(*waits, return_exceptions=True)
+        return [answer for answer in answers if not isinstance(answer, BaseException)]

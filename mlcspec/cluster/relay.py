@@ -1,0 +1,134 @@
+"""Takes a job to a replica and, if that one dies, to another from the tokens already received."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from starlette.exceptions import HTTPException
+
+from mlcspec.api.job import Job, Step
+from mlcspec.cluster.messages import Admission, Reply, Ticket
+from mlcspec.engine.stats import Stats
+from mlcspec.engine.types import Output, Usage
+from mlcspec.errors import EngineStoppedError, MlcspecError
+
+MOST_DEATHS = 2  # one may be chance. After two, the request is likely the cause
+PATIENCE_S = 300.0  # for a replica to take a job, which may mean for one to load its model
+
+
+class ReplicaLost(Exception):
+    """It died after it had taken the ticket."""
+
+
+@dataclass
+class Relay:
+    send: Callable[[Ticket], AsyncGenerator[Reply, None]]
+    vocabulary: str
+    finished: Stats = field(default_factory=Stats)  # counted here, so each counts once
+    resumed: int = 0
+
+    async def run(self, job: Job) -> AsyncGenerator[Step, None]:
+        steps = self._carry(Ticket(job, self.vocabulary))
+        await anext(steps)
+        return cast(AsyncGenerator[Step, None], steps)
+
+    async def _carry(self, ticket: Ticket) -> AsyncGenerator[Step | None, None]:
+        """First None, once a replica has admitted the job."""
+        answers, admission, deaths = _Answers(ticket), None, 0
+        try:
+            while not answers.are_finished:
+                try:
+                    async with aclosing(self.send(ticket)) as replies:
+                        is_first, admission = admission is None, await _admission(replies)
+                        answers.begin(admission.fingerprint)
+                        if is_first:
+                            yield None
+                        while not answers.are_finished:
+                            if step := answers.add(cast(Step, await _next(replies))):
+                                self._count(step)
+                                yield step
+                except ReplicaLost:
+                    ticket.lost += [admission.replica] if admission else []
+                    if (deaths := deaths + 1) == MOST_DEATHS:
+                        raise _too_deadly() from None
+                    self.resumed += 1
+        finally:
+            ticket.is_open = False
+
+    def _count(self, step: Step) -> None:
+        if step.ending:
+            totals, usage = self.finished, step.ending.usage
+            totals.finished_requests += 1
+            totals.prompt_tokens += usage.prompt_tokens
+            totals.completion_tokens += usage.completion_tokens
+            totals.last_finished = usage
+
+
+class _Answers:
+    """Keeps a ticket's `so_far` up with its steps, and joins those that are not streamed."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket, self._unfinished = ticket, len(ticket.job.prompts) * ticket.job.n
+        self._wholes: dict[int, Step] = {}
+        self._started_at = time.monotonic()
+
+    @property
+    def are_finished(self) -> bool:
+        return not self._unfinished
+
+    def begin(self, fingerprint: str) -> None:
+        self._fingerprint, self._begun_at = fingerprint, time.monotonic()
+        self._resumed = set(self._ticket.so_far)
+
+    def add(self, step: Step) -> Step | None:
+        """What to pass on, if anything yet."""
+        output, ticket = step.output, self._ticket
+        assert output.usage
+        if step.index not in self._resumed:
+            output.usage.ttft_s += self._begun_at - self._started_at
+        ticket.fingerprint = self._fingerprint
+        ticket.so_far.setdefault(step.index, Output(step.index)).extend(
+            replace(output, text="", logprobs=[], prompt_logprobs=[])
+        )
+        if step.ending:
+            self._unfinished -= 1
+            step.ending = replace(step.ending, usage=self._timed(step.index, output.usage))
+        if ticket.job.stream:
+            return step
+        whole = self._wholes.setdefault(step.index, Step(Output(step.index)))
+        whole.output.extend(output)
+        whole.released += step.released
+        whole.ending = step.ending
+        return self._wholes.pop(step.index) if step.ending else None
+
+    def _timed(self, index: int, usage: Usage) -> Usage:
+        """The replica that ends a resumed answer knows nothing of the time before."""
+        if index not in self._resumed:
+            return usage
+        return replace(usage, decode_s=time.monotonic() - self._started_at - usage.ttft_s)
+
+
+def _too_deadly() -> HTTPException:
+    message = f"{MOST_DEATHS} replicas have died while they ran a request, so it is not passed on."
+    logging.getLogger("mlcspec").warning(message)
+    return HTTPException(500, message, {"X-Should-Retry": "false"})  # the official clients heed it
+
+
+async def _admission(replies: AsyncGenerator[Reply, None]) -> Admission:
+    try:
+        async with asyncio.timeout(PATIENCE_S):
+            return cast(Admission, await _next(replies))
+    except TimeoutError:
+        raise EngineStoppedError(
+            f"No replica has taken the request in {PATIENCE_S:.0f} s. The server's log has more."
+        ) from None
+
+
+async def _next(replies: AsyncGenerator[Reply, None]) -> Admission | Step:
+    if isinstance(reply := await anext(replies), MlcspecError):
+        raise reply
+    return reply

@@ -1,0 +1,57 @@
+"""A replica's part of its machine. Ray counts cores, but does not say which are whose."""
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from mlcspec.cluster import numa
+from mlcspec.cluster.plan import Plan, portable_gpus
+from mlcspec.errors import MlcspecError
+from mlcspec.host import cgroup
+from mlcspec.host.cpu import free_memory
+
+
+@dataclass(frozen=True)
+class Seat:
+    device: str
+    cpus: numa.Cpus = frozenset()
+    threads: int | None = None
+    memory_bytes: int | None = None
+    claim: socket.socket | None = None
+
+    def pin(self) -> None:
+        """Linux puts a page on the node that first writes it, so weights and KV follow."""
+        for thread in psutil.Process().threads() if self.cpus else ():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, self.cpus)
+
+
+def take_seat(plan: Plan, server: str) -> Seat:
+    """One that no other replica of `server` has. It is free again when this process ends."""
+    if plan.kind == "cuda":
+        return Seat("cuda")  # the only one that Ray lets it see
+    host = socket.gethostname()  # which the plan lacks if it joined the cluster later
+    seats = plan.seats.get(host, plan.on_a_node)
+    index, claim = _claim(server, seats)
+    if plan.kind != "cpu":
+        gpus = portable_gpus(plan.kind)
+        return Seat(gpus[index % len(gpus)], claim=claim)
+    share = numa.divide(numa.nodes(), seats)[index]
+    threads = min([len(share.cores), *(max(quota // seats, 1) for quota in cgroup.cores())])
+    memory_bytes = plan.free_bytes.get(host, free_memory()) // seats
+    memory_bytes = min(memory_bytes, share.memory_bytes or memory_bytes)
+    return Seat("cpu", share.cpus, threads, memory_bytes, claim)
+
+
+def _claim(server: str, seats: int) -> tuple[int, socket.socket]:
+    """An abstract socket's name is a lock that leaves no file behind. It never listens."""
+    claim = socket.socket(socket.AF_UNIX)
+    for index in range(seats):
+        with suppress(OSError):
+            claim.bind(f"\0{server}-seat-{index}")
+            return index, claim
+    claim.close()
+    raise MlcspecError(f"{socket.gethostname()} already runs its {seats} replicas of {server}.")

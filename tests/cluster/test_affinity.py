@@ -1,0 +1,78 @@
+from collections import Counter
+
+from mlcspec.api.job import Job
+from mlcspec.cluster.affinity import Affinity, Traits
+from mlcspec.cluster.messages import Ticket
+from mlcspec.engine.types import Output, Sampling
+
+TWINS = {"a": Traits("same", 4096), "b": Traits("same", 4096)}
+
+
+def text(topic, length):
+    return [topic * 10_000 + position for position in range(length)]
+
+
+class Pool:
+    def __init__(self, replicas=TWINS):
+        self.affinity, self.replicas = Affinity(), replicas
+
+    def start(self, prompt, n=1, **fields):
+        self.ticket = Ticket(Job([prompt], Sampling(), n), "", **fields)
+        name = self.affinity.rank(self.ticket, self.replicas)[0]
+        self.affinity.place(self.ticket, name)
+        return name
+
+    def ask(self, prompt, answer=(), **fields):
+        name = self.start(prompt, **fields)
+        self.ticket.so_far[0], self.ticket.is_open = Output(token_ids=list(answer)), False
+        return name
+
+
+def test_conversations_spread_and_each_returns_to_its_replica():
+    pool, system = Pool(), text(9, 10)
+    homes = [pool.ask(system + text(topic, 100)) for topic in range(6)]
+    assert Counter(homes) == {"a": 3, "b": 3}
+    for topic in (3, 2, 2, 5, 0, 1, 4):
+        assert pool.ask(system + text(topic, 200)) == homes[topic]
+
+
+def test_the_answer_is_part_of_the_prefix():
+    pool = Pool()
+    home = pool.ask(text(1, 5), answer=text(2, 300))
+    assert pool.start(text(1, 5) + text(2, 300) + [7]) == home
+
+
+def test_a_holder_that_is_much_busier_is_passed_over():
+    pool = Pool()
+    home = pool.ask(text(1, 2000))
+    assert [pool.start(text(1, 2000)) == home for _ in range(4)] == [True, True, True, False]
+
+
+def test_a_short_shared_opening_leaves_no_replica_idle():
+    pool = Pool()
+    assert {pool.start(text(9, 40) + text(topic, 20)) for topic in range(2)} == {"a", "b"}
+
+
+def test_a_burst_spreads_before_any_of_it_has_arrived():
+    affinity, tickets = Affinity(), [Ticket(Job([[1]], Sampling()), "") for _ in range(8)]
+    assert Counter(affinity.rank(ticket, TWINS)[0] for ticket in tickets) == {"a": 4, "b": 4}
+
+
+def test_load_counts_answers():
+    pool = Pool()
+    busy = pool.start([1], n=4)
+    assert busy not in [pool.start([1]) for _ in range(4)]
+
+
+def test_a_prefix_is_forgotten_as_its_replica_would_forget_it():
+    pool = Pool({"a": Traits("same", 256)})
+    pool.ask(text(1, 256))
+    pool.ask(text(2, 256))
+    pool.replicas = pool.replicas | {"b": Traits("same", 256)}
+    assert (pool.ask(text(2, 256)), pool.ask(text(1, 256))) == ("a", "b")
+
+
+def test_a_resumed_job_goes_to_a_living_twin_however_busy():
+    pool = Pool(TWINS | {"c": Traits("other", 4096)})
+    assert [pool.start([1], n=9, fingerprint="same", lost=["a"]) for _ in range(2)] == ["b", "b"]
+    assert pool.start([1], fingerprint="extinct") in pool.replicas

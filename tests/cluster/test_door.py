@@ -1,0 +1,167 @@
+"""The door and real replicas, with no Ray between them, so that a death comes exactly when told."""
+
+import asyncio
+import json
+import pickle
+import shutil
+from contextlib import aclosing, closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from crashing import CHAT, answer, replicas
+from mlcspec import Engine
+from mlcspec.cluster import relay, replica
+from mlcspec.cluster.door import Door
+from mlcspec.cluster.fingerprint import fingerprint
+from mlcspec.cluster.relay import ReplicaLost
+from mlcspec.cluster.replica import Replica
+from serving import built, events, held, hosted, hosted_backend, wait_until
+from support import edit_library
+from tool_models import user
+
+TEXT = "/v1/completions"
+BODY = {"prompt": "Hi", "seed": 3, "max_tokens": 40, "ignore_eos": True, "frequency_penalty": 1}
+
+
+class Doomed:
+    """Each ticket goes to the first replica, which dies after as many replies as `lives` says."""
+
+    def __init__(self, members, lives):
+        self.members, self.lives, self.tickets = members, list(lives), []
+
+    async def send(self, ticket):
+        if not self.members:
+            await asyncio.Event().wait()
+        self.tickets.append(copied(ticket))
+        life = self.lives.pop(0) if self.lives else -1
+        async with aclosing(self.members[0].run(self.tickets[-1])) as replies:
+            while life:
+                life -= 1
+                yield copied(await anext(replies))
+        self.members.pop(0)
+        raise ReplicaLost
+
+    async def reports(self):
+        return [copied(member.report()) for member in self.members]
+
+
+def copied(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+@pytest.fixture(scope="module")
+def engine():
+    folder, library = built()
+    with Engine(folder, "cpu", model_lib=library, overrides="threads=1") as engine:
+        yield engine
+
+
+@pytest.fixture(autouse=True)
+def every_step(monkeypatch):
+    monkeypatch.setattr(replica, "STREAM_GAP_S", 1e-9)
+    monkeypatch.setattr(replica, "WHOLE_GAP_S", 1e-9)
+
+
+@contextmanager
+def door(engine, *lives, count=3, **settings):
+    members = [Replica(engine.core, None, f"r{index}", "node") for index in range(count)]
+    pool = Doomed(members, lives)
+    with hosted_backend(Door(copied(members[0].card), pool), **settings) as server:
+        yield server, pool
+
+
+@pytest.mark.parametrize("life", [0, 1, 9], ids=["unadmitted", "before a token", "under way"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_death_changes_no_answer(engine, life, stream):
+    body = BODY | {"prompt": ["Hi", "Ho"], "n": 2, "echo": True, "logprobs": 1, "stream": stream}
+    with hosted(engine) as plain:
+        expected = answer(plain, TEXT, body)
+    with door(engine, life) as (server, pool):
+        assert answer(server, TEXT, body) == expected
+        metrics = server.metrics()
+    kept = sum(len(output.token_ids) for output in pool.tickets[1].so_far.values())
+    assert kept >= life - 1
+    assert (metrics["completion_tokens_sum"], metrics["finished_requests_sum"]) == (160, 4)
+    assert (metrics["resumed_requests_sum"], metrics["replicas"]) == (1, 2)
+
+
+def test_a_request_with_no_seed_keeps_the_one_it_began_with(engine):
+    body = {"messages": [user("Hi")], "max_tokens": 40, "ignore_eos": True}
+    with door(engine, 9) as (server, _):
+        first = json.loads(server.fetch(CHAT, body).text)
+        extra = first["usage"]["extra"]
+        again = json.loads(server.fetch(CHAT, body | {"seed": extra["seed"]}).text)
+    assert again["choices"] == first["choices"]
+    assert 0 < extra["ttft_s"] < extra["end_to_end_latency_s"]
+
+
+def test_a_request_that_two_replicas_died_of_goes_no_further(engine):
+    with door(engine, 5, 5) as (server, pool):
+        refusal = server.fetch(TEXT, BODY)
+        assert (refusal.status, refusal.getheader("X-Should-Retry")) == (500, "false")
+        assert "2 replicas have died" in refusal.text and len(pool.tickets) == 2
+        assert server.fetch(TEXT, BODY).status == 200
+
+
+def test_a_stream_is_not_carried_on_by_a_replica_that_may_round_differently(engine):
+    with door(engine, 5) as (server, pool):
+        pool.members[1].fingerprint = "another"
+        *chunks, last = events(server.fetch(TEXT, BODY | {"stream": True}).text)
+    assert len(chunks) == 4 and "same weights and library" in last["error"]["message"]
+
+
+def test_a_fingerprint_follows_the_weights_and_the_library(engine, tmp_path):
+    core = engine.core
+
+    def changed(**changes):
+        return fingerprint(SimpleNamespace(**vars(core) | changes))
+
+    folder = shutil.copytree(core.folder, tmp_path / "copy")
+    assert changed(folder=folder, name="elsewhere", context_size=9) == fingerprint(core)
+    data = bytearray((folder / "weights.safetensors").read_bytes())
+    data[-1] ^= 1
+    (folder / "weights.safetensors").write_bytes(data)
+    assert changed(folder=folder) != fingerprint(core)
+    library = edit_library(core.library, b"mlcspec_attach", b"mlcspec_attack", tmp_path / "a.so")
+    assert changed(library=library) != fingerprint(core)
+
+
+def test_a_replica_with_another_tokenizer_refuses(engine):
+    with door(engine) as (server, pool):
+        pool.members[0]._vocabulary = "another"
+        assert "has another tokenizer" in server.fetch(TEXT, BODY).text
+
+
+def test_a_refusal_keeps_its_status_and_code(engine):
+    with door(engine) as (server, _):
+        refusal = server.fetch(TEXT, {"prompt": [40] * 256, "stream": True})
+    error = json.loads(refusal.text)["error"]
+    assert refusal.status == 400
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_replicas_are_listed_behind_the_key_and_a_disconnect_frees_them(engine, stream):
+    def running():
+        return [each["running_requests"] for each in replicas(server)]
+
+    with door(engine, count=2, api_key="unused") as (server, _), held(engine):
+        assert server.fetch("/replicas", headers={}).status == 401
+        with closing(server.send(TEXT, BODY | {"stream": stream})):
+            wait_until(lambda: running() == [1, 0])
+        wait_until(lambda: running() == [0, 0])
+
+
+def test_with_no_replica_health_fails_and_totals_stay(engine, monkeypatch):
+    monkeypatch.setattr(relay, "PATIENCE_S", 0.5)
+    with door(engine, count=2) as (server, pool):
+        server.fetch(TEXT, BODY)
+        before, stats = server.metrics(), engine.core.stats
+        assert before["decode_tokens_sum"] == 2 * stats.decode_tokens  # both report this engine
+        assert before["kv_capacity_tokens"] == 2 * stats.kv_capacity
+        pool.members.clear()
+        after = server.metrics()
+        assert after["decode_tokens_sum"] == before["decode_tokens_sum"]
+        assert after["kv_capacity_tokens"] == 0
+        assert server.fetch("/health").status == server.fetch(TEXT, BODY).status == 503
