@@ -29,10 +29,10 @@ class ModelFlags:
     ] = None
     additional_models: Annotated[
         list[str] | None,
-        _option(metavar="PATH[,LIB]", help="The draft: a small model, or an EAGLE or Medusa head."),
+        _option(metavar="PATH[,LIB]", help="The draft: a small model, a head, or an assistant."),
     ] = None
     speculative_mode: Annotated[
-        str, _option(help="auto, disable, lookup, small_draft, eagle or medusa.")
+        str, _option(help="auto, disable, lookup, small_draft, eagle, medusa or mtp.")
     ] = "auto"
     device: Annotated[
         str, _option(metavar="KIND[:INDEX]", help="auto, cpu, cuda, opencl, vulkan or android.")

@@ -1,7 +1,7 @@
 """What a loader returns, and the bookkeeping that matches a file's tensors to a spec."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,21 @@ class Tensor:
 
     def floats(self, start: int = 0, stop: int = 2**62) -> NDArray[np.float32]:
         return np.concatenate([piece.astype(np.float32) for piece in self.rows(start, stop)])
+
+    def spans(self, spans: Iterable[tuple[int, int]]) -> "Tensor":
+        """Those rows, in that order."""
+        return Tensor(tuple(part for span in spans for part in self.rows(*span)), self.label)
+
+    def changed(self, change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "Tensor":
+        """For a small one. What is missing stays so."""
+        with np.errstate(all="ignore"):  # conversion names a tensor that is not finite
+            return Tensor((change(self.floats()),), self.label) if self.parts else self
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    parts = tuple(part for tensor in tensors for part in tensor.parts)
+    labels = list(dict.fromkeys(tensor.label for tensor in tensors))
+    return Tensor(parts, " or ".join(labels) if len(labels) <= 4 else f"{labels[0]} or its like")
 
 
 @dataclass(frozen=True)
@@ -130,6 +145,14 @@ class Tensors:
         else:
             return Tensor((array,), name)
         return Tensor(())
+
+    def take_as(self, name: str, shape: tuple[int, ...], columns: int) -> Tensor:
+        """A tensor of any rank, as a matrix."""
+        taken = self.take(name, *shape)
+        arrays = [part.reshape(-1, columns) for part in taken.parts if isinstance(part, np.ndarray)]
+        if len(arrays) < len(taken.parts):
+            self._wrong.append(f"{name} is quantized")
+        return Tensor(tuple(arrays), name)
 
     def take_ids(self, name: str) -> NDArray[np.int64]:
         self._unused.discard(name)

@@ -3,16 +3,18 @@
 from collections.abc import Collection
 
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.assistant import FIRST_TENSOR
 from mlcspec.loaders.families import LANGUAGE_MODEL_TYPES
 from mlcspec.loaders.medusa import BLOCK_NAME
 from mlcspec.loaders.spec import Kind
 
-MODEL_TYPES = ("auto", *LANGUAGE_MODEL_TYPES, "eagle", "eagle3", "medusa")
+MODEL_TYPES = ("auto", *LANGUAGE_MODEL_TYPES, "eagle", "eagle3", "medusa", "assistant")
 _NAMES = {
     "llama": "a whole language model",
     "eagle": "an EAGLE head",
     "eagle3": "an EAGLE-3 head",
     "medusa": "a set of Medusa heads",
+    "assistant": "a Gemma 4 assistant",
 }
 _HEADS = {
     "eagle": (
@@ -24,6 +26,10 @@ _HEADS = {
         "and medusa_num_layers in its config)",
         "FasterDecoding/medusa-vicuna-7b-v1.3",
     ),
+    "assistant": (
+        f"An assistant is a separate, small checkpoint with a {FIRST_TENSOR} tensor",
+        "google/gemma-4-E2B-it-assistant",
+    ),
 }
 
 
@@ -32,6 +38,8 @@ def kinds_in(names: Collection[str]) -> list[Kind]:
     bare = {name.removeprefix("model.") for name in names}
     if any(name.startswith("midlayer.") for name in bare) or "layers.0.hidden_norm.weight" in bare:
         return ["eagle3"]
+    if FIRST_TENSOR in bare:
+        return ["assistant"]
     if "fc.weight" in bare:
         return ["eagle"]
     if any(map(BLOCK_NAME.fullmatch, names)):

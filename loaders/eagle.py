@@ -8,9 +8,11 @@ import numpy as np
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors, token_map
 from mlcspec.loaders.decoder import take_layer, take_norm
-from mlcspec.loaders.families import Gemma2, Mistral, Qwen2, Qwen3
+from mlcspec.loaders.families import Mistral
 from mlcspec.loaders.fields import LIMITS, Fields
+from mlcspec.loaders.gemma import Gemma2
 from mlcspec.loaders.llama import Llama
+from mlcspec.loaders.qwen import Qwen2, Qwen3
 from mlcspec.loaders.spec import Decoder, Eagle, ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"

@@ -1,4 +1,7 @@
-"""The families of language models, each as its differences from Llama."""
+"""The families of language models, each as its differences from Llama.
+
+Gemma's and Qwen's have files of their own.
+"""
 
 # A family only ever reads its defaults.
 # ruff: noqa: RUF012
@@ -6,9 +9,12 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from mlcspec.loaders.gemma import Gemma2, Gemma3, Gemma4
+from mlcspec.loaders.layers import Attention, Rope
 from mlcspec.loaders.llama import Llama, usual_sizes
-from mlcspec.loaders.rope import ORIGINAL_CONTEXT, read_phi_rope, read_rope, read_scaling, rope_key
-from mlcspec.loaders.spec import Attention, Decoder, Layer, ModelSpec, Rope
+from mlcspec.loaders.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
+from mlcspec.loaders.rope import ORIGINAL_CONTEXT, read_phi_rope, read_rope, rope_key
+from mlcspec.loaders.spec import Decoder, ModelSpec
 
 
 class Mistral(Llama):
@@ -51,94 +57,6 @@ class Ministral3(Mistral):
             original_context=rope.original_context or stated.size(ORIGINAL_CONTEXT),
             query_growth=stated.number("llama_4_scaling_beta"),
         )
-
-
-class _Qwen(Llama):
-    sizes = usual_sizes(
-        layers=32, hidden=4096, mlp=22016, heads=32, vocab=151936, context=32768, eps=1e-6
-    ) | {"num_key_value_heads": 32}
-    defaults = {"sliding_window": 4096}
-    unread = ("mlp_bias",)
-
-    def attention(self, index: int) -> Attention:
-        attention = super().attention(index)
-        if not self.config.flag("use_sliding_window"):
-            return attention
-        first = self.config.size("max_window_layers", 28, least=0)
-        return replace(attention, window=self.window(index, usually=index >= first))
-
-
-class Qwen2(_Qwen):
-    model_type = "qwen2"
-
-    def attention(self, index: int) -> Attention:
-        return replace(super().attention(index), qkv_bias=True, out_bias=False)
-
-
-class Qwen3(_Qwen):
-    model_type = "qwen3"
-    sizes = _Qwen.sizes | {"head_dim": 128}
-
-    def attention(self, index: int) -> Attention:
-        return replace(super().attention(index), qk_norm=True)
-
-
-class _Gemma(Llama):
-    sizes = usual_sizes(
-        layers=26, hidden=2304, mlp=9216, heads=8, vocab=256000, context=8192, eps=1e-6
-    ) | {"num_key_value_heads": 4, "head_dim": 256}
-    unread: ClassVar[tuple[str, ...]] = ("mlp_bias",)
-    defaults = {"sliding_window": 4096, "tie_word_embeddings": True}
-    activation = ("hidden_activation", "gelu_pytorch_tanh")
-    norms_from_one = True
-
-    def spec(self) -> ModelSpec:
-        spec, cap = super().spec(), self.config.optional_number("final_logit_softcapping")
-        return replace(spec, embedding_scale=spec.hidden_size**0.5, logit_cap=cap)
-
-    def layer(self, index: int) -> Layer:
-        return replace(super().layer(index), out_norms=True)
-
-    def attention(self, index: int) -> Attention:
-        scale = self.config.number("query_pre_attn_scalar", 256) ** -0.5
-        return replace(super().attention(index), score_scale=scale)
-
-
-class Gemma2(_Gemma):
-    model_type = "gemma2"
-    defaults = _Gemma.defaults | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-
-    def attention(self, index: int) -> Attention:
-        return replace(
-            super().attention(index),
-            window=self.window(index, usually=index % 2 == 0),
-            score_cap=self.config.optional_number("attn_logit_softcapping"),
-        )
-
-
-class Gemma3(_Gemma):
-    model_type = "gemma3_text"
-    sizes = _Gemma.sizes | {"vocab_size": 262208, "max_position_embeddings": 131072}
-    unread = ("mlp_bias", ORIGINAL_CONTEXT)
-
-    def attention(self, index: int) -> Attention:
-        window = self.window(index, self._usually_local(index))
-        return replace(super().attention(index), window=window, qk_norm=True)
-
-    def rope(self, index: int) -> Rope:
-        """transformers 5 writes one for each type of layer; 4 wrote them at the top level."""
-        config, by_type = self.config, self.config.section("rope_parameters")
-        if self.is_local(index, self._usually_local(index)):
-            stated, theta = by_type.section("sliding_attention"), ("rope_local_base_freq", 1e4)
-        else:
-            stated, theta = by_type.section("full_attention"), ("rope_theta", 1e6)
-            if config.has("rope_scaling"):
-                scaling = config.section("rope_scaling")
-                stated = replace(scaling, values=stated.values | scaling.values)
-        return read_scaling(stated, stated.number("rope_theta", config.number(*theta)), config)
-
-    def _usually_local(self, index: int) -> bool:
-        return (index + 1) % self.config.size("sliding_window_pattern", 6) > 0
 
 
 class Phi3(Mistral):
@@ -193,8 +111,18 @@ class SmolLM3(Llama):
 
 FAMILIES = {
     family.model_type: family
-    for family in (Llama, Mistral, Ministral3, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Granite, SmolLM3)
+    for family in (
+        *(Llama, Mistral, Ministral3, Phi3, Granite, SmolLM3),
+        *(Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe),
+        *(Gemma2, Gemma3, Gemma4),
+    )
 }
 # Models that also see images, each with the type that its text_config has unless it says.
-MULTIMODAL = {"mistral3": Mistral.model_type, "gemma3": Gemma3.model_type}
+MULTIMODAL = {
+    "mistral3": Mistral.model_type,
+    "gemma3": Gemma3.model_type,
+    "gemma4": Gemma4.model_type,
+    "qwen3_5": Qwen35.model_type,
+    "qwen3_5_moe": Qwen35Moe.model_type,
+}
 LANGUAGE_MODEL_TYPES = tuple(sorted([*FAMILIES, *MULTIMODAL]))

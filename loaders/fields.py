@@ -17,6 +17,18 @@ LIMITS = {
     "num_key_value_heads": 1024,
     "head_dim": 512,
     "vocab_size": 2**21,
+    "global_head_dim": 512,
+    "num_experts": 1024,
+    "num_local_experts": 1024,
+    "num_experts_per_tok": 32,
+    "top_k_experts": 32,
+    "moe_intermediate_size": 262_144,
+    "linear_num_key_heads": 1024,
+    "linear_num_value_heads": 1024,
+    "linear_key_head_dim": 256,
+    "linear_value_head_dim": 256,
+    "linear_conv_kernel_dim": 8,
+    "hidden_size_per_layer_input": 65_536,
 }
 LARGEST_SIZE = 2**24
 
@@ -46,6 +58,13 @@ class Fields:
         elif value is not None:
             self.reject(key, f"must be a whole number from {least} up, not {_shown(value)}")
         return 1
+
+    def tiled(self, key: str, *, least: int = 1) -> int:
+        """A size that kernels take in whole tiles."""
+        known_problems, size = len(self.problems), self.size(key, least=least)
+        if size % 32 and len(self.problems) == known_problems:
+            self.reject(key, f"must be a multiple of 32, not {size}")
+        return 32 if size % 32 else size
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, default)

@@ -10,10 +10,18 @@ from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors
 from mlcspec.loaders.decoder import take_layer, take_norm
 from mlcspec.loaders.families import FAMILIES, LANGUAGE_MODEL_TYPES, MULTIMODAL
 from mlcspec.loaders.fields import Fields
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.gemma import Gemma4
+from mlcspec.loaders.llama import Llama
+from mlcspec.loaders.spec import MTP, TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 
 _PREFIXES = ("model.", "", "language_model.model.", "model.language_model.")
-_TOWERS = r"(model\.)?(vision_tower|multi_modal_projector)\..*"
+_TOWERS = r"(model\.)?(vision_tower|multi_modal_projector|visual)\..*"
+_GEMMA4_TOWERS = r"(model\.)?(audio_tower|embed_audio|embed_vision)\..*"
+_MTP_NORMS = {
+    "embedding_norm": "pre_fc_norm_embedding",
+    "hidden_norm": "pre_fc_norm_hidden",
+    "final_norm": "norm",
+}
 _ROWS_AT_ONCE = 256
 
 
@@ -62,26 +70,60 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
     if spec.tied_embeddings and embedding not in tensors and output in tensors:
         embedding = output  # of two tied tensors, safetensors keeps either
     if _model_type(config) in MULTIMODAL:
-        tensors.ignore(_TOWERS)
+        tensors.ignore(_TOWERS, *[_GEMMA4_TOWERS] * (family is Gemma4))
         if output not in tensors and _may_tie(config):
             output = embedding
     taken = {"embedding": tensors.take(embedding, *table)}
     for index in range(len(spec.layers)):
         taken |= take_layer(tensors, f"{prefix}layers.{index}.", spec, index, family)
     taken["final_norm"] = take_norm(tensors, f"{prefix}norm.weight", table[1], family)
+    if spec.token_width:
+        taken |= _take_token_inputs(tensors, prefix, spec)
+    if spec.mtp and not any(name.startswith(MTP) for name in tensors.arrays):
+        spec = replace(spec, mtp=None)
+        config.notes.append(
+            f"{tensors.origin} lacks the MTP layer that its family is published with, as most "
+            "fine-tunes do. It is served without that draft."
+        )
+    taken |= _take_mtp(tensors, spec, family)
     if not spec.tied_embeddings:
         taken["output"] = tensors.take(output, *table)
     twin = spec.tied_embeddings and output != embedding and output in tensors
     copy = tensors.take(output, *table) if twin else None
     tensors.ignore(r"medusa_heads?\..*")
     tensors.check(assumed=sizes_left_out(config))
-    if copy and not _equal(copy, taken["embedding"], spec.vocab_size):
+    if copy and not _equal(copy, taken["embedding"], table[0]):
         spec, taken["output"] = replace(spec, tied_embeddings=False), copy
         config.notes.append(
             f"The config ties {output} to {embedding}, but they differ. Both are used, as in "
             "transformers."
         )
     return Checkpoint(spec, tuple(config.notes), None, taken, taken["embedding"].parts[0])
+
+
+def _take_token_inputs(tensors: Tensors, prefix: str, spec: ModelSpec) -> dict[str, Tensor]:
+    """Each layer takes the sum of two embeddings over the root of 2: one of its own, one made."""
+    width, size, vocab = spec.token_width, spec.layers[0].token_size, spec.vocab_size or 0
+    table = f"{prefix}embed_tokens_per_layer.weight"
+    taken = {TOKEN_TABLE: tensors.take_as(table, (vocab, width), width // TOKEN_ROWS)}
+    makers = tensors.take(f"{prefix}per_layer_model_projection.weight", width, spec.hidden_size)
+    norm = tensors.take(f"{prefix}per_layer_projection_norm.weight", size)
+    for index in range(len(spec.layers)):
+        taken[f"layers.{index}.token_in"] = makers.spans([(index * size, (index + 1) * size)])
+        taken[f"layers.{index}.token_in_norm"] = norm.changed(lambda weight: weight * 0.5**0.5)
+    return taken
+
+
+def _take_mtp(tensors: Tensors, spec: ModelSpec, family: type[Llama]) -> dict[str, Tensor]:
+    tensors.ignore(r"mtp\.layers\.[1-9].*" if spec.mtp else r"mtp\..*")  # one layer is used
+    if not spec.mtp:
+        return {}
+    hidden = spec.hidden_size
+    taken = take_layer(tensors, "mtp.layers.0.", spec.own_draft(), 0, family)
+    taken["fc"] = tensors.take("mtp.fc.weight", hidden, 2 * hidden)
+    for name, published in _MTP_NORMS.items():
+        taken[name] = take_norm(tensors, f"mtp.{published}.weight", hidden, family)
+    return {MTP + name: tensor for name, tensor in taken.items()}
 
 
 def _equal(one: Tensor, other: Tensor, rows: int) -> bool:

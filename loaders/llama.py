@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from mlcspec.loaders.fields import LARGEST_SIZE, Fields
+from mlcspec.loaders.layers import Activation, Attention, DeltaNet, Experts, Layer, Mlp, Rope
 from mlcspec.loaders.rope import read_rope
-from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec, Rope
+from mlcspec.loaders.spec import Decoder, ModelSpec
 
 # Null switches these off, or derives them from the heads. In any other key it counts as absent.
 _NULLABLE = (
@@ -79,10 +80,22 @@ class Llama:
         return Decoder(layers, self.config.number("rms_norm_eps"))
 
     def layer(self, index: int) -> Layer:
-        key, default = self.activation
-        gelu = self.config.choice(key, _ACTIVATIONS, default).startswith("gelu")
-        mlp = Mlp(self.config.size("intermediate_size"), "gelu_tanh" if gelu else "silu")
-        return Layer(self.attention(index), mlp)
+        return Layer(self.mixer(index), self.feed(index))
+
+    def mixer(self, index: int) -> Attention | DeltaNet:
+        return self.attention(index)
+
+    def feed(self, index: int) -> Mlp | Experts:
+        return Mlp(self.config.size("intermediate_size"), self.mlp_activation)
+
+    def experts(self, count_key: str, chosen_key: str) -> Experts:
+        """For families that have some."""
+        config, known_problems = self.config, len(self.config.problems)
+        count, chosen = config.size(count_key), config.size(chosen_key)
+        if chosen > count and len(config.problems) == known_problems:
+            config.reject(chosen_key, f"({chosen}) is more than the {count} experts")
+        size = config.size("moe_intermediate_size")
+        return Experts(count, min(chosen, count), size, self.mlp_activation)
 
     def attention(self, index: int) -> Attention:
         biased = self.config.flag("attention_bias")
@@ -104,37 +117,46 @@ class Llama:
         return types[index] == "sliding_attention" if types else usually
 
     @cached_property
+    def mlp_activation(self) -> Activation:
+        key, default = self.activation
+        is_gelu = self.config.choice(key, _ACTIVATIONS, default).startswith("gelu")
+        return "gelu_tanh" if is_gelu else "silu"
+
+    @cached_property
     def layer_count(self) -> int:
         return self.config.size("num_hidden_layers")
 
     @cached_property
     def heads(self) -> tuple[int, int, int]:
-        """Query heads, KV heads and the size of one."""
-        config, known_problems = self.config, len(self.config.problems)
-        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        kv_heads = config.size("num_key_value_heads", heads)
-        head_dim = config.size("head_dim", 2)
-        if len(config.problems) == known_problems:  # stand-ins would only add false complaints
-            if heads % kv_heads:
-                config.reject("num_key_value_heads", f"({kv_heads}) must divide the {heads} heads")
-            if hidden % heads and not config.has("head_dim"):
-                config.reject(
-                    "num_attention_heads", f"({heads}) must divide hidden_size ({hidden})"
-                )
-            else:
-                head_dim = config.size("head_dim", hidden // heads)
-        if head_dim % 2 and len(config.problems) == known_problems:
-            config.reject("head_dim", f"must be even, not {head_dim}")
-        return (heads, kv_heads, head_dim) if len(config.problems) == known_problems else (1, 1, 2)
+        return read_heads(self.config)
 
     def _context(self, decoder: Decoder) -> int:
         # Early Llamas use the second name; long Vicunas give both, and mean the larger.
         names = ("max_position_embeddings", "max_sequence_length")
         sizes = [self.config.size(key) for key in [*filter(self.config.has, names)] or names[:1]]
-        for rope in {layer.mixer.rope for layer in decoder.layers}:
+        mixers = (layer.mixer for layer in decoder.layers)
+        for rope in {mixer.rope for mixer in mixers if isinstance(mixer, Attention)}:
             if rope and rope.scaling == "yarn":  # Qwen's recipe leaves the stated size unscaled
                 sizes.append(min(int(rope.factor * rope.original_context), LARGEST_SIZE))
         return max(sizes)
+
+
+def read_heads(config: Fields) -> tuple[int, int, int]:
+    """Query heads, KV heads and the size of one."""
+    known_problems = len(config.problems)
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    head_dim = config.size("head_dim", 2)
+    if len(config.problems) == known_problems:  # stand-ins would only add false complaints
+        if heads % kv_heads:
+            config.reject("num_key_value_heads", f"({kv_heads}) must divide the {heads} heads")
+        if hidden % heads and not config.has("head_dim"):
+            config.reject("num_attention_heads", f"({heads}) must divide hidden_size ({hidden})")
+        else:
+            head_dim = config.size("head_dim", hidden // heads)
+    if head_dim % 2 and len(config.problems) == known_problems:
+        config.reject("head_dim", f"must be even, not {head_dim}")
+    return (heads, kv_heads, head_dim) if len(config.problems) == known_problems else (1, 1, 2)
 
 
 def _stated(config: Fields) -> dict[str, Any]:

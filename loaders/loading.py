@@ -1,7 +1,7 @@
 """From a source to a checkpoint: read the config, identify the tensors, run the right loader."""
 
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders import eagle, fp8, language_model, medusa, mlc
+from mlcspec.loaders import assistant, eagle, fp8, language_model, medusa, mlc
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
 from mlcspec.loaders.detect import MODEL_TYPES, choose_kind, kinds_in
 from mlcspec.loaders.families import FAMILIES, LANGUAGE_MODEL_TYPES
@@ -9,12 +9,13 @@ from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.source import SUPPORTED_WEIGHTS, Source
 from mlcspec.loaders.weight_files import MEDUSA_FILES, WeightFiles, find_weights, refuse_gguf
 
-_HEAD_TYPES = ("eagle", "eagle3", "medusa")
+_HEAD_TYPES = ("eagle", "eagle3", "medusa", "assistant", "gemma4_assistant")
 _LOADERS = {
     "llama": language_model.load,
     "eagle": eagle.load,
     "eagle3": eagle.load_eagle3,
     "medusa": medusa.load,
+    "assistant": assistant.load,
 }
 
 
@@ -52,7 +53,7 @@ def describe(source: Source, model_type: str = "auto") -> Description:
     if _is_whole_model(source, config, model_type):
         spec = language_model.read_spec(config)
         _check_quantization(source, config)
-        in_doubt = spec.tied_embeddings or language_model.sizes_left_out(config)
+        in_doubt = spec.tied_embeddings or spec.mtp or language_model.sizes_left_out(config)
         if not (in_doubt and _has_weights_at_hand(source, config)):
             return Description(spec)
     return load(source, model_type)
@@ -74,8 +75,19 @@ def _read_config(source: Source, model_type: str) -> Fields:
             )
         raise MlcspecError(f"{source.name} has no config.json. Give the folder that holds it.")
     config = Fields(values, f"{source.name}/config.json")
+    _refuse_dflash(source, config)
     _check_family(config, model_type)
     return config
+
+
+def _refuse_dflash(source: Source, config: Fields) -> None:
+    """Its config calls it a Qwen3, and its tensors would pass for an EAGLE head's."""
+    if config.has("dflash_config") or "dflash" in str(config.values.get("architectures")).lower():
+        raise MlcspecError(
+            f"{source.name} is a DFlash draft, which is not supported. Leave it out: Qwen3.5 "
+            "drafts with its own MTP layer, Gemma 4 with its assistant, and any model with an "
+            "EAGLE head or a small model."
+        )
 
 
 def _is_whole_model(source: Source, config: Fields, model_type: str) -> bool:

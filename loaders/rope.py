@@ -1,11 +1,13 @@
 """Rotary position settings, in the spellings of transformers 4 and 5."""
 
 import math
+from dataclasses import replace
 
 from mlcspec.loaders.fields import Fields
-from mlcspec.loaders.spec import Rope
+from mlcspec.loaders.layers import Rope
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 
 
 def rope_key(config: Fields) -> str:
@@ -20,8 +22,8 @@ def read_rope(config: Fields) -> Rope:
 def read_scaling(rope: Fields, theta: float, config: Fields) -> Rope:
     """`rope` is a section of `config`."""
     for place in (rope, config):
-        if place.number("partial_rotary_factor", 1.0) != 1:
-            place.reject("partial_rotary_factor", "other than 1 is not supported")
+        if place.number(_SHARE, 1.0) != 1:
+            place.reject(_SHARE, "other than 1 is not supported")
 
     match _rope_type(rope, "linear", "llama3", "yarn"):
         case "linear":
@@ -33,14 +35,27 @@ def read_scaling(rope: Fields, theta: float, config: Fields) -> Rope:
     return Rope(theta)
 
 
+def read_partial_rope(config: Fields, head_dim: int) -> Rope:
+    """It may turn only a part of each head."""
+    rope, theta = _section_and_theta(config)
+    pairs = _turning_pairs(rope, config, head_dim)
+    rope, config = (replace(at, values=at.values | {_SHARE: 1}) for at in (rope, config))
+    return replace(read_scaling(rope, theta, config), pairs=pairs if 2 * pairs < head_dim else None)
+
+
+def read_proportional_rope(rope: Fields, theta: float, head_dim: int) -> Rope:
+    """Only the fastest pairs turn."""
+    pairs = int(rope.number(_SHARE, 1.0) * head_dim // 2)
+    if not 0 < pairs <= head_dim // 2:
+        rope.reject(_SHARE, f"must select some of {head_dim} values")
+        pairs = head_dim // 2
+    return Rope(theta, "proportional", rope.number("factor", 1.0), pairs=pairs)
+
+
 def read_phi_rope(config: Fields, head_dim: int) -> Rope:
     """It may turn only a part of each head, and its one scaling has had three names."""
     rope, theta = _section_and_theta(config)
-    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    pairs, odd = divmod(int(head_dim * share), 2)
-    if odd or not pairs or share > 1:
-        config.reject("partial_rotary_factor", f"must select an even number of {head_dim} values")
-        pairs = head_dim // 2
+    pairs = _turning_pairs(rope, config, head_dim)
     turning = pairs if 2 * pairs < head_dim else None
     if _rope_type(rope, "longrope", "su", "yarn") == "default":
         return Rope(theta, pairs=turning)
@@ -57,6 +72,15 @@ def read_phi_rope(config: Fields, head_dim: int) -> Rope:
         long_factors=rope.numbers("long_factor", pairs),
         pairs=turning,
     )
+
+
+def _turning_pairs(rope: Fields, config: Fields, head_dim: int) -> int:
+    share = rope.number(_SHARE, config.number(_SHARE, 1.0))
+    pairs, odd = divmod(int(head_dim * share), 2)
+    if odd or not pairs or share > 1:
+        config.reject(_SHARE, f"must select an even number of {head_dim} values")
+        return head_dim // 2
+    return pairs
 
 
 def _section_and_theta(config: Fields) -> tuple[Fields, float]:

@@ -9,73 +9,13 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, WrapSerializer, with_config
 
+from mlcspec.loaders.layers import Attention, Layer, Listing, TensorSpec, matrix, vector
 from mlcspec.loaders.stored_layers import fold, unfold
 
-Kind = Literal["llama", "eagle", "eagle3", "medusa"]
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Value i of a head turns with value i + head_dim / 2, by an angle that grows with position."""
-
-    theta: float = 10000.0
-    scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
-    factor: float = 1.0  # linear, llama3 and yarn
-    original_context: int = 0  # llama3, yarn, longrope and query_growth
-    low_freq_factor: float = 1.0  # llama3
-    high_freq_factor: float = 4.0
-    beta_fast: float = 32.0  # yarn
-    beta_slow: float = 1.0
-    truncate: bool = True
-    attention_factor: float = 1.0  # multiplies cos and sin of the pairs that turn
-    # longrope divides each frequency by its factor. The long ones serve at every position if the
-    # engine's context_window_size exceeds original_context, so that no row depends on how long its
-    # text gets.
-    short_factors: tuple[float, ...] = ()
-    long_factors: tuple[float, ...] = ()
-    pairs: int | None = None  # only this many turn, as if they were the whole head; None: all
-    query_growth: float = 0.0  # q is multiplied by 1 + this * ln(1 + position // original_context)
-
-    def __post_init__(self) -> None:
-        assert self.original_context > 0 or not self.query_growth
-
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: Rope | None = Rope()  # None: q and k carry no position
-    window: int = 0  # positions that a row sees; 0: all
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norm: bool = False
-    score_scale: float | None = None  # None: head_dim ** -0.5
-    score_cap: float | None = None  # c * tanh(score / c)
-
-    def __post_init__(self) -> None:
-        assert self.kv_heads > 0 and self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
-        assert self.window >= 0
-        if rope := self.rope:
-            pairs = self.head_dim // 2 if rope.pairs is None else rope.pairs
-            factors = pairs if rope.scaling == "longrope" else 0
-            assert 0 < pairs <= self.head_dim // 2
-            assert len(rope.short_factors) == len(rope.long_factors) == factors
-
-
-@dataclass(frozen=True)
-class Mlp:
-    size: int
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-
-
-@dataclass(frozen=True)
-class Layer:
-    """Two branches, each of which reads the normed residual and adds to it."""
-
-    mixer: Attention
-    feed: Mlp
-    out_norms: bool = False  # norm what each branch adds
+Kind = Literal["llama", "eagle", "eagle3", "medusa", "mtp", "assistant"]
+MTP = "mtp."  # before the names of a model's own draft's tensors
+# The layers' own embeddings, side by side. A token's fill 32 rows, so one panel holds them all.
+TOKEN_TABLE, TOKEN_ROWS = "token_table", 32
 
 
 @dataclass(frozen=True)
@@ -85,13 +25,17 @@ class Decoder:
     layers: tuple[Layer, ...]
     norm_eps: float
     branch_scale: float = 1.0  # multiplies what each branch adds
+    rolling: bool = False  # layers with a window number their KV apart, and can keep less of it
 
     def __post_init__(self) -> None:
         assert self.layers and self.branch_scale > 0
+        assert len({layer.token_size for layer in self.layers}) == 1
 
 
 @dataclass(frozen=True)
 class Eagle:
+    """A head that joins a token's embedding to the state before it, like MTP and assistants."""
+
     target_hidden_size: int
     fc_bias: bool = False
     # These four are EAGLE-3's.
@@ -103,6 +47,9 @@ class Eagle:
     own_embedding: bool = False  # said only of a head as wide as its target: any other has one
     own_output: bool = False  # EAGLE's
     borrows_output: bool = False  # EAGLE-3's
+    # An assistant's outputs may lie in equal clusters, of which it scores only the best few.
+    clusters: int = 0
+    best_clusters: int = 0
 
     @property
     def feature_count(self) -> int:
@@ -120,16 +67,6 @@ class Medusa:
     layers: int
     bias: bool = True
     output: Literal["per_head", "shared", "target"] = "per_head"
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """A matrix is [outputs, inputs]; a vector scales or shifts one activation; ids are tokens."""
-
-    role: Literal["matrix", "vector", "ids"]
-    shape: tuple[int, ...]
-    blocks: int = 1  # the last axis joins this many equal activations, each padded on its own
-    gated: bool = False  # the rows are a gate matrix, then an up matrix
 
 
 @with_config(ConfigDict(extra="forbid"))  # at any depth, when it is read from a file
@@ -150,10 +87,12 @@ class ModelSpec:
     logit_scale: float = 1.0  # multiplies the logits, before any cap
     logit_cap: float | None = None
     draft_vocab_size: int | None = None  # a head's output rows, if `token_map` names them
+    mtp: Layer | None = None  # the layer of a draft that comes with the model
 
     def __post_init__(self) -> None:
         assert (self.decoder is None) == (self.medusa is not None) == (self.kind == "medusa")
-        assert (self.eagle is not None) == (self.kind in ("eagle", "eagle3"))
+        assert (self.eagle is not None) == (self.kind not in ("llama", "medusa"))
+        assert not (self.recurs and self.rolls) and not (self.is_head and (self.mtp or self.recurs))
         assert not (self.eagle and self.decoder and self.decoder.branch_scale != 1)
 
     @property
@@ -163,6 +102,30 @@ class ModelSpec:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return self.decoder.layers if self.decoder else ()
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def recurs(self) -> bool:
+        return len(self.attentions) < len(self.layers)
+
+    @property
+    def rolls(self) -> bool:
+        rolling = self.decoder and self.decoder.rolling
+        return bool(rolling) and any(mixer.window for mixer in self.attentions)
+
+    @property
+    def token_width(self) -> int:
+        """Of a token's embeddings for all the layers together."""
+        return sum(layer.token_size for layer in self.layers)
+
+    def own_draft(self) -> "ModelSpec":
+        assert self.mtp and self.decoder
+        decoder = replace(self.decoder, layers=(self.mtp,))
+        eagle = Eagle(self.hidden_size, feed_back_normed=True)
+        return ModelSpec("mtp", self.hidden_size, self.vocab_size, decoder=decoder, eagle=eagle)
 
     @property
     def norms_to_score(self) -> bool:
@@ -176,47 +139,12 @@ class ModelSpec:
 
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by its canonical name, in the order in which a forward pass reads them."""
-        hidden, vocab = self.hidden_size, self.vocab_size or 0
-        embedding = TensorSpec("matrix", (vocab, hidden))
-        output = TensorSpec("matrix", (self.draft_vocab_size or vocab, hidden))
-        vector = TensorSpec("vector", (hidden,))
-        tensors: dict[str, TensorSpec] = {}
-        if self.eagle and (self.eagle.own_embedding or self.eagle.target_hidden_size != hidden):
-            tensors["embedding"] = embedding
         if self.medusa:
-            for head in range(self.medusa.heads):
-                for layer in range(self.medusa.layers):
-                    tensors[f"heads.{head}.{layer}"] = TensorSpec("matrix", (hidden, hidden))
-                    if self.medusa.bias:
-                        tensors[f"heads.{head}.{layer}_bias"] = vector
-                if self.medusa.output == "per_head":
-                    tensors[f"heads.{head}.output"] = output
-            if self.medusa.output == "shared":
-                tensors["output"] = output
-        elif self.eagle and self.kind == "eagle":
-            tensors["fc"] = TensorSpec("matrix", (hidden, 2 * hidden), blocks=2)
-            if self.eagle.fc_bias:
-                tensors["fc_bias"] = vector
-            tensors |= self._layer_tensors()
-            del tensors["layers.0.attention_norm"]
-            if self.eagle.own_output:
-                tensors["output"] = output
+            tensors = self._medusa_tensors(self.medusa)
         elif self.eagle:
-            count, width = self.eagle.feature_count, self.eagle.target_hidden_size
-            if self.eagle.norm_before_fc:
-                tensors["fc_norm"] = TensorSpec("vector", (count * width,), blocks=count)
-            tensors["fc"] = TensorSpec("matrix", (hidden, count * width), blocks=count)
-            tensors["hidden_norm"] = vector
-            tensors |= self._layer_tensors()
-            rows = tensors["layers.0.qkv"].shape[0]
-            tensors["layers.0.qkv"] = TensorSpec("matrix", (rows, 2 * hidden), blocks=2)
-            tensors["final_norm"] = vector
-            if not self.eagle.borrows_output:
-                tensors["output"] = output
+            tensors = self._head_tensors(self.eagle)
         else:
-            tensors = {"embedding": embedding, **self._layer_tensors(), "final_norm": vector}
-            if not self.tied_embeddings:
-                tensors["output"] = output
+            tensors = self._model_tensors()
         if self.draft_vocab_size:
             tensors["token_map"] = TensorSpec("ids", (self.draft_vocab_size,))
         return tensors
@@ -224,30 +152,70 @@ class ModelSpec:
     def matrices(self) -> dict[str, TensorSpec]:
         return {name: tensor for name, tensor in self.tensors().items() if tensor.role == "matrix"}
 
+    @property
+    def _embedding(self) -> TensorSpec:
+        return matrix(self.vocab_size or 0, self.hidden_size)
+
+    @property
+    def _output(self) -> TensorSpec:
+        return matrix(self.draft_vocab_size or self.vocab_size or 0, self.hidden_size)
+
+    def _model_tensors(self) -> dict[str, TensorSpec]:
+        tensors = {"embedding": self._embedding}
+        if self.token_width:
+            rows = TOKEN_ROWS * (self.vocab_size or 0)
+            tensors[TOKEN_TABLE] = matrix(rows, self.token_width // TOKEN_ROWS)
+        tensors |= self._layer_tensors() | {"final_norm": vector(self.hidden_size)}
+        if not self.tied_embeddings:
+            tensors["output"] = self._output
+        if self.mtp:
+            tensors |= {MTP + name: tensor for name, tensor in self.own_draft().tensors().items()}
+        return tensors
+
+    def _medusa_tensors(self, medusa: Medusa) -> dict[str, TensorSpec]:
+        hidden, tensors = self.hidden_size, {}
+        for head in range(medusa.heads):
+            for layer in range(medusa.layers):
+                tensors[f"heads.{head}.{layer}"] = matrix(hidden, hidden)
+                if medusa.bias:
+                    tensors[f"heads.{head}.{layer}_bias"] = vector(hidden)
+            if medusa.output == "per_head":
+                tensors[f"heads.{head}.output"] = self._output
+        return tensors | ({"output": self._output} if medusa.output == "shared" else {})
+
+    def _head_tensors(self, eagle: Eagle) -> dict[str, TensorSpec]:
+        hidden, width = self.hidden_size, eagle.target_hidden_size
+        norm, fc, layers = vector(hidden), matrix(hidden, 2 * width, 2), self._layer_tensors()
+        embedding = self._embedding if eagle.own_embedding or width != hidden else None
+        listing: Listing
+        if self.kind == "mtp":
+            listing = {"embedding_norm": norm, "hidden_norm": norm, "fc": fc, **layers}
+            listing["final_norm"] = norm
+        elif self.kind == "assistant":
+            listing = {"fc": fc, **layers, "final_norm": norm, "feed_back": matrix(width, hidden)}
+            listing["clusters"] = matrix(eagle.clusters, hidden) if eagle.clusters else None
+            listing["output"] = self._output
+        elif self.kind == "eagle":
+            listing = {"embedding": embedding, "fc": fc, "fc_bias": norm if eagle.fc_bias else None}
+            listing |= {**layers, "layers.0.attention_norm": None}
+            listing["output"] = self._output if eagle.own_output else None
+        else:
+            count = eagle.feature_count
+            listing = {
+                "embedding": embedding,
+                "fc_norm": vector(count * width, count) if eagle.norm_before_fc else None,
+                "fc": matrix(hidden, count * width, count),
+                "hidden_norm": norm,
+                **layers,
+                "layers.0.qkv": matrix(layers["layers.0.qkv"].shape[0], 2 * hidden, 2),
+                "final_norm": norm,
+                "output": None if eagle.borrows_output else self._output,
+            }
+        return {name: tensor for name, tensor in listing.items() if tensor}
+
     def _layer_tensors(self) -> dict[str, TensorSpec]:
         return {
             f"layers.{index}.{name}": tensor
             for index, layer in enumerate(self.layers)
-            for name, tensor in _tensors_of(layer, self.hidden_size).items()
-            if tensor
+            for name, tensor in layer.tensors(self.hidden_size).items()
         }
-
-
-def _tensors_of(layer: Layer, hidden: int) -> dict[str, TensorSpec | None]:
-    attention, mlp = layer.mixer, layer.feed
-    qkv_rows = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
-    vector, head_vector = (TensorSpec("vector", (n,)) for n in (hidden, attention.head_dim))
-    return {
-        "attention_norm": vector,
-        "qkv": TensorSpec("matrix", (qkv_rows, hidden)),
-        "qkv_bias": TensorSpec("vector", (qkv_rows,)) if attention.qkv_bias else None,
-        "q_norm": head_vector if attention.qk_norm else None,
-        "k_norm": head_vector if attention.qk_norm else None,
-        "attention_out": TensorSpec("matrix", (hidden, attention.heads * attention.head_dim)),
-        "attention_out_bias": vector if attention.out_bias else None,
-        "attention_out_norm": vector if layer.out_norms else None,
-        "mlp_norm": vector,
-        "gate_up": TensorSpec("matrix", (2 * mlp.size, hidden), gated=True),
-        "down": TensorSpec("matrix", (hidden, mlp.size)),
-        "down_norm": vector if layer.out_norms else None,
-    }

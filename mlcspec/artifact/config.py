@@ -186,7 +186,7 @@ class ChatConfig(_Fields):
                 "medusa_num_heads": spec.medusa.heads,
                 "medusa_num_layers": spec.medusa.layers,
             }
-        mixers = [layer.mixer for layer in spec.layers]
+        mixers = spec.attentions
         if decoder := spec.decoder:  # where layers differ: the first one's sizes, the widest reach
             thetas = (mixer.rope.theta for mixer in mixers if mixer.rope)
             sizes |= {

@@ -12,8 +12,8 @@ is the neighbouring tiles that share their scales. The matrix is stored as int32
 
 A rotated matrix multiplies rotate(x * input scales), and not x.
 
-A gated matrix alternates gate and up panels. Vectors are float32. Every axis is padded to a
-multiple of 32 with zeros; ids are int32, padded with PADDING_ID.
+A gated matrix alternates gate and up panels, and a stack is its matrices in turn. Vectors are
+float32. Every axis is padded to a multiple of 32 with zeros; ids are int32, padded with PADDING_ID.
 """
 
 import math
@@ -26,7 +26,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import TensorSpec
+from mlcspec.loaders.layers import TensorSpec
 
 TILE = 32
 QUADS = TILE // 4
@@ -104,7 +104,8 @@ def stored_shape(tensor: TensorSpec, quantization: Quantization) -> tuple[int, .
     width = stored_width(tensor)
     if tensor.role != "matrix":
         return (width,)
-    rows = 2 * padded(tensor.shape[0] // 2) if tensor.gated else padded(tensor.shape[0])
+    pieces = tensor.stack * (2 if tensor.gated else 1)
+    rows = pieces * padded(tensor.shape[0] // pieces)
     return rows // TILE, *quantization.panel_shape(width // TILE)
 
 

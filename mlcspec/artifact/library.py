@@ -1,10 +1,16 @@
 """A compiled library: how it describes itself, and the functions that it exports.
 
 M, R and P are counts that vary from call to call; M and R are at most `max_rows`. H is the padded
-hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`,
-and `caches` has an int32 [2 * kv_heads, slots, padded head_dim / 2] tensor of float16 pairs for
-each layer, keys first. `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, 2 T]),
-where a row of `rotations` has the cosines of all T pairs of `rotary_tables`, and then their sines.
+hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`.
+`caches` has an int32 [2 * kv_heads, slots, padded head_dim / 2] tensor of float16 pairs for each of
+`cached_layers`, keys first, and then the states and the records of each recurrent layer.
+
+`batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, 2 T]), where a row of `rotations` has
+the cosines of all T pairs of `rotary_tables`, and then their sines. These follow, where they apply:
+
+    rolling windows        rows and table again, with the slots as those layers number them
+    recurrent layers       walks and steps: see recurrence.py
+    embeddings by layer    [M, token_width], from the table that the host reads
 
     embed(tokens [M], weights) -> [M, H]                           if it has an embedding
     project(hidden, picks [R], panels [P], weights) -> [R, 32 P]   if it has an output matrix
@@ -14,6 +20,11 @@ where a row of `rotations` has the cosines of all T pairs of `rotary_tables`, an
     eagle   read(features, slots [M], weights) -> [M, H]
             forward(x, states, picks [M], *batch, caches, weights) -> [M, H]
             finish(hidden, weights) -> [M, H], the final norm, if its target's matrix follows it
+    mtp     as eagle, but inside its target's library, as mtp_read and mtp_forward. Its
+            `weights` are the parts whose names start with MTP, and its target's are the others
+    assistant  as eagle, on its target's caches, and with states as wide as its target's
+            feed_back(hidden, weights) -> the next states
+            project_clusters, like project, if its outputs lie in clusters
     medusa  forward(features, slots [M], weights) -> an [M, H] for each head
             project_0, project_1, ... if each head has its own output matrix
 
@@ -39,10 +50,12 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from mlcspec.artifact.layout import padded
 from mlcspec.artifact.precision import Precision
+from mlcspec.artifact.recurrence import recurrent_shapes
 from mlcspec.artifact.refusals import refuse_newer, refuse_unknown
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import host_features
-from mlcspec.loaders.spec import Attention, ModelSpec, Rope
+from mlcspec.loaders.layers import Attention, DeltaNet, Rope
+from mlcspec.loaders.spec import ModelSpec
 
 FORMAT_VERSION = 2
 
@@ -50,12 +63,6 @@ FORMAT_VERSION = 2
 # on, then BRANCH_COUNT slots from BRANCH on. The last one that it sees is its own.
 SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
 ROW_FIELDS = 5
-# A walk is the steps that take one text through a recurrent layer. A step takes its state from the
-# cell LOAD, advances it by the batch's ROW or else by replaying RECORD, and leaves it in the cell
-# STORE. With both, the row is saved in the record. Any may be NONE; FRESH loads zeros.
-LOAD, ROW, RECORD, STORE = range(4)
-STEP_FIELDS = 4
-NONE, FRESH = -1, -2
 NO_TOKEN = -1
 MAX_RANKED = 32
 # The fast paths: two of the kernels, and two of their launches.
@@ -66,6 +73,12 @@ GRAPHS, OVERLAP = "graphs", "overlapped kernels"
 _TRAILER = struct.Struct("<II8s")  # length, format version, mark
 _MARK = b"mlcspec\n"
 _CHECKSUM_BYTES = 4  # between the manifest and the trailer, of all that comes before
+
+Shape = tuple[int, int, int]
+
+
+def function_name(spec: ModelSpec, name: str) -> str:
+    return f"mtp_{name}" if spec.kind == "mtp" else name
 
 
 class RotaryTable(NamedTuple):
@@ -81,14 +94,63 @@ def tables_of(attention: Attention) -> tuple[RotaryTable, RotaryTable]:
 
 def rotary_tables(spec: ModelSpec) -> dict[RotaryTable, int]:
     """The distinct tables in order of first use, each with the count of pairs before it."""
-    tables = dict.fromkeys(table for layer in spec.layers for table in tables_of(layer.mixer))
+    tables = dict.fromkeys(table for mixer in spec.attentions for table in tables_of(mixer))
     return dict(zip(tables, accumulate((t.pairs for t in tables), initial=0), strict=False))
 
 
-def cache_shapes(spec: ModelSpec, slots: int) -> list[tuple[int, int, int]]:
-    """Of `caches`."""
-    mixers = (layer.mixer for layer in spec.layers)
-    return [(2 * mixer.kv_heads, slots, padded(mixer.head_dim) // 2) for mixer in mixers]
+def cache_owners(spec: ModelSpec) -> dict[int, int]:
+    """For each attention layer, the layer whose cache it reads.
+
+    One that has no keys, and none before it to read, is given a cache that another model filled.
+    """
+    owners: dict[int, int] = {}
+    latest: dict[bool, int] = {}
+    for index, layer in enumerate(spec.layers):
+        if isinstance(mixer := layer.mixer, Attention):
+            if mixer.has_keys or bool(mixer.window) not in latest:
+                latest[bool(mixer.window)] = index
+            owners[index] = latest[bool(mixer.window)]
+    return owners
+
+
+def cached_layers(spec: ModelSpec) -> dict[int, Attention]:
+    owners = cache_owners(spec)
+    mixers = zip(owners, spec.attentions, strict=True)
+    return {index: mixer for index, mixer in mixers if owners[index] == index}
+
+
+def lent_caches(lender: ModelSpec, borrower: ModelSpec) -> list[int] | None:
+    """Which of a model's caches another's layers read, if it has those that they need."""
+    theirs = list(cached_layers(lender).values())
+    last = {bool(mixer.window): index for index, mixer in enumerate(theirs)}
+    lent = []
+    for reader in cached_layers(borrower).values():
+        if (index := last.get(bool(reader.window))) is None:
+            return None
+        writer = theirs[index]
+        alike = (writer.kv_heads, writer.head_dim) == (reader.kv_heads, reader.head_dim)
+        if not (alike and lender.rolls == borrower.rolls and reader.window <= writer.window + 1):
+            return None
+        lent.append(index)
+    return lent
+
+
+def cache_shapes(spec: ModelSpec, slots: int, near: int | None = None) -> list[Shape]:
+    """Of the KV in `caches`. Layers with rolling windows have `near` slots, if that is given."""
+    near = near if spec.rolls and near is not None else slots
+    return [
+        (2 * mixer.kv_heads, near if mixer.window else slots, padded(mixer.head_dim) // 2)
+        for mixer in cached_layers(spec).values()
+    ]
+
+
+def state_shapes(spec: ModelSpec, states: int, records: int) -> list[Shape]:
+    """Of the rest of `caches`."""
+    shapes = []
+    for net in (layer.mixer for layer in spec.layers if isinstance(layer.mixer, DeltaNet)):
+        state, record = recurrent_shapes(net.key_dim, net.value_dim, net.taps)
+        shapes += [(states, net.value_heads, state), (records, net.value_heads, record)]
+    return shapes
 
 
 @dataclass(frozen=True)

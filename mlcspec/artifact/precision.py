@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from mlcspec.artifact.layout import Quantization, find_quantization, stored_shape, stored_width
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.checkpoint import listed
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.spec import TOKEN_TABLE, ModelSpec
 
 DEFAULT_QUANTIZATION = "q4"
+# Whatever the rest is quantized to. The first two are tiny, and a choice or an exponential hangs on
+# them. Of the third a token reads only its own panel.
+_FIXED = {"router": "q0f16", "state_gates": "q0f16", TOKEN_TABLE: "q8f16_1"}
 
 
 def input_scales_of(matrix: str) -> str:
@@ -46,7 +49,8 @@ class Precision:
         return {self.usual, *(kind for _, kind in self.exceptions)}
 
     def of(self, tensor: str) -> Quantization:
-        return dict(self.exceptions).get(tensor, self.usual)
+        fixed = None if self.usual.float_type else _FIXED.get(tensor.rpartition(".")[2])
+        return dict(self.exceptions).get(tensor, find_quantization(fixed) if fixed else self.usual)
 
     def shapes(self, spec: ModelSpec) -> dict[str, tuple[int, ...]]:
         """Of every stored tensor, in the order in which a forward pass reads them."""

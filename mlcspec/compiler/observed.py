@@ -1,7 +1,8 @@
 """A library of one layer that also gives what its matrices read. Calibration runs it.
 
 enter(embeddings [M, H]) -> x
-observe(x, *batch, caches, weights) -> (next x, its final norm, each matrix's inputs...)
+observe(x, the first layer's x, *batch, caches, weights)
+    -> (next x, its final norm, the inputs of each of the layer's matrices...)
 """
 
 from typing import Any
@@ -9,19 +10,22 @@ from typing import Any
 from tvm import relax
 
 from mlcspec.artifact.precision import Precision
+from mlcspec.compiler.blocks import Blocks
 from mlcspec.compiler.cpu.backend import CpuOps
-from mlcspec.compiler.graph import Graph, floats
+from mlcspec.compiler.graph import Graph
 from mlcspec.compiler.ops import Matrix, Norm, Ops, Value
+from mlcspec.compiler.parameters import floats
 from mlcspec.compiler.tir import size
 from mlcspec.loaders.spec import ModelSpec
 
 
 class _Observing(CpuOps):
-    seen: list[Value]
+    seen: dict[str, Value]  # by matrix
 
     def _records(self, x: Value, norm: Norm | None, reader: Matrix) -> Value:
-        self.seen.append(self.norm(x, norm) if norm else x)
-        return super()._records(self.seen[-1], None, reader)
+        ((part, _),) = reader.parts
+        self.seen[part.tensor] = self.norm(x, norm) if norm else x
+        return super()._records(self.seen[part.tensor], None, reader)
 
 
 class ObservedLayer(Graph):
@@ -35,10 +39,11 @@ class ObservedLayer(Graph):
         x = floats("x", size("rows"), self.width)
         with self._function("enter", x, weighted=False):
             self._return(self._entered(x))
-        rows, self.ops.seen = size("rows"), []
-        x, batch = floats("x", rows, self.width), self._batch(rows)
-        with self._function("observe", x, *vars(batch).values(), cached=True):
-            y = self._block(0, batch, x)
-            final = self.ops.norm(y, self._norm("final_norm"))
-            self._return(relax.Tuple([y, final, *self.ops.seen]))
+        rows, self.ops.seen = size("rows"), {}
+        x, blocks = floats("x", rows, self.width), Blocks(self.ops, self.weights, rows)
+        blocks.embedded = floats("embedded", rows, self.width)
+        with self._function("observe", x, blocks.embedded, *blocks.batch, caches=blocks.caches):
+            y = blocks.layer(0, x)
+            read = [self.ops.seen[n] for n in self.spec.matrices() if n.startswith("layers.")]
+            self._return(relax.Tuple([y, self._normed(y, "final_norm"), *read]))
         return self.ops.builder.get()

@@ -21,7 +21,11 @@ class Batch(Rows):
         count = len(node.request.tokens) - self._skipped
         return self.add(node.token, self._place(node.request), count, node.branch())
 
+    def add_onlooker(self, node: Node) -> int:
+        """A row that writes nothing, and sees the tokens before the root."""
+        return self.add(node.token, self._place(node.request), len(node.request.tokens) - 1)
+
     def _place(self, request: Request) -> int:
         if request not in self._places:
-            self._places[request] = self.share(request.slots) + self._skipped
+            self._places[request] = self.share(request.slots, request) + self._skipped
         return self._places[request]

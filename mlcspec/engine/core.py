@@ -94,9 +94,13 @@ class Core(Front):
             built_for = device.kind, device.compile_for
             main = with_library(target, library, *built_for)
             guesser = with_library(draft, draft_library, *built_for) if draft else None
-            taps = tapped_layers(config.spec, draft.config.spec if draft else None)
+            if not draft and self.speculative_mode == "mtp":
+                guesser = main.own_draft()
+            taps = tapped_layers(config.spec, guesser.config.spec if guesser else None)
             models = [main, guesser] if guesser else [main]
-            limits = plan_limits(device, models, len(taps), mode, settings, memory_bytes)
+            limits = plan_limits(
+                device, models, len(taps), mode, settings, memory_bytes, rolls=not folder
+            )
             build = partial(
                 assemble,
                 device,

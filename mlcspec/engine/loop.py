@@ -76,6 +76,7 @@ class Loop:
                 request.fail(ordinary or MlcspecError(f"The request was ended by {error!r}."))
             if root := roots.get(request):
                 self.slots.release([n.slot for n in root.descendants() if n.slot is not None])
+        self.target.memory.settle()
         if self._keeper:
             self._keeper.save(plan, verified - started)
         for request in plan:
@@ -118,8 +119,8 @@ class Loop:
         for drafter in self.drafters:
             with self._dispensable(drafter):
                 self.policy.consult(drafter, roots)
-        guesses = []
-        for node in self.policy.select(roots)[: self.scheduler.max_rows - rows]:
+        guesses, room = [], min(self.scheduler.max_rows - rows, self.target.memory.most_guesses)
+        for node in self.policy.select(roots)[:room]:
             if node.slot is None and self.slots.available:
                 node.slot = self.slots.take()
             if node.slot is not None:  # so has its parent, which came earlier

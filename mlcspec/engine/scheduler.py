@@ -90,7 +90,8 @@ class Scheduler:
 
     def _admit(self, request: Request) -> bool:
         slots = self.slots
-        cached = slots.match(request.tokens[: request.first_scored])
+        known = slots.match(request.tokens[: request.first_scored])
+        cached = known[: slots.memory.resumable(request, known)]
         missing = len(request.tokens) - len(cached)
         # Leave the others a slot each, or the newcomer would be preempted at once.
         if missing + slots.count_idle(cached) + len(self.running) > slots.available:
@@ -98,6 +99,7 @@ class Scheduler:
         slots.hold(cached)
         request.computed = len(cached)
         request.slots.extend([*cached, *(slots.take() for _ in range(missing))])
+        slots.memory.resume(request, len(cached), parting=len(known))
         if not request.was_preempted:
             request.usage.cached_tokens = len(cached)
         self.waiting.discard(request)

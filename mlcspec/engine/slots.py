@@ -11,13 +11,25 @@ from collections.abc import Iterable, MutableSequence, Sequence
 
 import numpy as np
 
+from mlcspec.runtime.memory.base import Memory
+
 _ROOT = -1
 Edge = tuple[int, int]  # the slot before, and a token
 
 
 class Slots:
-    def __init__(self, capacity: int, cache_prefixes: bool, ample: int | None = None) -> None:
-        """Past `ample` slots, or twice the most ever in use, old prefixes give way to new ones."""
+    def __init__(
+        self,
+        capacity: int,
+        cache_prefixes: bool,
+        ample: int | None = None,
+        memory: Memory | None = None,
+    ) -> None:
+        """Past `ample` slots, or twice the most ever in use, old prefixes give way to new ones.
+
+        `memory` is what else the model keeps of the texts in them.
+        """
+        self.memory = memory or Memory()
         self.capacity, self.caches_prefixes = capacity, cache_prefixes
         self.draft_has_read = np.zeros(capacity, np.bool_)  # the draft's KV is there too
         self._holders: dict[int, int] = {}
@@ -93,11 +105,13 @@ class Slots:
             cached = self._trie.setdefault((parent, token), own)
             self._edges[cached] = (parent, token)
             if cached != own:
+                self.memory.merge(own, cached)
                 self.hold([cached])
                 self.release([own])
             parent = slots[position] = cached
 
     def forget_prefixes(self) -> None:
+        self.memory.forget()
         while self._idle:
             heapq.heappush(self._freed, self._evict())
 

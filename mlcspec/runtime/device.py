@@ -1,5 +1,6 @@
 """Where tensors live and libraries run."""
 
+import ctypes
 import tempfile
 import threading
 from abc import ABC, abstractmethod
@@ -66,6 +67,13 @@ class Device(ABC):
     @abstractmethod
     def download(self, tensor: Tensor, row: int | None = None) -> NDArray[Any]:
         """A copy of the tensor, or of one of its rows."""
+
+    def copy_row(self, tensor: Tensor, source: int, target: int) -> None:
+        """By way of the host, since not every device copies within itself."""
+        row, view = self.download(tensor, source), native.function("runtime.TVMTensorCreateView")
+        place = view(tensor, tvm_ffi.Shape(row.shape), tensor.dtype, target * row.nbytes)
+        copy = native.function("runtime.TVMTensorCopyFromBytes")
+        copy(place, ctypes.c_void_p(row.ctypes.data), row.nbytes)
 
     @abstractmethod
     def free_bytes(self) -> int: ...

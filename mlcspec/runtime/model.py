@@ -1,7 +1,7 @@
 """A library and its weights on a device. artifact/library.py describes the functions called."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,11 +20,19 @@ from mlcspec.artifact.library import (
     WIDE,
     Manifest,
     cache_shapes,
+    function_name,
+    lent_caches,
     rotary_tables,
+    state_shapes,
 )
+from mlcspec.loaders.spec import MTP, TOKEN_TABLE
 from mlcspec.runtime.device import MOST_REPLAYED_ROWS, CaptureError, Device, Functions, Pass, Tensor
+from mlcspec.runtime.memory.base import Memory, Room
+from mlcspec.runtime.memory.recurrence import Recurrence, state_count
+from mlcspec.runtime.memory.windows import WholeWindows, Windows, reach_of
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
+from mlcspec.runtime.token_table import TokenTable
 
 logger = logging.getLogger("mlcspec")
 
@@ -67,17 +75,23 @@ class Model:
         library: Path,
         tensors: dict[str, NDArray[Any]],
         context: int | None = None,
+        own_draft: bool = False,
     ) -> None:
-        """`context` is the length that texts may reach, if not the one that the spec gives."""
+        """`context` is the length that texts may reach, if not the one that the spec gives.
+
+        With `own_draft`, this is the draft that the model's files also hold.
+        """
         self.device = device
         manifest = Manifest.read(library)
         device.check_library(manifest)
-        self.spec, self.max_rows = manifest.spec, manifest.max_rows
+        self.spec = manifest.spec.own_draft() if own_draft else manifest.spec
+        self.max_rows = manifest.max_rows
         self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(library).__getitem__)
         self._takes_fast = bool(manifest.fast_paths)
         self._graphs = device.graphs(library) if GRAPHS in self.fast_paths else None
-        parts = [tensors[part.tensor][part.start : part.stop] for part in manifest.parts]
+        own = (part for part in manifest.parts if part.tensor.startswith(MTP) == own_draft)
+        parts = [tensors[part.tensor][part.start : part.stop] for part in own]
         self._weights = tvm_ffi.Array(device.place_all(parts))
         self.weight_bytes = sum(part.nbytes for part in parts)
         names = self.spec.tensors()  # an older library may use fewer than the weights have
@@ -89,21 +103,42 @@ class Model:
         )
         context = context or self.spec.context_size or 0
         self.rotations = Rotations(rotary_tables(self.spec), context)
+        self.token_inputs: Callable[[Sequence[int]], NDArray[np.float32]] | None = None
+        if self.spec.token_width:
+            kind = manifest.precision.of(TOKEN_TABLE)
+            self.token_inputs = TokenTable(self.spec, tensors[TOKEN_TABLE], kind)
 
     def __del__(self) -> None:
         self.device.abandon_if_lost(self)
 
-    def allocate(self, slots: int, taps: Sequence[int] = ()) -> None:
+    def allocate(self, slots: int, taps: Sequence[int] = (), room: Room | None = None) -> None:
         """Make the KV cache and, for a draft head to read, a store of the tapped layers' states."""
         if self._graphs:
             self._graphs.clear()
-        allocate = self.device.allocate
-        self.caches = tvm_ffi.Array(
-            [allocate(shape, "int32") for shape in cache_shapes(self.spec, slots)]
-        )
+        spec, device, allocate, room = self.spec, self.device, self.device.allocate, room or Room()
+        caches = [allocate(shape, "int32") for shape in cache_shapes(spec, slots, room.near_slots)]
+        shapes = state_shapes(spec, state_count(room), room.guesses)
+        recurrent = [allocate(shape, "float32") for shape in shapes]
+        self.caches = tvm_ffi.Array(caches + recurrent)
+
+        def copy_state(source: int, target: int) -> None:
+            for states in recurrent[::2]:
+                device.copy_row(states, source, target)
+
+        self.memory = Recurrence(room, copy_state) if spec.recurs else Memory()
+        if spec.rolls:
+            near = room.near_slots
+            self.memory = Windows(slots, near, reach_of(spec)) if near else WholeWindows()
         shape = (slots, len(taps) * padded(self.spec.hidden_size)) if taps else (1, TILE)
         self.features = allocate(shape, "float32")
         self.taps, self._taps = tuple(taps), self.indices(taps)
+
+    def borrow_caches(self, target: "Model") -> None:
+        """In place of `allocate`, for a draft that has no KV of its own."""
+        lent = lent_caches(target.spec, self.spec)
+        assert lent is not None
+        self.caches = tvm_ffi.Array([target.caches[index] for index in lent])
+        self.memory = target.memory
 
     def indices(self, values: Sequence[int] | NDArray[np.integer[Any]]) -> Tensor:
         return self.device.upload(np.asarray(values, np.int32))
@@ -121,24 +156,25 @@ class Model:
 
         return self._run(run, rows, self._known(rows.tokens))
 
-    def observe(self, rows: Rows, x: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    def observe(self, rows: Rows, *states: NDArray[np.float32]) -> list[NDArray[np.float32]]:
         """Of a library of one layer: see compiler/observed.py."""
 
         def run(function: Functions, *inputs: Tensor) -> Tensor:
             return function("observe")(*inputs, self.caches, *self._last_arguments)
 
-        return [self.device.download(tensor) for tensor in self._run(run, rows, x)]
+        return [self.device.download(tensor) for tensor in self._run(run, rows, *states)]
 
     def read_features(self, target: "Model", slots: Sequence[int]) -> Any:
         """An EAGLE head's input states, or each Medusa head's final state."""
-        name = "forward" if self.spec.medusa else "read"
+        name = function_name(self.spec, "forward" if self.spec.medusa else "read")
         return self.function(name)(target.features, self.indices(slots), *self._last_arguments)
 
     def extrapolate(self, rows: Rows, x: Tensor, states: Tensor, picks: Sequence[int]) -> Tensor:
         """An EAGLE head's next states, from its rows' embeddings and from states[picks]."""
 
         def run(function: Functions, *inputs: Tensor) -> Tensor:
-            return function("forward")(*inputs, self.caches, *self._last_arguments)
+            forward = function(function_name(self.spec, "forward"))
+            return forward(*inputs, self.caches, *self._last_arguments)
 
         return self._run(run, rows, x, states, np.asarray(picks, np.int32))
 
@@ -147,6 +183,10 @@ class Model:
         if self.has_output or not self.spec.norms_to_score:
             return states
         return self.function("finish")(states, *self._last_arguments)
+
+    def feed_back(self, states: Tensor) -> Tensor:
+        """An assistant's states, as wide as its target's."""
+        return self.function("feed_back")(states, *self._last_arguments)
 
     def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
         """[panels, 32]: each output's id, given which of the target's ids have a token."""
@@ -163,9 +203,13 @@ class Model:
         self, hidden: Tensor, picks: Sequence[int], columns: Columns, head: int | None = None
     ) -> DeviceLogits:
         own_matrix = self.spec.medusa and self.spec.medusa.output == "per_head"
-        project = self.function(f"project_{head}" if own_matrix else "project")
-        logits = project(hidden, self.indices(picks), columns.panels, *self._last_arguments)
-        return DeviceLogits(self, logits, columns)
+        return self.score(f"project_{head}" if own_matrix else "project", hidden, picks, columns)
+
+    def score(
+        self, function: str, hidden: Tensor, picks: Sequence[int], columns: Columns
+    ) -> DeviceLogits:
+        inputs = hidden, self.indices(picks), columns.panels
+        return DeviceLogits(self, self.function(function)(*inputs, *self._last_arguments), columns)
 
     @property
     def _last_arguments(self) -> tuple[Any, ...]:
@@ -181,19 +225,27 @@ class Model:
         """run(functions, *first, *batch), with the arrays among them on the device."""
         assert 0 < len(rows) <= self.max_rows
         fields, table, positions = rows.arrays()
-        rotations = self.rotations.at(positions)
+        # An assistant's row has no slot, so it stands after all that it sees.
+        rotations = self.rotations.at(positions + (self.spec.kind == "assistant"))
+        added = self.memory.inputs(rows)
+        by_token = [self.token_inputs(rows.tokens)] if self.token_inputs else []
+        inputs = (*first, fields, table, rotations, *added, *by_token)
         if self._graphs and GRAPHS in self.fast_paths and len(rows) <= MOST_REPLAYED_ROWS:
-            # Tables of like length share a graph. No row looks at the padding.
-            longer = np.zeros(max(256, 1 << (len(table) - 1).bit_length()), np.int32)
-            longer[: len(table)] = table
-            inputs = (*first, fields, longer, rotations)
+            lists = (table, *added[1:])
+            alike = [_lengthened(x) if any(x is each for each in lists) else x for x in inputs]
             try:
-                if (out := self._graphs.replay(run, self.fast_paths, inputs)) is not None:
+                if (out := self._graphs.replay(run, self.fast_paths, alike)) is not None:
                     return out
             except CaptureError as error:
                 failed = OVERLAP if OVERLAP in self.fast_paths else GRAPHS
                 self.fast_paths = tuple(path for path in self.fast_paths if path != failed)
                 logger.warning(f"{self.device.name} will run without {failed}. {error}")
-        inputs = (*first, fields, table, rotations)
         upload = self.device.upload
         return run(self.function, *(upload(x) if isinstance(x, np.ndarray) else x for x in inputs))
+
+
+def _lengthened(items: NDArray[Any]) -> NDArray[np.int32]:
+    """Lists of like length share a graph. Nothing looks at the padding."""
+    longer = np.zeros((max(256, 1 << (len(items) - 1).bit_length()), *items.shape[1:]), np.int32)
+    longer[: len(items)] = items
+    return longer

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.library import RotaryTable
-from mlcspec.loaders.spec import Rope
+from mlcspec.loaders.layers import Rope
 
 
 class Rotations:
@@ -22,7 +22,8 @@ class Rotations:
             if rope is None:
                 continue
             turning = rope.pairs or count
-            self._frequencies[first : first + turning] = _frequencies(rope, 2 * turning, context)
+            dim = 2 * (count if rope.scaling == "proportional" else turning)
+            self._frequencies[first : first + turning] = _frequencies(rope, dim, context)[:turning]
             magnitudes[first : first + turning] = rope.attention_factor
             if rope.query_growth:
                 columns = first + np.arange(count)

@@ -9,6 +9,9 @@ from mlcspec.loaders.spec import ModelSpec
 SPARE_BITS = 0.47  # for each weight that a token reads: 4.6 in all, with the scales
 # What rounding each kind to 4 bits adds to a model's divergence, as a share of the whole.
 _HARM = {"qkv": 0.16, "attention_out": 0.09, "gate_up": 0.33, "down": 0.28, "output": 0.14}
+# Not measured: each is taken for a part of a branch like the others. Experts stay at 4 bits, since
+# a token reads few of them and they are nearly all of the file.
+_HARM |= dict.fromkeys(("token_in", "token_gate", "token_out"), 0.02)
 _AT_THE_ENDS = 2  # the first and last layers suffer so many times as much
 
 
@@ -23,7 +26,7 @@ def precision_for(spec: ModelSpec, quantization: Precision | str) -> Precision:
         len(spec.layers),
     )
     for name in spec.matrices():
-        if name.startswith("layers."):
+        if name.startswith("layers.") and name.rpartition(".")[2] in _HARM:
             _, index, kind = name.split(".")
             harm[name] = _HARM[kind] / last * (_AT_THE_ENDS if int(index) in (0, last - 1) else 1)
     sizes = {name: math.prod(m.shape) for name, m in spec.matrices().items() if name in harm}

@@ -47,10 +47,11 @@ class Converted:
 
 def with_stored_tables(config: ChatConfig, weights: Weights) -> ChatConfig:
     """Which tables there are is for the weights to say: gen_config may not have seen them."""
-    stored, untied = weights.spec, replace(config.spec, tied_embeddings=False)
-    if stored != config.spec and (
-        stored == untied or stored.borrowing() == config.spec.borrowing()
-    ):
+    stored, stated = weights.spec, config.spec
+    if not stored.mtp:
+        stated = replace(stated, mtp=None)
+    untied = replace(stated, tied_embeddings=False)
+    if stored != config.spec and (stored == untied or stored.borrowing() == stated.borrowing()):
         exceptions = weights.precision.exception_names  # which follow from the tables
         return config.model_copy(update={"spec": stored, "exceptions": exceptions})
     return config

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from mlcspec.artifact.layout import (
 )
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.checkpoint import Coded, Tensor
-from mlcspec.loaders.spec import TensorSpec
+from mlcspec.loaders.layers import TensorSpec
 from mlcspec.stages.quantize import Rounder
 
 _PIECE_VALUES = 1 << 20
@@ -44,12 +45,14 @@ class Encoder:
             return
         _, bands, words = stored_shape(self.spec, self.quantization)
         halves = 2 if self.spec.gated else 1
-        rows = self.spec.shape[0] // halves
+        rows = self.spec.shape[0] // (halves * self.spec.stack)
         step = TILE * (_PIECE_VALUES // (halves * TILE * stored_width(self.spec)))
         step = max(step, self.rounder.rows_at_once)
-        for start in range(0, rows, step):
-            spans = [(h * rows + start, h * rows + min(start + step, rows)) for h in range(halves)]
-            yield start // TILE * halves * bands * words * 4, partial(self._interleaved, spans)
+        for member, start in product(range(self.spec.stack), range(0, rows, step)):
+            firsts = ((member * halves + half) * rows for half in range(halves))
+            spans = [(first + start, first + min(start + step, rows)) for first in firsts]
+            panel = (member * padded(rows) + start) // TILE * halves
+            yield panel * bands * words * 4, partial(self._interleaved, spans)
 
     def input_scales(self) -> NDArray[np.float32]:
         """Zero in the padding, where an embedding's row would otherwise get rounding errors."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlcspec import loaders
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
+from mlcspec.artifact.library import lent_caches
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec, usual_feature_layers
@@ -67,6 +68,8 @@ def size_mismatch(head: ModelSpec, model: ModelSpec) -> str | None:
             f"the head is for a vocabulary of {head.vocab_size} tokens, "
             f"and the model has {model.vocab_size}"
         )
+    if head.kind == "assistant" and lent_caches(model, head) is None:
+        return "the assistant reads its model's KV, and this model's has another shape"
     if head.kind == "eagle3" and head.eagle and model.layers:
         count = len(model.layers)
         layers = head.eagle.feature_layers or usual_feature_layers(count)

@@ -53,7 +53,7 @@ def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
 @cache
 def compiler_key() -> str:
     """Of all the code that shapes a library."""
-    formats = (f"artifact/{name}.py" for name in ("layout", "library", "precision"))
+    formats = (f"artifact/{name}.py" for name in ("layout", "library", "precision", "recurrence"))
     ours = source_digest("compiler", *formats, "host/cxx.py")
-    specs = Path(loaders.__file__).with_name("spec.py").read_bytes()
+    specs = [Path(loaders.__file__).with_name(n).read_bytes() for n in ("spec.py", "layers.py")]
     return short_digest((ours, specs, version("apache-tvm"), version("apache-tvm-ffi")))[:8]

@@ -3,7 +3,7 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlcspec import loaders, templates
@@ -32,6 +32,11 @@ class Artifact(Converted):
 
     library: Path
     manifest: Manifest
+
+    def own_draft(self) -> "Artifact":
+        """The same files, as the draft that they also hold."""
+        spec = self.config.spec.own_draft()
+        return replace(self, config=self.config.model_copy(update={"spec": spec}))
 
 
 def prepare(

@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from mlcspec.artifact.config import ChatConfig
-from mlcspec.loaders.spec import ModelSpec, Rope
+from mlcspec.loaders.layers import Attention, Mlp, Rope
+from mlcspec.loaders.spec import ModelSpec
 
 # For each place in the settings: its class and its fields in 0.1.0. Never edit these.
 _RELEASED = {
@@ -43,15 +44,17 @@ def settings_text(config: ChatConfig) -> str:
 
 def spec_text(spec: ModelSpec) -> str:
     flat = _flattened(spec)
-    if TypeAdapter(ModelSpec).validate_json(json.dumps(flat)) == spec:
+    if flat and TypeAdapter(ModelSpec).validate_json(json.dumps(flat)) == spec:
         return _as_repr("spec", flat)
     return json.dumps(spec, default=_without_defaults, sort_keys=True)
 
 
-def _flattened(spec: ModelSpec) -> dict[str, Any]:
+def _flattened(spec: ModelSpec) -> dict[str, Any] | None:
     """As format 1 stores it: the first layer speaks for all, and newer settings are lost."""
     assert spec.decoder
-    first, windows = spec.layers[0], tuple(layer.mixer.window for layer in spec.layers)
+    first, windows = spec.layers[0], tuple(mixer.window for mixer in spec.attentions)
+    if spec.recurs or not (isinstance(first.mixer, Attention) and isinstance(first.feed, Mlp)):
+        return None
     rope = _released("rope", vars(first.mixer.rope or Rope()))
     decoder = vars(spec.decoder) | vars(first) | vars(first.mixer) | vars(first.feed)
     decoder |= {

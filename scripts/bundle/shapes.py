@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from mlcspec.loaders.spec import Attention, Decoder, Eagle, Layer, Mlp, ModelSpec, Rope
+from mlcspec.loaders.layers import Attention, Layer, Mlp, Rope
+from mlcspec.loaders.spec import Decoder, Eagle, ModelSpec
 
 
 def _pair(hidden, vocabulary, block):

@@ -6,7 +6,7 @@ from kernel_cases import on_every_device
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import ROW_FIELDS, RotaryTable
 from mlcspec.compiler.ops import Attention, Matrix, RowInputs, Tables
-from mlcspec.loaders.spec import Rope
+from mlcspec.loaders.layers import Rope
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Rows
 

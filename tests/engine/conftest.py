@@ -2,6 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 from drafting import tiny
+from published import checkpoint, serve  # noqa: F401
 
 from mlcspec.engine.devices import self_check
 from mlcspec.engine.loop import Loop

@@ -11,7 +11,11 @@ from support import VECTORS
 
 EXPECTED = load_file(VECTORS / "expected.safetensors")
 TOKENS = EXPECTED["tokens"].tolist()
-FAMILIES = sorted((VECTORS.parent / "families").iterdir())
+FAMILIES = [  # test_layer_kinds.py has the others
+    folder
+    for folder in sorted((VECTORS.parent / "families").iterdir())
+    if not folder.name.startswith(("qwen3_", "gemma4"))
+]
 
 
 def test_target_logits(device):

@@ -10,6 +10,7 @@ import random
 import numpy as np
 import pytest
 
+import checkpoints
 from checkpoints import load
 from mlcspec.artifact.library import rotary_tables, tables_of
 from mlcspec.errors import MlcspecError
@@ -21,6 +22,7 @@ from mlcspec.runtime.rope import Rotations
 pytestmark = pytest.mark.real_model
 
 SEEDS, TOKENS, LAYERS = 20, np.arange(5, 45), 4
+BEYOND_NUMPY = ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text")
 ABSENT = object()
 ORIGINAL = "original_max_position_embeddings"
 SIZES = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": LAYERS}
@@ -166,7 +168,7 @@ def our_logits(checkpoint):
     return capped(logits * spec.logit_scale, spec.logit_cap)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in BEYOND_NUMPY])
 def test_seeded_configs_give_transformers_logits(family, tmp_path):
     compared = 0
     for seed in range(4 * SEEDS):
@@ -190,3 +192,11 @@ def test_a_config_of_one_key_has_transformers_defaults(family):
 
     whole, bare = AutoConfig.for_model(family).to_dict(), {"model_type": family}
     assert read_spec(Fields(whole, "")) == read_spec(Fields(bare, ""))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe"])
+def test_a_config_means_the_same_once_transformers_has_saved_it(name):
+    from transformers import AutoConfig
+
+    saved = json.loads(AutoConfig.from_pretrained(checkpoints.FAMILIES / name).to_json_string())
+    assert read_spec(Fields(saved, "")) == load(checkpoints.FAMILIES / name).spec

@@ -9,8 +9,8 @@ import pytest
 from checkpoints import FAMILIES, load, noise, read, refusal, renamed, save, without
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.language_model import read_spec
+from mlcspec.loaders.layers import Rope
 from mlcspec.loaders.safetensors_file import read_safetensors
-from mlcspec.loaders.spec import Rope
 
 QUERIES = "language_model.model.layers.0.self_attn.q_proj.weight"
 

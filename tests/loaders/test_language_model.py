@@ -9,8 +9,9 @@ from mlcspec import loaders
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.language_model import read_spec
+from mlcspec.loaders.layers import Attention, Layer, Mlp, Rope
 from mlcspec.loaders.source import Source
-from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, Rope
+from mlcspec.loaders.spec import Decoder
 from support import VECTORS
 
 CONFIG, TENSORS = read(VECTORS / "target")

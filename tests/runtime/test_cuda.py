@@ -12,7 +12,8 @@ from mlcspec.compiler.gpu import cuda, machine_code
 from mlcspec.compiler.graph import Graph
 from mlcspec.errors import MlcspecError
 from mlcspec.host import nvidia
-from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
+from mlcspec.loaders.layers import Attention, Layer, Mlp
+from mlcspec.loaders.spec import Decoder, ModelSpec
 from mlcspec.runtime.gpu.cuda import Cuda, code_for
 from mlcspec.stages.allocation import precision_for
 from mlcspec.stages.prepare import compile_inputs

@@ -14,8 +14,9 @@ from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, rotate, unpack
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
 from mlcspec.bench.perplexity import measure
 from mlcspec.loaders import load
+from mlcspec.loaders.layers import Attention, Layer, Mlp
 from mlcspec.loaders.source import Source
-from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
+from mlcspec.loaders.spec import Decoder, ModelSpec
 from mlcspec.stages.allocation import precision_for
 from mlcspec.stages.calibration import feedback
 from mlcspec.stages.calibration.feedback import FeedbackRounder, Moments

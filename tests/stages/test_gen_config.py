@@ -232,7 +232,7 @@ def test_a_spec_edited_into_nonsense_gets_a_message(edit, output):
     spec = gen_config(TARGET, "q0f16", output).model_dump()["spec"]
     spec["decoder"]["kinds"][0]["mixer"]["kv_heads"] = 0
     edit(output / CONFIG_NAME, spec=spec)
-    with pytest.raises(MlcspecError, match=r"spec\.decoder\.layers\.0\.mixer contradicts itself"):
+    with pytest.raises(MlcspecError, match=r"layers\.0\.mixer\.attention contradicts itself"):
         ChatConfig.open(output)
 
 

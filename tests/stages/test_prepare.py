@@ -10,7 +10,7 @@ from checkpoints import save_mlc
 from mlcspec.artifact.config import CONFIG_NAME
 from mlcspec.artifact.precision import Precision
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import Mlp
+from mlcspec.loaders.layers import Mlp
 from mlcspec.stages.allocation import precision_for
 from mlcspec.stages.convert import convert_weight
 from mlcspec.stages.gen_config import gen_config

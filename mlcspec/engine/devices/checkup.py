@@ -9,7 +9,8 @@ from mlcspec.engine.devices import self_check
 from mlcspec.engine.devices.choice import best_device
 from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
+from mlcspec.loaders.layers import Attention, Layer, Mlp
+from mlcspec.loaders.spec import Decoder, ModelSpec
 from mlcspec.runtime import discovery
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device

@@ -10,7 +10,8 @@ import numpy as np
 from mlcspec.engine.devices.findings import Finding
 from mlcspec.engine.speculation.timing import pass_seconds
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.spec import Attention, Decoder, Layer, Mlp, ModelSpec
+from mlcspec.loaders.layers import Attention, Layer, Mlp
+from mlcspec.loaders.spec import Decoder, ModelSpec
 from mlcspec.runtime import discovery
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mlcspec.artifact.library import MAX_RANKED, NO_TOKEN
 from mlcspec.engine.batch import Batch
@@ -57,13 +56,17 @@ class ModelDrafter(Drafter):
 
     def rehearse(self, count: int = 1) -> float:
         """The seconds of a step that reads `count` rows. No request may hold the first slots."""
-        start, state = time.perf_counter(), self.first_state(chain_of(count))
+        rows = chain_of(count, vocabulary=self.target.output_size)
+        start, state = time.perf_counter(), self.first_state(rows)
         logits = self.shortlist.output.project(state, [0], self.shortlist.columns([]), head=0)
         logits.rank([(0.0, 0, 0)], 1)
         return time.perf_counter() - start
 
     def can_draft(self, request: Request) -> bool:
         return True
+
+    def forget(self) -> None:
+        self.model.memory.forget()
 
     def propose(self, roots: list[Node], policy: Policy) -> None:
         eligible = (root for root in roots if self.can_draft(root.request))
@@ -82,6 +85,7 @@ class ModelDrafter(Drafter):
                 if self.runs_nodes:
                     frontier = self.with_slots(frontier)
             rows = len(frontier)
+        self.model.memory.settle()
 
     def grow(self, frontier: list[Node], guesses: Guesses, policy: Policy) -> Iterator[Node]:
         """Add the guesses to the trees. Yields the nodes that the next step could expand."""
@@ -96,10 +100,11 @@ class ModelDrafter(Drafter):
     def backlog(self, request: Request) -> int:
         return len(self.unread(request))
 
-    def unread(self, request: Request) -> NDArray[np.intp]:
+    def unread(self, request: Request) -> range:
         """The positions that the model has yet to read. The root's is always the last of them."""
-        slots = np.frombuffer(request.slots, np.int32)[self.skipped :]
-        return np.flatnonzero(~self.slots.draft_has_read[slots]) + self.skipped
+        read = self.slots.draft_has_read[np.frombuffer(request.slots, np.int32)[self.skipped : -1]]
+        filled = request.slots[: self.skipped + np.append(read, False).argmin()]
+        return range(self.model.memory.resumable(request, filled), len(request.tokens))
 
     def catch_up(self, roots: Sequence[Node]) -> Iterator[tuple[Batch, list[int]]]:
         """Batches of the unread tokens, each with the slots of the tokens before them.
@@ -108,7 +113,9 @@ class ModelDrafter(Drafter):
         """
         earlier = []
         for request in (root.request for root in roots):
-            for position in self.unread(request).tolist():
+            unread = self.unread(request)
+            self.model.memory.resume(request, unread.start)
+            for position in unread:
                 self.slots.draft_has_read[request.slots[position]] = True
                 if position < len(request.tokens) - 1:
                     earlier.append((request, position))
@@ -121,13 +128,17 @@ class ModelDrafter(Drafter):
 
     def with_slots(self, nodes: list[Node]) -> list[Node]:
         """When slots or rows run short, the draft shrinks."""
-        room = min(self.slots.available, self.max_rows)
-        if len(nodes) > room:
-            kept = set(likeliest(nodes)[:room])
+        if len(nodes) > self.room:
+            kept = set(likeliest(nodes)[: self.room])
             nodes = [node for node in nodes if node in kept]
         for node in nodes:
             node.slot = self.slots.take()
         return nodes
+
+    @property
+    def room(self) -> int:
+        """For the nodes of the next step."""
+        return min(self.slots.available, self.max_rows, self.model.memory.most_guesses)
 
 
 def usable(tokens: list[int], logprobs: list[float]) -> Iterator[tuple[int, float]]:

@@ -1,4 +1,4 @@
-"""EAGLE heads of both generations, which differ only inside their libraries.
+"""EAGLE heads of both generations and MTP layers, which differ only inside their libraries.
 
 A token's row joins its embedding to the state before it: the target's for committed tokens, the
 head's own for guesses. So an accepted guess stays unread, and is run again from the target's.

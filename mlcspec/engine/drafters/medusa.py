@@ -1,8 +1,5 @@
 """Medusa: head k reads the state that chose the root, and guesses the token k + 1 after it."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from mlcspec.engine.drafters.base import Guesses, ModelDrafter
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
@@ -22,8 +19,8 @@ class MedusaHeads(ModelDrafter):
         assert self.model.spec.medusa
         return self.model.spec.medusa.heads
 
-    def unread(self, request: Request) -> NDArray[np.intp]:
-        return np.array([len(request.tokens) - 1])
+    def unread(self, request: Request) -> range:
+        return range(len(request.tokens))[-1:]
 
     def first_state(self, rows: Rows) -> Tensor:
         return self.model.read_features(self.target, [0])[0]

@@ -42,4 +42,7 @@ class Shortlist:
             panels[self._panel_of[request.tokens[counted:]]] = True
             self._seen[request] = panels, len(request.tokens)
             wanted |= panels
-        return self.output.columns(self._ids, np.flatnonzero(wanted))
+        return self.panels(np.flatnonzero(wanted))
+
+    def panels(self, chosen: NDArray[np.intp]) -> Columns:
+        return self.output.columns(self._ids, chosen)

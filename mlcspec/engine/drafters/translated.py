@@ -65,7 +65,7 @@ class TranslatedDraft(SmallDraft):
 
     def backlog(self, request: Request) -> int:
         text = self._texts[request]
-        return len(text.tokens) - text.computed
+        return len(text.tokens) - self._resumable(text)
 
     def propose(self, roots: list[Node], policy: Policy) -> None:
         self._texts.drop_ended()
@@ -85,6 +85,9 @@ class TranslatedDraft(SmallDraft):
     def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
         texts = [self._texts[node.request] for node in nodes]
         if nodes[0].parent is None:
+            for text in texts:
+                text.computed = self._resumable(text)
+                self.model.memory.resume(text, text.computed)
             unread = [(t, at) for t in texts for at in range(t.computed, len(t.tokens) - 1)]
             unread += [(text, len(text.tokens) - 1) for text in texts]
             rows: list[_Row] = [(text, text.tokens[at], at + 1, []) for text, at in unread]
@@ -98,7 +101,7 @@ class TranslatedDraft(SmallDraft):
             places: dict[Retelling, int] = {}
             for text, token, seen, branch in rows[max(0, stop - self.max_rows) : stop]:
                 if text not in places:
-                    places[text] = batch.share(text.slots)
+                    places[text] = batch.share(text.slots, text)
                 batch.add(token, places[text], seen, branch)
             hidden = self.model.forward(batch)
         logits = self.model.project(hidden, range(len(batch) - len(nodes), len(batch)), columns)
@@ -120,11 +123,14 @@ class TranslatedDraft(SmallDraft):
         return iter(self._runs)
 
     def with_slots(self, nodes: list[Node]) -> list[Node]:
-        nodes = likeliest(nodes)[: min(self.slots.available, self.max_rows)]
+        nodes = likeliest(nodes)[: self.room]
         for node in nodes:
             self._borrowed.append(slot := self.slots.take())
             self._runs[node].branch.append(slot)
         return nodes
+
+    def _resumable(self, text: Retelling) -> int:
+        return self.model.memory.resumable(text, text.slots[: text.computed])
 
     def _extended(self, run: _Run, token: int, chance: float, height: int) -> _Run:
         text, chance = run.text + self._tokenizer.token_bytes(token), run.chance * chance

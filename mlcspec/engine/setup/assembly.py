@@ -4,12 +4,14 @@ import logging
 import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.engine.devices import self_check
+from mlcspec.engine.drafters.assistant import Assistant
 from mlcspec.engine.drafters.base import Drafter, ModelDrafter
 from mlcspec.engine.drafters.eagle import EagleHead
 from mlcspec.engine.drafters.lookup import Lookup
@@ -42,6 +44,8 @@ DRAFTERS: dict[str, type[ModelDrafter]] = {
     "eagle": EagleHead,
     "eagle3": EagleHead,
     "medusa": MedusaHeads,
+    "mtp": EagleHead,
+    "assistant": Assistant,
 }
 
 
@@ -85,10 +89,13 @@ def assemble(
     self_check.heed(verdict, model)
     if verdict.batches_differ:  # a guess would take a second row
         draft, lookup, ngrams = None, False, False
-    model.allocate(limits.slots, tapped_layers(model.spec, draft.config.spec) if draft else taps)
+    room = limits.room if cache_prefixes else replace(limits.room, snapshots=0)
+    taps = tapped_layers(model.spec, draft.config.spec) if draft else taps
+    model.allocate(limits.slots, taps, room)
     columns = model.columns(model.column_ids(has_token))
     pass_seconds(model, columns, 1)  # pages the weights in, or builds kernels
-    slots, max_rows = Slots(limits.slots, cache_prefixes, limits.ample_slots), model.max_rows
+    new_slots = partial(Slots, limits.slots, cache_prefixes, limits.ample_slots)
+    slots, max_rows = new_slots(model.memory), model.max_rows
     length, width, nodes = (
         overrides.spec_draft_length,
         overrides.spec_tree_width,
@@ -100,16 +107,20 @@ def assemble(
         drafters.append(Ngrams(remembers=cache_prefixes))
     drafter: ModelDrafter | None = None
     if draft:
-        guesser = Model(device, draft.library, draft.weights.tensors, context)
+        kind = draft.config.spec.kind
+        guesser = Model(device, draft.library, draft.weights.tensors, context, kind == "mtp")
         self_check.heed(verdict, guesser)
-        guesser.allocate(limits.slots)
+        if kind == "assistant":
+            guesser.borrow_caches(model)
+        else:
+            guesser.allocate(limits.slots, room=replace(room, near_slots=None))
         if tokenizers:
-            own_slots = Slots(limits.slots, cache_prefixes, limits.ample_slots)
+            own_slots = new_slots(guesser.memory)
             drafter = TranslatedDraft(guesser, model, own_slots, tokenizers, cut=not length)
         else:
             output = guesser if guesser.has_output else model
             shortlist = Shortlist(output, has_token, cut=not length)
-            drafter = DRAFTERS[guesser.spec.kind](guesser, model, slots, shortlist)
+            drafter = DRAFTERS[kind](guesser, model, slots, shortlist)
         drafter.rehearse()
         drafters.append(drafter)
         max_rows = min(max_rows, guesser.max_rows)
@@ -131,6 +142,12 @@ def assemble(
             nodes=nodes,
         )
     scheduler = Scheduler(slots, min(limits.requests, max_rows), limits.prefill_chunk, max_rows)
+    if prefix_folder and model.spec.recurs:
+        logger.warning(
+            f"--prefix-cache-dir has no effect: {target.name} has recurrent layers, whose states "
+            "are not kept on disk. Its prefixes are cached in memory."
+        )
+        prefix_folder = None
     keeper = PrefixKeeper(prefix_folder, target, model, slots) if prefix_folder else None
     return Loop(model, columns, scheduler, drafters, policy, keeper)
 

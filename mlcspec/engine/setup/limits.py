@@ -3,14 +3,17 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import cache_shapes
 from mlcspec.engine.setup.options import Overrides
+from mlcspec.engine.setup.room import near_pool, plan_room, recurrent_bytes
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.spec import TOKEN_TABLE
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.gpu.base import Gpu, Hardware
+from mlcspec.runtime.memory.base import Room
 from mlcspec.stages.prepare import Artifact
 
 logger = logging.getLogger("mlcspec")
@@ -30,6 +33,7 @@ class Limits:
     context: int
     prefill_chunk: int
     ample_slots: int | None = None  # what cached prefixes may fill, until longer texts come
+    room: Room = field(default_factory=Room)
 
     def __post_init__(self) -> None:
         assert self.context <= self.slots, "the oldest request must be able to finish alone"
@@ -46,9 +50,11 @@ class Footprint:
     @staticmethod
     def of(device: Device, models: Sequence[Artifact], taps: int) -> "Footprint":
         """The target is first."""
-        weights = sum(t.nbytes for model in models for t in model.weights.tensors.values())
-        workspace = RESERVE_BYTES + sum(device.workspace_bytes(model.manifest) for model in models)
-        specs = [model.config.spec for model in models]
+        files = [model for model in models if model.config.spec.kind != "mtp"]
+        tensors = (item for model in files for item in model.weights.tensors.items())
+        weights = sum(tensor.nbytes for name, tensor in tensors if name != TOKEN_TABLE)
+        workspace = RESERVE_BYTES + sum(device.workspace_bytes(model.manifest) for model in files)
+        specs = [model.config.spec for model in models if model.config.spec.kind != "assistant"]
         caches = [4 * math.prod(shape) for spec in specs for shape in cache_shapes(spec, 1)]
         return Footprint(weights, workspace, (*caches, 4 * taps * padded(specs[0].hidden_size)))
 
@@ -60,8 +66,12 @@ def plan_limits(
     mode: str,
     overrides: Overrides,
     most_bytes: int | None = None,
+    rolls: bool = True,
 ) -> Limits:
-    """For a target, then any draft. `taps` counts the target's states that are kept by slot."""
+    """For a target, then any draft. `taps` counts the target's states that are kept by slot.
+
+    With `rolls` off, layers with a window keep every slot too.
+    """
     config, footprint = models[0].config, Footprint.of(device, models, taps)
     free_bytes, max_buffer_bytes = device.free_bytes(), device.max_buffer_bytes
     free_bytes = min(free_bytes, most_bytes or free_bytes)
@@ -78,10 +88,26 @@ def plan_limits(
         sum(footprint.per_slot),
     )
     left = max(0, int(share * free_bytes) - footprint.weights - footprint.workspace)
+    specs, is_firm = [model.config.spec for model in models], bool(overrides.max_num_sequence)
+    room = plan_room(specs, requests, is_firm, left, max_buffer_bytes)
+    requests, states = room.texts, recurrent_bytes(specs, room)
+    left = max(0, left - states)
+    near, near_bytes = (
+        near_pool(specs[0], requests, models[0].manifest.max_rows) if rolls else (0, 0)
+    )
+
+    def pool_bytes(slots: int) -> int:
+        return slots * slot_bytes - max(slots - near, 0) * near_bytes
+
     fitting = left // slot_bytes
+    if near_bytes and fitting > near:
+        fitting = near + (left - pool_bytes(near)) // (slot_bytes - near_bytes)
     budget = (
         f"{share:.0%} of {_size(free_bytes)} free, less {_size(footprint.weights)} of weights and "
-        f"{_size(footprint.workspace)} of workspace, leaves {_size(left)}: {fitting:,} tokens of KV"
+        f"{_size(footprint.workspace)} of workspace, "
+        + f"and {_size(states)} of recurrent states for max_num_sequence={requests}, "
+        * bool(states)
+        + f"leaves {_size(left)}: {fitting:,} tokens of KV"
     )
     if max_buffer_bytes and (most := max_buffer_bytes // max(footprint.per_slot)) < fitting:
         fitting, budget = most, f"{budget}, of which the device's buffers hold {most:,}"
@@ -94,7 +120,7 @@ def plan_limits(
     asked = overrides.max_total_seq_length
     if asked and asked > fitting:
         raise MlcspecError(
-            f"max_total_seq_length={asked} needs {_size(asked * slot_bytes)}, but {budget}. "
+            f"max_total_seq_length={asked} needs {_size(pool_bytes(asked))}, but {budget}. "
             "Lower it, or leave it out to have the pool fitted."
         )
     if not asked and fitting < min(wanted, LEAST_SLOTS):
@@ -104,9 +130,10 @@ def plan_limits(
         )
     slots = asked or min(wanted, fitting)
     chunk = overrides.prefill_chunk_size or config.prefill_chunk_size or context
-    limits = Limits(requests, slots, min(context, slots), chunk, None if asked else ample)
+    room = replace(room, near_slots=near if 0 < near < slots else None)
+    limits = Limits(requests, slots, min(context, slots), chunk, None if asked else ample, room)
     logger.info(
-        f"Memory: {budget}. The KV pool has {slots:,} ({_size(slots * slot_bytes)}), for up to "
+        f"Memory: {budget}. The KV pool has {slots:,} ({_size(pool_bytes(slots))}), for up to "
         f"{requests} requests at once of up to {limits.context:,} tokens."
     )
     return limits

@@ -13,7 +13,7 @@ from mlcspec.errors import MlcspecError
 
 logger = logging.getLogger("mlcspec")
 
-SpeculativeMode = Literal["auto", "disable", "lookup", "small_draft", "eagle", "medusa"]
+SpeculativeMode = Literal["auto", "disable", "lookup", "small_draft", "eagle", "medusa", "mtp"]
 
 _LARGEST = 2**31 - 1  # slots and positions are int32
 # key: (lowest, highest, the value by which MLC-LLM means "choose for me")
@@ -35,7 +35,7 @@ _ALIASES = {
 # key: why it cannot matter
 _MOOT = {
     "opt": "every build is fully optimized",
-    "max_history_size": "it is for recurrent models",
+    "max_history_size": "a recurrent model rolls back by replay, and keeps no history",
     "kv_cache_page_size": "the KV cache is allocated token by token",
     "prefix_cache_max_num_recycling_seqs": "cached prefixes stay until their memory is needed",
     "prefix_cache_mode": "as in MLC-LLM, only --prefix-cache-mode sets it",

@@ -22,7 +22,9 @@ _MODES: dict[Kind, tuple[SpeculativeMode, str]] = {
     "eagle": ("eagle", "an EAGLE head"),
     "eagle3": ("eagle", "an EAGLE-3 head"),
     "medusa": ("medusa", "a set of Medusa heads"),
+    "assistant": ("mtp", "a Gemma 4 assistant"),
 }
+_MODEL_TYPES = {"small_draft": "llama", "mtp": "assistant"}
 _SPARE_TOKEN = re.compile(r"reserved|unused|control_\d", re.IGNORECASE)
 
 
@@ -35,8 +37,16 @@ def resolve_mode(
     if mode in ("disable", "lookup"):
         return mode
     if draft is None:
+        if target.config.spec.mtp and mode in ("auto", "mtp"):
+            return "mtp"
         if mode == "auto":
             return "lookup"
+        if mode == "mtp":
+            raise MlcspecError(
+                f"{target.name} has no MTP layer. Qwen3.5 is published with one, which most "
+                "fine-tunes lose, and Gemma 4's is its assistant, for --additional-models. Name a "
+                "draft there, or leave --speculative-mode out."
+            )
         raise MlcspecError(
             f"--speculative-mode {mode} needs a draft: name one with --additional-models, "
             "or use --speculative-mode lookup, which needs none."
@@ -46,7 +56,7 @@ def resolve_mode(
         raise MlcspecError(
             f"{draft.name} is {description}, which --speculative-mode {mode} cannot use. "
             f"Pass --speculative-mode {fitting}, or give a draft that converts with "
-            f"--model-type {'llama' if mode == 'small_draft' else mode}."
+            f"--model-type {_MODEL_TYPES.get(mode, mode)}."
         )
     if not draft.config.spec.is_head:
         return fitting

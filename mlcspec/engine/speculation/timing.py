@@ -9,20 +9,21 @@ from mlcspec.runtime.model import Columns, Model
 from mlcspec.runtime.rows import Rows
 
 START_UP_SECONDS = 0.7
+_TOKEN_STEP, _COMMON_TOKENS = 1237, 8191
 
 
-def chain_of(count: int, context: int = 0) -> Rows:
-    """`count` tokens after `context` others."""
+def chain_of(count: int, context: int = 0, vocabulary: int = 1) -> Rows:
+    """`count` tokens after `context` others. Equal ones would share experts, and look cheap."""
     rows = Rows()
     place = rows.share(range(context + count))
     for position in range(context, context + count):
-        rows.add(0, place, position + 1)
+        rows.add(_TOKEN_STEP * position % min(vocabulary, _COMMON_TOKENS), place, position + 1)
     return rows
 
 
 def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -> float:
     """Verifying a chain of `count` tokens after `context` others."""
-    start, rows = time.perf_counter(), chain_of(count, context)
+    start, rows = time.perf_counter(), chain_of(count, context, model.output_size)
     model.project(model.forward(rows), range(count), columns).rank([(0.0, 0, 0)] * count, 1)
     return time.perf_counter() - start
 

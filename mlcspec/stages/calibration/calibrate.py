@@ -12,7 +12,7 @@ from mlcspec.artifact.layout import stored_width
 from mlcspec.artifact.precision import Precision
 from mlcspec.host.cpu import default_threads
 from mlcspec.loaders.checkpoint import Checkpoint
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.spec import TOKEN_TABLE, ModelSpec
 from mlcspec.stages.calibration.feedback import FeedbackRounder, Moments
 from mlcspec.stages.calibration.observer import Observer
 from mlcspec.stages.quantize import Floats, Rounder
@@ -26,7 +26,8 @@ _ROUNDING_SECONDS, _READING_SECONDS = 80, 15
 
 
 def _announce(spec: ModelSpec, tokens: int) -> None:
-    billions = sum(math.prod(matrix.shape) for matrix in spec.matrices().values()) / 1e9
+    matrices = (matrix for name, matrix in spec.matrices().items() if name != TOKEN_TABLE)
+    billions = sum(math.prod(matrix.shape) for matrix in matrices) / 1e9
     work = billions * (_ROUNDING_SECONDS + _READING_SECONDS * tokens / 1000)
     minutes = round(work / default_threads() ** 0.85 / 60)
     time = f"about {minutes} minutes" if minutes > 1 else "a minute or so" if minutes else "seconds"
@@ -42,12 +43,18 @@ def calibrate(
     """Each layer's, by matrix. It leaves out those that the text barely reaches."""
     spec, observer = checkpoint.spec, Observer(checkpoint, texts, pool)
     _announce(spec, sum(map(len, texts)))
-    widths = {name: stored_width(matrix) for name, matrix in spec.matrices().items()}
+    # Experts' first matrices all read the same inputs, so every token tells of them. Each one's
+    # second has inputs of its own, and too few.
+    widths = {
+        name: stored_width(matrix)
+        for name, matrix in spec.matrices().items()
+        if not (precision.of(name).float_type or name.endswith("experts_down"))
+    }
     for index in range(len(spec.layers)):
         found: dict[str, Moments] = {}
         inputs = observer.inputs(index)
         while batches := list(islice(inputs, _BATCHES_AT_ONCE)):
-            found = found or {name: Moments(widths[name]) for name in batches[0]}
+            found = found or {n: Moments(widths[n]) for n in batches[0] if n in widths}
             jobs = [
                 pool.submit(moments.add, block, [batch[name] for batch in batches])
                 for name, moments in found.items()
@@ -60,7 +67,7 @@ def calibrate(
                 precision.of(name), moments, _column_squares(checkpoint, name), pool
             )
             for name, moments in found.items()
-            if moments.suffice and not precision.of(name).float_type
+            if moments.suffice
         }
 
 

@@ -1,20 +1,23 @@
 """Takes texts through a checkpoint, a layer at a time, and shows what each matrix reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import TILE, padded, stored_shape, stored_width
+from mlcspec.artifact.library import cache_owners
 from mlcspec.artifact.precision import Precision, input_scales_of
 from mlcspec.loaders.checkpoint import Checkpoint
-from mlcspec.loaders.spec import ModelSpec
+from mlcspec.loaders.spec import TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 from mlcspec.runtime.cpu import Cpu
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
+from mlcspec.runtime.token_table import token_factor
 from mlcspec.stages.encode import Encoder
 from mlcspec.stages.libraries import cached_library
 from mlcspec.stages.quantize import Floats, Rounder
@@ -26,7 +29,9 @@ _PRECISION = Precision.find("q6")
 class Observer:
     def __init__(self, checkpoint: Checkpoint, texts: list[list[int]], pool: Executor) -> None:
         self._checkpoint, self._texts, self._pool = checkpoint, texts, pool
-        self._states: list[Floats] = []  # of each text, before the next layer
+        self._embedded: list[Floats] = []  # each text, before the first layer
+        self._states: list[Floats] = []  # and before the next
+        self._caches: dict[int, Any] = {}  # of every text, by the layer whose KV others will read
 
     def inputs(self, index: int) -> Iterator[dict[str, Floats]]:
         """Rows of inputs by matrix, a batch at a time. Layers must be taken whole, and in order."""
@@ -34,15 +39,19 @@ class Observer:
         names = [name for name in spec.matrices() if name.startswith(f"layers.{index}.")]
         if index == len(spec.layers) - 1:
             names.append("embedding" if spec.tied_embeddings else "output")
-        self._states = self._states or [self._embed(model, text) for text in self._texts]
-        for text, x in zip(self._texts, self._states, strict=True):
+        if not index:
+            self._embedded = [self._embed(model, text) for text in self._texts]
+            self._states = [x.copy() for x in self._embedded]
+        first = 0
+        for text, x, embedded in zip(self._texts, self._states, self._embedded, strict=True):
             for start in range(0, len(text), model.max_rows):
                 rows, chunk = Rows(), slice(start, start + model.max_rows)
-                table = rows.share(range(len(text)))
+                table = rows.share(range(first, first + len(text)))
                 for position, token in enumerate(text[chunk], start):
                     rows.add(token, table, position + 1)
-                x[chunk], final, *read = model.observe(rows, x[chunk])
+                x[chunk], final, *read = model.observe(rows, x[chunk], embedded[chunk])
                 yield dict(zip(names, [*read, final], strict=False))
+            first += len(text)
 
     def _embed(self, model: Model, text: list[int]) -> Floats:
         table = self._checkpoint.tensors["embedding"]
@@ -57,21 +66,36 @@ class Observer:
         whole = self._checkpoint.spec
         assert whole.decoder
         decoder = replace(whole.decoder, layers=(whole.layers[index],))
-        spec = replace(whole, decoder=decoder, vocab_size=TILE, tied_embeddings=True)
+        spec = replace(whole, decoder=decoder, vocab_size=TILE, tied_embeddings=True, mtp=None)
         library = cached_library("a layer to calibrate", spec, _PRECISION, "cpu", (), observed=True)
         model = Model(Cpu(), library, self._tensors(spec, index))
-        model.allocate(max(map(len, self._texts)))
+        model.allocate(sum(map(len, self._texts)))
         model.device.enter_thread(None)
+        owners = cache_owners(whole)
+        if any(owner == owners.get(index) != reader for reader, owner in owners.items()):
+            model.caches = self._caches.setdefault(owners[index], model.caches)
+        if model.token_inputs:
+            model.token_inputs = partial(self._token_inputs, index)
         return model
+
+    def _token_inputs(self, index: int, tokens: Sequence[int]) -> Floats:
+        spec, table = self._checkpoint.spec, self._checkpoint.tensors[TOKEN_TABLE]
+        rows = (table.floats(TOKEN_ROWS * token, TOKEN_ROWS * (token + 1)) for token in tokens)
+        own = [row.reshape(len(spec.layers), -1)[index] for row in rows]
+        return np.array(own, np.float32) * token_factor(spec)
 
     def _tensors(self, spec: ModelSpec, index: int) -> dict[str, NDArray[Any]]:
         tensors: dict[str, NDArray[Any]] = {}
         for name, shape in spec.tensors().items():
+            kind = _PRECISION.of(name)
+            if name == TOKEN_TABLE:  # _token_inputs stands in for it
+                tensors[name] = np.zeros(stored_shape(shape, kind), np.int32)
+                continue
             tensor = self._checkpoint.tensors[name.replace("layers.0.", f"layers.{index}.")]
-            rounder = Rounder.plain(_PRECISION.usual, stored_width(shape))
+            rounder = Rounder.plain(kind, stored_width(shape))
             pieces = Encoder(tensor, shape, rounder, tensor.label).pieces()
             words = self._pool.map(lambda piece: piece[1]().ravel(), pieces)
-            tensors[name] = np.concatenate([*words]).reshape(stored_shape(shape, _PRECISION.usual))
+            tensors[name] = np.concatenate([*words]).reshape(stored_shape(shape, kind))
             if rounder.input_scales is not None:
                 tensors[input_scales_of(name)] = rounder.input_scales
         return tensors

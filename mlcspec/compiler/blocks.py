@@ -1,0 +1,196 @@
+"""A decoder's layers, in the operations of ops.py, for one function's batch."""
+
+from dataclasses import asdict, replace
+
+from tvm import relax
+
+from mlcspec.artifact.library import (
+    ROW_FIELDS,
+    cache_owners,
+    cache_shapes,
+    cached_layers,
+    rotary_tables,
+    state_shapes,
+    tables_of,
+)
+from mlcspec.artifact.recurrence import STEP_FIELDS
+from mlcspec.compiler import formulas
+from mlcspec.compiler.ops import (
+    Attention,
+    DeltaNet,
+    DeltaWeights,
+    Mixture,
+    Ops,
+    Reader,
+    RowInputs,
+    Tables,
+    Value,
+    Walks,
+)
+from mlcspec.compiler.parameters import Parameters, floats, indices, tensor_type
+from mlcspec.compiler.tir import Expr, size
+from mlcspec.loaders import layers
+
+
+class Blocks:
+    """`batch` and `caches` are the function's arguments, as artifact/library.py describes them."""
+
+    embedded: Value  # what the first layer read. Set it if the layers have embeddings of their own
+
+    def __init__(self, ops: Ops, weights: Parameters, rows: Expr) -> None:
+        assert weights.spec.decoder
+        self._ops, self._weights, self._spec = ops, weights, (spec := weights.spec)
+        self._eps, self._tables = weights.spec.decoder.norm_eps, rotary_tables(spec)
+        self._pairs = sum(table.pairs for table in self._tables)
+
+        self.rows, seen = indices("rows", rows, ROW_FIELDS), size("seen")
+        rotations = floats("rotations", rows, 2 * self._pairs)
+        self._far = self._near = RowInputs(self.rows, indices("table", seen), rotations)
+        self.batch = [*vars(self._far).values()]
+        if spec.rolls:
+            near = indices("near_rows", rows, ROW_FIELDS), indices("near_table", seen)
+            self._near = replace(self._far, rows=near[0], table=near[1])
+            self.batch += near
+        if spec.recurs:
+            walks, steps = size("walks"), size("steps")
+            self._walks = Walks(indices("walks", walks, 2), indices("steps", steps, STEP_FIELDS))
+            self.batch += vars(self._walks).values()
+        if spec.token_width:
+            self._token_inputs = floats("token_inputs", rows, spec.token_width)
+            self.batch.append(self._token_inputs)
+
+        kv, states = (
+            cache_shapes(spec, size("cached"), size("near")),
+            state_shapes(spec, size("states"), size("records")),
+        )
+        types = [tensor_type(s, "int32") for s in kv] + [tensor_type(s, "float32") for s in states]
+        self.caches = relax.Var("caches", relax.TupleType(types))
+
+    def layer(self, index: int, x: Value, attended: Value | None = None) -> Value:
+        """Its mixer reads `attended` in place of the normed x, if given."""
+        ops, weights, at = self._ops, self._weights, f"layers.{index}."
+        layer = self._spec.layers[index]
+        mixed = self._mix(index, x, attended)
+        out, bias = weights.matrix(at + "attention_out"), weights.vector(at + "attention_out_bias")
+
+        # A matmul adds the residual itself, unless a norm stands between them.
+        if layer.out_norms:
+            x = self._added(x, ops.linear(mixed, out, bias=bias), at + "attention_out_norm")
+            x = self._added(x, self._feed(index, x, residual=None), at + "down_norm")
+        else:
+            reader = self._reader(at + "mlp_norm", at + "gate_up")
+            x = ops.linear(mixed, out, bias=bias, residual=x, reader=reader)
+            x = self._feed(index, x, residual=x)
+        if layer.token_size:
+            x = self._added(x, self._token_branch(index, x), at + "token_out_norm")
+        if layer.scaled:
+            x = ops.pointwise(formulas.multiply, x, weights.vector(at + "scale"))
+        return x
+
+    def _mix(self, index: int, x: Value, attended: Value | None) -> Value:
+        ops, weights, at = self._ops, self._weights, f"layers.{index}."
+        is_normed = attended is None and at + "attention_norm" in weights
+        norm = weights.norm(at + "attention_norm") if is_normed else None
+        x = x if attended is None else attended
+        bias = weights.vector(at + "qkv_bias")
+        qkv = ops.linear(x, weights.matrix(at + "qkv"), norm=norm, bias=bias)
+        if isinstance(mixer := self._spec.layers[index].mixer, layers.Attention):
+            return self._attention(index, mixer, qkv)
+        gates = ops.linear(x, weights.matrix(at + "state_gates"), norm=norm)
+        return self._delta_net(index, mixer, qkv, gates)
+
+    def _attention(self, index: int, mixer: layers.Attention, qkv: Value) -> Value:
+        weights, at = self._weights, f"layers.{index}."
+        shape = Attention(
+            mixer.heads,
+            mixer.kv_heads,
+            mixer.head_dim,
+            scale=mixer.score_scale or mixer.head_dim**-0.5,
+            cap=mixer.score_cap,
+            window=mixer.window,
+            norm_eps=self._eps if mixer.qk_norm else None,
+            gated=mixer.gated,
+            value_norm=mixer.value_norm,
+            projected=mixer.projected,
+        )
+        tables = Tables(self._pairs, *(self._tables[table] for table in tables_of(mixer)))
+        cache = self._cache([*cached_layers(self._spec)].index(cache_owners(self._spec)[index]))
+        q_norm, k_norm = weights.vector(at + "q_norm"), weights.vector(at + "k_norm")
+        batch, out = self._near if mixer.window else self._far, weights.matrix(at + "attention_out")
+        return self._ops.attention(qkv, shape, q_norm, k_norm, batch, tables, cache, out)
+
+    def _delta_net(self, index: int, mixer: layers.DeltaNet, qkv: Value, gates: Value) -> Value:
+        names = ("convolution", "decay", "decay_bias", "state_norm")
+        weights = DeltaWeights(*(self._weights.vector(f"layers.{index}.{name}") for name in names))
+        earlier = sum(isinstance(each.mixer, layers.DeltaNet) for each in self._spec.layers[:index])
+        first = len(cached_layers(self._spec)) + 2 * earlier
+        shape, held = DeltaNet(**asdict(mixer), norm_eps=self._eps), (first, first + 1)
+        return self._ops.delta_net(qkv, gates, shape, weights, self._walks, *map(self._cache, held))
+
+    def _feed(self, index: int, x: Value, residual: Value | None) -> Value:
+        ops, weights, at = self._ops, self._weights, f"layers.{index}."
+        layer, norm = self._spec.layers[index], weights.norm(at + "mlp_norm")
+        if isinstance(feed := layer.feed, layers.Experts):
+            return self._experts(at, feed, x, "mlp_norm", "mlp_norm", residual)
+        after, reader = f"layers.{index + 1}.", None
+        if residual is not None:
+            reader = self._reader(after + "attention_norm", after + "qkv")
+        gate_up, down = weights.matrix(at + "gate_up"), weights.matrix(at + "down")
+        y = ops.mlp(x, norm, gate_up, feed.activation, down, residual, reader)
+        if not layer.experts:
+            return y
+        y = ops.norm(y, weights.norm(at + "mlp_out_norm", unit=1))
+        theirs = self._experts(at, layer.experts, x, "router_norm", "experts_norm", None)
+        return self._added(y, theirs, at + "experts_out_norm")
+
+    def _experts(
+        self,
+        at: str,
+        experts: layers.Experts,
+        x: Value,
+        router_norm: str,
+        norm: str,
+        residual: Value | None,
+    ) -> Value:
+        ops, weights = self._ops, self._weights
+        scores = ops.linear(x, weights.matrix(at + "router"), norm=weights.norm(at + router_norm))
+        return ops.experts(
+            x,
+            weights.norm(at + norm),
+            scores,
+            Mixture(
+                experts.count,
+                experts.chosen,
+                int(experts.shared),
+                experts.normalized,
+                experts.activation,
+            ),
+            weights.matrix(at + "experts_gate_up"),
+            weights.matrix(at + "experts_down"),
+            scales=weights.vector(at + "experts_scales"),
+            residual=residual,
+        )
+
+    def _token_branch(self, index: int, x: Value) -> Value:
+        """The token's own embedding and one made of `embedded`, gated by the residual."""
+        ops, weights, at = self._ops, self._weights, f"layers.{index}."
+        layer, width = self._spec.layers[index], self._spec.layers[index].token_size
+        norm = weights.norm(at + "token_in_norm", width, unit=self._spec.hidden_size**-0.5)
+        made = ops.norm(ops.linear(self.embedded, weights.matrix(at + "token_in")), norm)
+        own = ops.columns(self._token_inputs, index * width, width)
+        gate = ops.linear(x, weights.matrix(at + "token_gate"))
+        both = ops.pointwise(formulas.add, made, own)
+        gated = ops.pointwise(formulas.Gated(layer.feed.activation), gate, both)
+        return ops.linear(gated, weights.matrix(at + "token_out"))
+
+    def _added(self, x: Value, branch: Value, norm: str) -> Value:
+        normed = self._ops.norm(branch, self._weights.norm(norm, unit=1))
+        return self._ops.pointwise(formulas.add, x, normed)
+
+    def _reader(self, norm: str, matrix: str) -> Reader | None:
+        weights = self._weights
+        exists = norm in weights and matrix in weights
+        return (weights.norm(norm), weights.matrix(matrix)) if exists else None
+
+    def _cache(self, index: int) -> Value:
+        return self._ops.builder.emit(self.caches[index])

@@ -1,0 +1,86 @@
+"""A model's stored tensors, as the arguments of its functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax
+
+from mlcspec.artifact.library import Part
+from mlcspec.artifact.precision import Precision, input_scales_of
+from mlcspec.compiler.ops import Matrix, Norm, Ops, Value
+from mlcspec.compiler.tir import Expr, i64
+from mlcspec.loaders.spec import MTP, TOKEN_TABLE, ModelSpec
+
+_READ_BY_HOST = ("token_map", TOKEN_TABLE)
+
+
+class Parameters:
+    def __init__(self, stored: ModelSpec, precision: Precision, ops: Ops, own_draft: bool) -> None:
+        """Those of the model that is stored, or else of its own draft."""
+        self.spec = spec = stored.own_draft() if own_draft else stored
+        self.prefix = MTP * own_draft
+        self._precision, self._ops = precision, ops
+        self.shapes = {
+            name.removeprefix(self.prefix): shape
+            for name, shape in precision.shapes(stored).items()
+            if name.startswith(MTP) == own_draft and name not in _READ_BY_HOST
+        }
+        self.parts = tuple(part for name in self.shapes for part in self._split(name))
+        # The residual is carried in units of the branches' scale, so that matmuls can add to it
+        # as they are. A norm does not notice, once its epsilon is in the same units.
+        self.unit = spec.decoder.branch_scale if spec.decoder else 1.0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def declare(self) -> Value:
+        """The argument of a new function."""
+        self._argument = relax.Var("weights", relax.TupleType([*map(self._type, self.parts)]))
+        self._variables: dict[Part, Value] = {}  # one each, so that a norm equals itself
+        return self._argument
+
+    def matrix(self, name: str) -> Matrix:
+        (panels, bands, words), kind = self.shapes[name], self._precision.of(self.prefix + name)
+        groups = bands * (words // kind.tile_words)
+        return Matrix(panels, groups, kind, self._values(name), self.vector(input_scales_of(name)))
+
+    def vector(self, name: str) -> Value | None:
+        return self._values(name)[0][1] if name in self else None
+
+    def norm(self, name: str, true_size: int | None = None, *, unit: float | None = None) -> Norm:
+        """Of the residual, unless its input has another `unit`."""
+        assert self.spec.decoder and name in self
+        eps = self.spec.decoder.norm_eps / (unit or self.unit) ** 2
+        return Norm(self.vector(name), true_size or self.spec.hidden_size, eps)
+
+    def _split(self, name: str) -> list[Part]:
+        length, *tile_shape = self.shapes[name]
+        step = length
+        if tile_shape and self._ops.max_buffer_bytes:  # gate and up panels stay in pairs
+            step = self._ops.max_buffer_bytes // (4 * tile_shape[0] * tile_shape[1]) // 2 * 2
+        starts = range(0, length, step)
+        return [Part(self.prefix + name, start, min(start + step, length)) for start in starts]
+
+    def _type(self, part: Part) -> Any:
+        tile_shape = self.shapes[part.tensor.removeprefix(self.prefix)][1:]
+        shape = (part.stop - part.start, *tile_shape)
+        return tensor_type(shape, "int32" if tile_shape else "float32")
+
+    def _values(self, name: str) -> tuple[tuple[Part, Value], ...]:
+        found = {part: i for i, part in enumerate(self.parts) if part.tensor == self.prefix + name}
+        for part, index in found.items():
+            if part not in self._variables:
+                self._variables[part] = self._ops.builder.emit(self._argument[index])
+        return tuple((part, self._variables[part]) for part in found)
+
+
+def tensor_type(shape: Sequence[Expr], dtype: str) -> Any:
+    return relax.TensorType([i64(extent) for extent in shape], dtype)
+
+
+def floats(name: str, *shape: Expr) -> Value:
+    return relax.Var(name, tensor_type(shape, "float32"))
+
+
+def indices(name: str, *shape: Expr) -> Value:
+    return relax.Var(name, tensor_type(shape, "int32"))

@@ -1,0 +1,71 @@
+"""Gemma 4's assistants. They read their target's KV and keep none, so they never read a prompt.
+
+A row joins a token's embedding to the state before it, as in EAGLE. But however deep its guess
+lies, it stands where the root does, and sees only what the target has run.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from mlcspec.artifact.layout import PADDING_ID, TILE, padded
+from mlcspec.artifact.library import MAX_RANKED
+from mlcspec.engine.batch import Batch
+from mlcspec.engine.drafters.base import Guesses, ModelDrafter
+from mlcspec.engine.request import Request
+from mlcspec.engine.speculation.tree import Node, likeliest
+from mlcspec.runtime.device import Tensor
+from mlcspec.runtime.model import Columns
+from mlcspec.runtime.rows import Rows
+
+
+class Assistant(ModelDrafter):
+    _states: Tensor  # of the last level
+    _row_of: dict[Node | None, int]
+
+    def unread(self, request: Request) -> range:
+        return range(len(request.tokens))[-1:]
+
+    def with_slots(self, nodes: list[Node]) -> list[Node]:
+        """Its guesses do not see each other, so they need none."""
+        return likeliest(nodes)[: self.max_rows] if len(nodes) > self.max_rows else nodes
+
+    def first_state(self, rows: Rows) -> Tensor:
+        self._run(rows, self.model.read_features(self.target, [0]), [0] * len(rows))
+        return self._states
+
+    def guess(self, nodes: list[Node], columns: Columns, count: int) -> Guesses:
+        batch, rows = Batch(), range(len(nodes))
+        for node in nodes:
+            batch.add_onlooker(node)
+        if nodes[0].parent is None:
+            before = [node.request.slots[-2] for node in nodes]
+            self._run(batch, self.model.read_features(self.target, before), list(rows))
+        else:
+            parents = [self._row_of[node.parent] for node in nodes]
+            self._run(batch, self.model.feed_back(self._states), parents)
+        self._row_of = dict(zip(nodes, rows, strict=True))
+        logits = self.model.project(self._states, rows, self._likely_columns(rows) or columns)
+        return logits.rank([node.noise() for node in nodes], count)
+
+    def _run(self, batch: Rows, states: Tensor, picks: list[int]) -> None:
+        self._states = self.model.extrapolate(batch, self.target.embed(batch.tokens), states, picks)
+
+    def _likely_columns(self, rows: range) -> Columns | None:
+        """Those of each row's best clusters, if its outputs lie in clusters."""
+        model, eagle = self.model, self.model.spec.eagle
+        if not (eagle and eagle.clusters):
+            return None
+        scores = model.score("project_clusters", self._states, rows, self._clusters)
+        best, _ = scores.rank([(0.0, 0, 0)] * len(rows), min(eagle.best_clusters, MAX_RANKED))
+        size = model.output_size // eagle.clusters
+        outputs = np.unique(best).clip(0)[:, None] * size + np.arange(size)
+        return self.shortlist.panels(np.unique(outputs // TILE))
+
+    @cached_property
+    def _clusters(self) -> Columns:
+        assert self.model.spec.eagle
+        count = self.model.spec.eagle.clusters
+        ids = np.arange(padded(count), dtype=np.int32)
+        ids[count:] = PADDING_ID
+        return self.model.columns(ids.reshape(-1, TILE))

@@ -1,0 +1,48 @@
+"""How much room the memory that is not kept by slot gets, and what that takes of a device."""
+
+import math
+from collections.abc import Sequence
+
+from mlcspec.artifact.library import Shape, cache_shapes, state_shapes
+from mlcspec.loaders.spec import ModelSpec
+from mlcspec.runtime.memory.base import Room
+from mlcspec.runtime.memory.recurrence import state_count
+from mlcspec.runtime.memory.windows import reach_of
+
+SNAPSHOTS, LEAST_SNAPSHOTS = 16, 2  # a conversation's turn leaves about four
+GUESSES = 128
+SPARE_NEAR_SLOTS = 4096  # for the windows of cached prefixes
+
+
+def plan_room(
+    specs: Sequence[ModelSpec],
+    requests: int,
+    is_firm: bool,
+    free_bytes: int,
+    max_buffer_bytes: int | None,
+) -> Room:
+    """Recurrent states may take half of what is free. Requests give way, unless `is_firm`."""
+    sizes = [_bytes([shape]) for spec in specs for shape in state_shapes(spec, 1, 0)]
+    if not sizes:
+        return Room(requests)
+    most = min(free_bytes // 2 // sum(sizes), (max_buffer_bytes or free_bytes) // max(sizes))
+    most -= state_count(Room())
+    texts = requests if is_firm else max(min(requests, most - LEAST_SNAPSHOTS), 1)
+    snapshots = max(min(max(SNAPSHOTS, texts // 2), most - texts), LEAST_SNAPSHOTS)
+    return Room(texts, snapshots, max(GUESSES, 2 * texts))
+
+
+def recurrent_bytes(specs: Sequence[ModelSpec], room: Room) -> int:
+    return sum(_bytes(state_shapes(spec, state_count(room), room.guesses)) for spec in specs)
+
+
+def near_pool(spec: ModelSpec, requests: int, max_rows: int) -> tuple[int, int]:
+    """The most slots that layers with rolling windows need, and the bytes of one."""
+    if not spec.rolls:
+        return 0, 0
+    slots = requests * reach_of(spec) + max_rows + SPARE_NEAR_SLOTS
+    return slots, _bytes(cache_shapes(spec, 0, near=1))
+
+
+def _bytes(shapes: Sequence[Shape]) -> int:
+    return sum(4 * math.prod(shape) for shape in shapes)

@@ -1,0 +1,1 @@
+"""What a model keeps of its texts in other ways than one slot for each token."""

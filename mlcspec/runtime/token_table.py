@@ -1,0 +1,31 @@
+"""The layers' own embeddings, which the host looks up in the mapped file.
+
+They can outweigh the rest of a model, and a token reads only one panel of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcspec.artifact.layout import Quantization, unpack
+from mlcspec.loaders.spec import TOKEN_ROWS, ModelSpec
+
+
+def token_factor(spec: ModelSpec) -> np.float32:
+    """The root of their size, as for any of Gemma's embeddings, and of the half that they count."""
+    return np.float32((spec.layers[0].token_size / 2) ** 0.5)
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    spec: ModelSpec
+    panels: NDArray[np.int32]
+    quantization: Quantization
+
+    def __call__(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """[tokens, token_width]. Only a draft can meet a token past its end, and any will do."""
+        rows = unpack(self.panels[np.minimum(tokens, len(self.panels) - 1)], self.quantization)
+        values = rows[:, : self.spec.token_width // TOKEN_ROWS].reshape(len(tokens), -1)
+        return values * token_factor(self.spec)

@@ -1,0 +1,137 @@
+"""Experts, recurrent layers and shared KV, and the drafts that their families come with."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from drafting import CHAIN, GREEDY, SEEDED, TREE, bits, loop_of, script
+from published import FAMILIES, alone, answers, expected
+
+from checkpoints import load
+from hardware import KINDS
+from mlcspec.artifact.weights import Weights
+from mlcspec.engine.speculation.policy import FixedShape
+from mlcspec.errors import MlcspecError
+from mlcspec.runtime.model import DeviceLogits, Model
+from mlcspec.stages.calibration.observer import Observer
+
+PENALIZED = SEEDED | {"presence_penalty": 2, "repetition_penalty": 3}
+SMALL_POOL = 56
+# Between them these have every kind of mixer, experts, and both drafts.
+ON_GPUS = ("qwen3_5_moe", "gemma4")
+NAMES = (*ON_GPUS, "qwen3_moe", "qwen3_5", "gemma4_moe")
+CASES = [pytest.param(name, "cpu", marks=pytest.mark.families) for name in NAMES]
+CASES += [pytest.param(name, kind, marks=pytest.mark.gpu) for name in ON_GPUS for kind in KINDS]
+each_case = pytest.mark.parametrize(("name", "device"), CASES, indirect=["device"])
+
+
+def first_chain(engine, tokens, monkeypatch):
+    """The draft's logits by token, for each guess after these tokens. Those not scored are -inf."""
+    (drafter,), ranked, chain = loop_of(engine).drafters, [], []
+    rank, guess = DeviceLogits.rank, drafter.guess
+    monkeypatch.setattr(DeviceLogits, "rank", lambda *a: ranked.append(a[0]) or rank(*a))
+
+    def watched(*arguments):
+        guesses, download = guess(*arguments), engine.core.device.download
+        ids, logits = download(ranked[-1].columns.ids), np.full(259, -np.inf)
+        logits[ids[ids >= 0]] = download(ranked[-1].tensor, 0)[ids >= 0]
+        chain.append(logits)
+        return guesses
+
+    drafter.guess = watched
+    engine.generate(tokens[:-1], max_tokens=5, logit_bias={tokens[-1]: 100}, **GREEDY)
+    return chain[:3]
+
+
+@each_case
+def test_logits_agree_with_transformers(serve, name, device, monkeypatch):
+    reference = expected(name)
+    tokens = reference["tokens"].tolist()
+    with serve(name, device, CHAIN) as engine:
+        if "chain_logits" in reference:
+            assert engine.core.speculative_mode == "mtp"
+            chain = first_chain(engine, tokens, monkeypatch)
+            np.testing.assert_allclose(chain, reference["chain_logits"][:, :259], atol=2e-2, rtol=0)
+        logits = engine.eval(tokens, logits_all=True)
+    np.testing.assert_allclose(logits, reference["logits"], atol=2e-2, rtol=0)
+
+
+def check_exactness(engine, name, samplings):
+    """The engine has SMALL_POOL slots. Scripted guesses, some right, join the draft's own."""
+    tokens, loop = expected(name)["tokens"].tolist(), loop_of(engine)
+    prompts = [tokens[:12], tokens[:12], tokens[:9] + tokens[40:44], tokens[50:51], tokens[60:67]]
+    own_drafters, sweeps = loop.drafters, [(256, 4, 1), (7, 3, 3), (1, 2, 2)]
+    for sampling, (chunk, height, width) in zip(samplings, sweeps, strict=False):
+        plain = alone(engine, prompts, sampling)
+        loop.scheduler.prefill_chunk, loop.policy = chunk, FixedShape(height, width, 10)
+        script(engine, prompts, plain, depth=(0, 3), decoys=max(width - 1, 1))
+        loop.drafters = [*own_drafters, *loop.drafters]
+        outputs = [*answers(engine, prompts, sampling), answers(engine, prompts[4], sampling)]
+        assert [*map(bits, outputs)] == [*map(bits, [*plain, plain[4]])]
+        usages = [output.usage for output in outputs]
+        assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
+        assert usages[1].cached_tokens == 11
+        loop.scheduler.prefill_chunk = 256
+    assert engine.core.stats.preemptions and not engine.core.stats.kv_in_use
+
+
+@each_case
+def test_drafts_batches_chunks_hits_and_preemption_change_no_bit(serve, name, device):
+    samplings = [GREEDY, PENALIZED, SEEDED][: 3 if device == "cpu" else 2]
+    with serve(name, device, TREE | {"max_total_seq_length": SMALL_POOL}) as engine:
+        check_exactness(engine, name, samplings)
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_calibrated_at_4_bits(serve, checkpoint, name):
+    """Calibration sees what the model would, though it runs a layer at a time, at 6 bits."""
+    source, reference = load(checkpoint(name)), expected(name)
+    tokens = reference["tokens"].tolist()
+    observer = Observer(source, [tokens[::-1], tokens], ThreadPoolExecutor(1))
+    output = "embedding" if source.spec.tied_embeddings else "output"
+    *_, last = ([*observer.inputs(index)] for index in range(len(source.spec.layers)))
+    states = np.concatenate([batch[output] for batch in last])[len(tokens) :]
+    logits = states @ source.tensors[output].floats().T
+    if cap := source.spec.logit_cap:
+        logits = cap * np.tanh(logits / cap)
+    print(np.median(np.abs(logits - reference["logits"])))
+    assert np.median(np.abs(logits - reference["logits"])) < 0.1
+
+    drafts = [FAMILIES / "gemma4_assistant"] if name == "gemma4" else []
+    overrides = TREE | {"max_total_seq_length": SMALL_POOL}
+    with serve(name, "cpu", overrides, quantization=None, additional_models=drafts) as engine:
+        check_exactness(engine, name, [SEEDED, PENALIZED])
+        weights = Weights.open(engine.core.folder)
+    for matrix, shape in source.spec.matrices().items():
+        original, kind = source.tensors[matrix].floats(), weights.precision.of(matrix)
+        stored = weights.matrix(matrix)
+        if shape.gated:
+            stored = stored.reshape(shape.stack, -1, 2, 32, stored.shape[1]).swapaxes(1, 2)
+        stored = stored.reshape(-1, stored.shape[-1])[: len(original), : original.shape[1]]
+        assert np.linalg.norm(stored - original) < 3 / 2**kind.bits * np.linalg.norm(original)
+        assert (kind.bits == 16) == matrix.endswith(("router", "state_gates"))
+
+
+@pytest.mark.families
+def test_which_draft_is_used(serve, checkpoint):
+    for mode, drafters in (("mtp", ["EagleHead"]), ("disable", []), ("lookup", ["Lookup"])):
+        with serve("qwen3_5_moe", overrides={}, speculative_mode=mode) as engine:
+            assert [type(drafter).__name__ for drafter in loop_of(engine).drafters] == drafters
+    with serve("qwen3_5_moe", overrides={}) as engine:
+        assert len(loop_of(engine).drafters) == 3 and engine.core.speculative_mode == "mtp"
+    with pytest.raises(MlcspecError, match="has no MTP layer"):
+        serve("gemma4", additional_models=[], speculative_mode="mtp")
+    with pytest.raises(MlcspecError, match="this model's has another shape"):
+        serve("gemma4_moe", additional_models=[checkpoint("gemma4_assistant")])
+    with pytest.raises(MlcspecError, match="is a Gemma 4 assistant, which drafts for a model"):
+        serve("gemma4_assistant")
+
+
+@pytest.mark.families
+def test_the_sweep_that_times_rows_varies_their_tokens(serve, monkeypatch):
+    passes, forward = [], Model.forward
+    monkeypatch.setattr(Model, "forward", lambda *a: passes.append(a[1].tokens) or forward(*a))
+    serve("qwen3_5_moe", overrides={}).close()
+    swept = [tokens for tokens in passes if len(tokens) == 4]
+    assert swept and all(len(set(tokens)) == 4 for tokens in swept)

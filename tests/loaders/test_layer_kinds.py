@@ -1,0 +1,140 @@
+"""Experts, Qwen3.5 and Gemma 4, in each layout in which they are published, and their drafts."""
+
+import numpy as np
+import pytest
+
+from checkpoints import FAMILIES, load, noise, read, refusal, renamed, save, without
+from mlcspec.loaders.fields import Fields
+from mlcspec.loaders.language_model import read_spec
+from mlcspec.loaders.layers import Attention, DeltaNet, Experts, Mlp
+
+TEXT = "model.language_model."
+
+
+def assert_same(checkpoint, name):
+    original = load(FAMILIES / name)
+    assert checkpoint.spec == original.spec
+    for key, tensor in original.tensors.items():
+        assert np.array_equal(checkpoint.tensors[key].floats(), tensor.floats()), key
+
+
+def spec_of(**config):
+    return read_spec(Fields(config, "config.json"))
+
+
+def in_the_other_layout(tensors):
+    other = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for at in {name.partition(".experts.")[0] + ".experts." for name in tensors.keys() - other}:
+        if at + "down_proj" in tensors:
+            for n, gate_up in enumerate(tensors[at + "gate_up_proj"]):
+                matrices = (*np.split(gate_up, 2), tensors[at + "down_proj"][n])
+                names = (f"{at}{n}.{part}_proj.weight" for part in ("gate", "up", "down"))
+                other |= zip(names, matrices, strict=True)
+            continue
+        count = sum(name.startswith(at) for name in tensors) // 3
+        gate, up, other[at + "down_proj"] = (
+            np.stack([tensors[f"{at}{n}.{part}_proj.weight"] for n in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        other[at + "gate_up_proj"] = np.concatenate([gate, up], axis=1)
+    return other
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe", "gemma4_moe"])
+def test_experts_are_the_same_one_by_one_or_fused(tmp_path, name):
+    config, tensors = read(FAMILIES / name)
+    other = in_the_other_layout(tensors)
+    assert other.keys() != tensors.keys()
+    assert_same(load(save(tmp_path, config, other, shards=2)), name)
+    assert all(tensor.parts[0].base is not None for tensor in experts_of(load(tmp_path)))  # mapped
+
+
+def experts_of(checkpoint):
+    return [tensor for name, tensor in checkpoint.tensors.items() if name.endswith("experts_down")]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_a_text_model_may_stand_alone(tmp_path, name):
+    config, tensors = read(FAMILIES / name)
+    text = renamed({n: t for n, t in tensors.items() if "visual" not in n}, TEXT, "model.")
+    assert_same(load(save(tmp_path, config["text_config"], text)), name)
+
+
+def test_gemma_4_skips_its_towers_and_the_keys_of_layers_that_share(tmp_path):
+    config, tensors = read(FAMILIES / "gemma4")
+    unused = ["model.audio_tower.a", "model.embed_vision.b", "model.embed_audio.c"]
+    unused += [f"{TEXT}layers.4.self_attn.{n}.weight" for n in ("k_proj", "v_proj", "k_norm")]
+    assert_same(load(save(tmp_path, config, tensors | dict.fromkeys(unused, noise(2)))), "gemma4")
+
+
+def test_gemma_4_gives_its_full_layers_heads_by_type_or_by_layer(tmp_path):
+    config, tensors = read(FAMILIES / "gemma4_moe")
+    by_layer = {"per_layer_config": {"01": {"head_dim": 32, "num_key_value_heads": 1}}}
+    text = without(config["text_config"], "global_head_dim", "global_key_value_heads") | by_layer
+    assert_same(load(save(tmp_path, config | {"text_config": text}, tensors)), "gemma4_moe")
+
+
+def test_the_families_defaults_place_their_layers():
+    layers = spec_of(model_type="qwen3_5_text").layers
+    assert [type(layer.mixer) for layer in layers[:5]] == [*[DeltaNet] * 3, Attention, DeltaNet]
+    assert layers[3].mixer.rope.pairs == 32
+    sparse = spec_of(model_type="qwen3_moe", decoder_sparse_step=2, num_local_experts=16).layers
+    assert [layer.feed for layer in sparse[:2]] == [
+        Mlp(6144),
+        Experts(16, 8, 768, normalized=False),
+    ]
+    mixers = spec_of(model_type="gemma4_text", num_hidden_layers=8).attentions
+    assert [mixer.head_dim for mixer in mixers] == [256] * 5 + [512, 256, 512]
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "fault"),
+    [
+        ("qwen3_moe", {"num_experts": 4}, "num_experts_per_tok (8) is more than the 4 experts"),
+        ("qwen3_moe", {"mlp_only_layers": 3}, "mlp_only_layers must be a list"),
+        ("qwen3_moe", {"num_experts": 0}, "num_experts must be a whole number from 1 up, not 0."),
+        ("qwen3_5_text", {"linear_key_head_dim": 48}, "must be a multiple of 32, not 48"),
+        ("qwen3_5_text", {"linear_num_key_heads": 5}, "(5) must divide the 32 value heads"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 1}, "from 2 up, not 1"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 32}, "or linear_attention for"),
+        ("qwen3_5_text", {"num_hidden_layers": 3}, "with no full_attention layer"),
+        ("qwen3_5_moe_text", {"shared_expert_intermediate_size": 64}, "other than moe_inter"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, '"all" is not supported'),
+        ("gemma4_text", {"num_kv_shared_layers": 26}, "leaves a layer with no KV of its kind"),
+        ("gemma4_text", {"num_kv_shared_layers": 99}, "leaves a layer with no KV of its kind"),
+        ("gemma4_text", {"enable_moe_block": True}, "num_experts is missing"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "must be a multiple of 32"),
+        ("gemma4_text", {"vocab_size": 1000}, "vocab_size_per_layer_input other than"),
+        ("gemma4_text", {"per_layer_config": {"3": {"skip": 1}}}, "config.3.skip is not supported"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_honoured_is_named(family, change, fault):
+    assert fault in refusal(lambda: spec_of(model_type=family, **change))
+
+
+def test_an_mtp_layer_is_whole_or_absent(tmp_path):
+    config, tensors = read(FAMILIES / "qwen3_5")
+    lost = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+    checkpoint = load(save(tmp_path, config, lost))
+    assert checkpoint.spec.mtp is None and "lacks the MTP layer" in checkpoint.notes[0]
+    half = save(tmp_path, config, without(tensors, "mtp.fc.weight"))
+    assert "missing: mtp.fc.weight" in refusal(load, half)
+
+
+def test_an_assistant_is_known_by_its_tensors(tmp_path):
+    config, tensors = read(FAMILIES / "gemma4_assistant")
+    assert load(save(tmp_path, without(config, "model_type"), tensors)).spec.kind == "assistant"
+    assert "is a Gemma 4 assistant, not an EAGLE head" in refusal(load, tmp_path, "eagle")
+    save(tmp_path, config, without(tensors, "token_ordering"))
+    assert "missing: masked_embedding.token_ordering" in refusal(load, tmp_path)
+
+    whole = without(tensors, "token_ordering", "centroids.weight")
+    spec = load(save(tmp_path, config | {"use_ordered_embeddings": False}, whole)).spec
+    assert not spec.eagle.clusters and "token_map" not in spec.tensors()
+
+
+@pytest.mark.parametrize("sign", [{"architectures": ["DFlashDraftModel"]}, {"dflash_config": {}}])
+def test_dflash_is_refused_by_name(tmp_path, sign):
+    folder = save(tmp_path, {"model_type": "qwen3"} | sign, {"fc.weight": noise(32, 64)})
+    assert "is a DFlash draft, which is not supported" in refusal(load, folder)
