@@ -3,10 +3,24 @@ import signal
 
 import pytest
 
-from hardware import GPUS, prepare_for, usable
+from hardware import GPUS, in_turn, prepare_for, usable
 
 # A shell starts background jobs with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpus-in-turn",
+        action="store_true",
+        help="Run each case of a test on one kind of GPU, and each test on all kinds.",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k, so that they do not change the turns
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpus_in_turn"):
+        items[:] = in_turn(items)
 
 
 def pytest_runtest_setup(item):

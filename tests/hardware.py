@@ -4,6 +4,7 @@ import inspect
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from functools import cache, wraps
 from pathlib import Path
 
@@ -49,11 +50,28 @@ def uses_stand_in():
 
 def prepare_for(test):
     """Only a test on CUDA gets the stand-in. Any other has the real NVRTC, as do its processes."""
-    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    parameters = _parameters(test)
     if "cuda" in (parameters.get("device"), parameters.get("gpu")) and uses_stand_in():
         required(cuda_stand_in.plug_in)
     elif cuda_stand_in:
         cuda_stand_in.unplug()
+
+
+def in_turn(tests):
+    """Deals each test's cases out among the GPUs. One with fewer cases than GPUs repeats them."""
+    cases = defaultdict(list)
+    for test in tests:
+        if (kind := _parameters(test).get("device")) in KINDS:
+            cases[test.path, test.originalname, kind].append(test)
+    left_out = set()
+    for (*_, kind), alike in cases.items():
+        turn = KINDS.index(kind) % len(alike)
+        left_out |= set(alike) - set(alike[turn :: len(KINDS)])
+    return [test for test in tests if test not in left_out]
+
+
+def _parameters(test):
+    return test.callspec.params if hasattr(test, "callspec") else {}
 
 
 def apart(*cards):
