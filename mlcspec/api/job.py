@@ -36,6 +36,10 @@ class Job:
     continues: bool = False  # the conversation ends inside a message
     reasoning_budget: int | None = None  # in tokens
 
+    @property
+    def answers(self) -> int:
+        return len(self.prompts) * self.n
+
 
 @dataclass(frozen=True)
 class Ending:

@@ -16,12 +16,16 @@ from mlcspec.api.job import Ending, Job, Step
 from mlcspec.engine.core import Core
 from mlcspec.engine.request import Request
 from mlcspec.engine.types import Output
-from mlcspec.errors import MlcspecError
+from mlcspec.errors import EngineStoppedError
 from mlcspec.text.grammar import Grammar
 from mlcspec.text.reply import Call, ReplyForm, ReplyParser
 from mlcspec.text.thought_budget import ThoughtBudget
 
 _News = Output | Exception | None  # None: aborted
+_OUTGROWN = (
+    "The answer cannot be carried on: it has outgrown the context of the engine that took it over. "
+    "Send the request again."
+)
 
 
 class Run:
@@ -37,9 +41,11 @@ class Run:
         cancelled: threading.Event | None = None,
         *,
         so_far: Mapping[int, Output] | None = None,
+        context_size: int | None = None,
         gap_s: float | None = None,
     ) -> None:
         """`so_far` joins each answer's steps from an earlier run, which this one carries on.
+        `context_size` is that run's, which still decides where an answer ends.
 
         `gap_s` is the least time between an answer's steps, in place of what `job.stream` implies.
         Each step then has the usage up to it, which `so_far` needs.
@@ -78,6 +84,8 @@ class Run:
             skips = sampling.skip_special_tokens
             parser = form.parser(request.stop_strings, skips) if form else None
             self._unfinished[index] = _Answer(request, parser)
+            if context_size:
+                self._unfinished[index].keep_to(context_size)
             if earlier:
                 self._unfinished[index].resume(earlier)
         self._unsent = {index: Output(index) for index in self._unfinished}
@@ -164,18 +172,25 @@ class _Answer:
     request: Request
     parser: ReplyParser | None
     has_called: bool = False
+    lacks_room: bool = False  # this engine's context would end it sooner than its own
+
+    def keep_to(self, context_size: int) -> None:
+        request, asked = self.request, self.request.sampling.max_tokens
+        room = context_size - request.usage.prompt_tokens
+        limit = room if asked is None else min(asked, room)
+        self.lacks_room = request.max_tokens < limit
+        request.max_tokens = min(request.max_tokens, limit)
 
     def resume(self, so_far: Output) -> None:
         if len(so_far.token_ids) >= self.request.max_tokens:
-            raise MlcspecError(
-                "The answer cannot be carried on: it has outgrown the context of the engine that "
-                "took it over. Send the request again."
-            )
+            raise EngineStoppedError(_OUTGROWN)
         self.request.resume(so_far)
         self.step(so_far)
 
     def step(self, output: Output) -> Step:
         step, parser, reason = Step(output), self.parser, output.finish_reason
+        if reason == "length" and self.lacks_room:
+            raise EngineStoppedError(_OUTGROWN)
         if parser:
             for token, guessed_by in zip(output.token_ids, output.guessed_by, strict=True):
                 if token not in self.request.stop_ids:

@@ -30,11 +30,12 @@ class Affinity:
         """Best first. The ticket counts against the first at once, so that a burst spreads."""
         self._placed.pop(ticket, None)
         self._catch_up(replicas)
-        # With no twin, any replica will do: it refuses, and says why.
-        twins = [name for name, each in replicas.items() if each.fingerprint == ticket.fingerprint]
+        # With no twin, any replica will do: it starts over, or says why not.
+        wanted = ticket.writer.fingerprint if ticket.writer else None
+        twins = [name for name, traits in replicas.items() if traits.fingerprint == wanted]
         loads: Counter[str] = Counter()
         for other, name in self._placed.items():
-            loads[name] += len(other.job.prompts) * other.job.n
+            loads[name] += other.job.answers
         names, blocks = twins or list(replicas), _blocks(ticket.job.prompts[0])
         least = min(loads[name] for name in names)
 

@@ -5,7 +5,7 @@ import zlib
 
 from mlcspec.artifact.weights import WEIGHTS_NAME
 from mlcspec.engine.core import Core
-from mlcspec.host.files import short_digest
+from mlcspec.host.files import short_digest, source_digest
 from mlcspec.loaders.safetensors_file import map_tensors
 
 
@@ -17,4 +17,5 @@ def fingerprint(core: Core) -> str:
     device, config = core.device, core.config
     hardware = None if device.kind == "cpu" else (device.name, device.driver)  # it compiles too
     settings = config.spec, config.context_window_size, core.tokenizer.stop_token_ids
-    return short_digest((weights, library, hardware, settings))
+    sampler = source_digest("engine", "text")
+    return short_digest((weights, library, hardware, settings, sampler))

@@ -32,24 +32,31 @@ class Card:
         return Front(self.name, self.config, tokenizer, self.context_size)
 
 
-@dataclass(eq=False)
-class Ticket:
-    """A job for as long as the door holds it, across every replica that works on it."""
-
-    job: Job
-    vocabulary: str
-    so_far: dict[int, Output] = field(default_factory=dict)  # by answer
-    fingerprint: str | None = None  # of the replica that wrote those
-    lost: list[str] = field(default_factory=list)  # replicas that died with it
-    is_open: bool = True
-
-
 @dataclass(frozen=True)
 class Admission:
     """A replica's first reply to a ticket. Steps follow."""
 
     replica: str
     fingerprint: str
+    context_size: int  # follows free memory, so twins may differ in it
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A job for as long as the door holds it, across every replica that works on it."""
+
+    job: Job
+    vocabulary: str
+    gap_s: float  # the least time between an answer's steps
+    so_far: dict[int, Output] = field(default_factory=dict)  # by answer
+    writer: Admission | None = None  # of the replica that began those
+    lost: list[str] = field(default_factory=list)  # replicas that died with it
+    is_open: bool = True
+
+    def start_over(self) -> None:
+        """Only before the client has seen any of an unfinished answer."""
+        self.so_far = {i: output for i, output in self.so_far.items() if output.finish_reason}
+        self.writer = None
 
 
 Reply = Admission | Step | MlcspecError

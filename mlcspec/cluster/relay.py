@@ -18,6 +18,10 @@ from mlcspec.errors import EngineStoppedError, MlcspecError
 
 MOST_DEATHS = 2  # one may be chance. After two, the request is likely the cause
 PATIENCE_S = 300.0  # for a replica to take a job, which may mean for one to load its model
+# Each step is a message, which takes time from decoding at one end and from the door at the other.
+STREAM_GAP_S = 0.1
+WHOLE_GAP_S = 1.0  # nobody reads these steps yet: they only limit the work that a crash loses
+STEPS_A_SECOND = 400  # for all answers together. Beyond it, steps grow longer instead
 
 
 class ReplicaLost(Exception):
@@ -30,21 +34,25 @@ class Relay:
     vocabulary: str
     finished: Stats = field(default_factory=Stats)  # counted here, so each counts once
     resumed: int = 0
+    _open_answers: int = 0
 
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
-        steps = self._carry(Ticket(job, self.vocabulary))
+        crowded_s = (self._open_answers + job.answers) / STEPS_A_SECOND
+        gap_s = max(STREAM_GAP_S if job.stream else WHOLE_GAP_S, crowded_s)
+        steps = self._carry(Ticket(job, self.vocabulary, gap_s))
         await anext(steps)
         return cast(AsyncGenerator[Step, None], steps)
 
     async def _carry(self, ticket: Ticket) -> AsyncGenerator[Step | None, None]:
         """First None, once a replica has admitted the job."""
         answers, admission, deaths = _Answers(ticket), None, 0
+        self._open_answers += ticket.job.answers
         try:
             while not answers.are_finished:
                 try:
                     async with aclosing(self.send(ticket)) as replies:
                         is_first, admission = admission is None, await _admission(replies)
-                        answers.begin(admission.fingerprint)
+                        answers.begin(admission)
                         if is_first:
                             yield None
                         while not answers.are_finished:
@@ -58,6 +66,7 @@ class Relay:
                     self.resumed += 1
         finally:
             ticket.is_open = False
+            self._open_answers -= ticket.job.answers
 
     def _count(self, step: Step) -> None:
         if step.ending:
@@ -72,7 +81,7 @@ class _Answers:
     """Keeps a ticket's `so_far` up with its steps, and joins those that are not streamed."""
 
     def __init__(self, ticket: Ticket) -> None:
-        self._ticket, self._unfinished = ticket, len(ticket.job.prompts) * ticket.job.n
+        self._ticket, self._unfinished = ticket, ticket.job.answers
         self._wholes: dict[int, Step] = {}
         self._started_at = time.monotonic()
 
@@ -80,9 +89,13 @@ class _Answers:
     def are_finished(self) -> bool:
         return not self._unfinished
 
-    def begin(self, fingerprint: str) -> None:
-        self._fingerprint, self._begun_at = fingerprint, time.monotonic()
-        self._resumed = set(self._ticket.so_far)
+    def begin(self, admission: Admission) -> None:
+        ticket = self._ticket
+        if ticket.writer and ticket.writer.fingerprint != admission.fingerprint:
+            ticket.start_over()  # as the replica has
+            self._wholes.clear()
+        self._admission, self._begun_at = admission, time.monotonic()
+        self._resumed = set(ticket.so_far)
 
     def add(self, step: Step) -> Step | None:
         """What to pass on, if anything yet."""
@@ -90,7 +103,7 @@ class _Answers:
         assert output.usage
         if step.index not in self._resumed:
             output.usage.ttft_s += self._begun_at - self._started_at
-        ticket.fingerprint = self._fingerprint
+        ticket.writer = ticket.writer or self._admission
         ticket.so_far.setdefault(step.index, Output(step.index)).extend(
             replace(output, text="", logprobs=[], prompt_logprobs=[])
         )

@@ -12,10 +12,6 @@ from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.loaders.source import Source
 from mlcspec.text.tokenizer_files import TokenizerFiles
 
-# Between an answer's steps, each of which is a message that takes time from decoding.
-STREAM_GAP_S = 0.05
-WHOLE_GAP_S = 1.0  # nobody reads these yet: they only limit the work that a crash loses
-
 
 class Replica:
     def __init__(self, core: Core, conv_template: str | None, name: str, node: str) -> None:
@@ -30,10 +26,16 @@ class Replica:
         """A refusal is a reply, so that it reaches the door as it is. A dead engine raises."""
         self._running += 1
         try:
-            self._check(ticket)
-            gap_s = STREAM_GAP_S if ticket.job.stream else WHOLE_GAP_S
-            run = await Run.prepare(self.core, ticket.job, so_far=ticket.so_far, gap_s=gap_s)
-            yield Admission(self.name, self.fingerprint)
+            self._accept(ticket)
+            context_size = (ticket.writer or self.core).context_size
+            run = await Run.prepare(
+                self.core,
+                ticket.job,
+                so_far=ticket.so_far,
+                context_size=context_size,
+                gap_s=ticket.gap_s,
+            )
+            yield Admission(self.name, self.fingerprint, self.core.context_size)
             async with aclosing(run.async_steps()) as steps:
                 async for step in steps:
                     yield step
@@ -47,14 +49,17 @@ class Replica:
     def report(self) -> Report:
         return Report(self.name, self._node, os.getpid(), self._running, self.core.stats)
 
-    def _check(self, ticket: Ticket) -> None:
+    def _accept(self, ticket: Ticket) -> None:
         if ticket.vocabulary != self._vocabulary:
-            raise MlcspecError(
+            raise EngineStoppedError(
                 f"Node {self._node} has another tokenizer for {self.core.name} than the server "
                 "started with. Give every node the same model, and restart the server."
             )
-        if ticket.fingerprint not in (None, self.fingerprint):
-            raise EngineStoppedError(
-                "The replica that was writing this answer has died, and no other has the same "
-                "weights and library, so none would carry it on exactly. Send the request again."
-            )
+        if ticket.writer and ticket.writer.fingerprint != self.fingerprint:
+            if ticket.job.stream:
+                raise EngineStoppedError(
+                    "The replica that was writing this answer has died, and no other has the same "
+                    "weights and library, so none would carry it on exactly. "
+                    "Send the request again."
+                )
+            ticket.start_over()

@@ -10,6 +10,7 @@ from mlcspec.cluster.door import Door
 from mlcspec.cluster.ray_serve import connection
 from mlcspec.engine.setup.options import Overrides
 from mlcspec.errors import MlcspecError
+from mlcspec.host.nvidia import cards
 from mlcspec.runtime.discovery import GPUS
 from mlcspec.stages.prepare import convert, library_path
 
@@ -34,6 +35,8 @@ def open_door(
         device = Manifest.read(library).device
     overrides = vars(Overrides.parse(arguments["overrides"]))
     if not ray_address:  # here it has every core and a progress bar, and a mistake shows at once
+        if device == "cuda":
+            cards()
         names = ("quantization", "conv_template", "calibration")
         convert(arguments["model"], library, *(arguments[name] for name in names))
 

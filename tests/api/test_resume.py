@@ -8,7 +8,7 @@ from mlcspec.api.job import Job
 from mlcspec.api.run import Run
 from mlcspec.engine.front import Front
 from mlcspec.engine.types import Output
-from mlcspec.errors import MlcspecError
+from mlcspec.errors import EngineStoppedError
 from mlcspec.text.tools import Toolset
 from tool_models import tool, user
 
@@ -87,10 +87,15 @@ def test_a_thought_that_its_budget_closes(engine, script):
     assert joined(check_every_cut(engine.core, job))[0].text == "<think>abcd\n</think>gh"
 
 
-def test_an_answer_that_has_outgrown_the_context_is_refused(engine, monkeypatch):
-    sampling = Front.sampling(engine.core, seed=5, max_tokens=9, ignore_eos=True, logprobs=0)
-    job = Job([[40, 41]], replace(sampling, speculative=False), stream=True)
-    so_far = joined(run(engine.core, job)[:5])
-    monkeypatch.setattr(engine.core, "context_size", 7)
-    with pytest.raises(MlcspecError, match="outgrown the context"):
-        run(engine.core, job, so_far=so_far)
+def test_an_answer_ends_where_it_would_have_whatever_the_new_context(engine, monkeypatch):
+    sampling = Front.sampling(engine.core, seed=5, ignore_eos=True, logprobs=0, speculative=False)
+    job = Job([[40, 41]], sampling, stream=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.core, "context_size", 12)
+        whole = run(engine.core, job)
+    earlier = {"so_far": joined(whole[:5]), "context_size": 12}
+    assert seen(whole[:5] + run(engine.core, job, **earlier)) == seen(whole)
+    for smaller in (7, 11):  # outgrown already, and on the way
+        monkeypatch.setattr(engine.core, "context_size", smaller)
+        with pytest.raises(EngineStoppedError, match="outgrown the context"):
+            run(engine.core, job, **earlier)

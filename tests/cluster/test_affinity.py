@@ -2,7 +2,7 @@ from collections import Counter
 
 from mlcspec.api.job import Job
 from mlcspec.cluster.affinity import Affinity, Traits
-from mlcspec.cluster.messages import Ticket
+from mlcspec.cluster.messages import Admission, Ticket
 from mlcspec.engine.types import Output, Sampling
 
 TWINS = {"a": Traits("same", 4096), "b": Traits("same", 4096)}
@@ -17,7 +17,7 @@ class Pool:
         self.affinity, self.replicas = Affinity(), replicas
 
     def start(self, prompt, n=1, **fields):
-        self.ticket = Ticket(Job([prompt], Sampling(), n), "", **fields)
+        self.ticket = Ticket(Job([prompt], Sampling(), n), "", 1, **fields)
         name = self.affinity.rank(self.ticket, self.replicas)[0]
         self.affinity.place(self.ticket, name)
         return name
@@ -54,7 +54,7 @@ def test_a_short_shared_opening_leaves_no_replica_idle():
 
 
 def test_a_burst_spreads_before_any_of_it_has_arrived():
-    affinity, tickets = Affinity(), [Ticket(Job([[1]], Sampling()), "") for _ in range(8)]
+    affinity, tickets = Affinity(), [Ticket(Job([[1]], Sampling()), "", 1) for _ in range(8)]
     assert Counter(affinity.rank(ticket, TWINS)[0] for ticket in tickets) == {"a": 4, "b": 4}
 
 
@@ -74,5 +74,6 @@ def test_a_prefix_is_forgotten_as_its_replica_would_forget_it():
 
 def test_a_resumed_job_goes_to_a_living_twin_however_busy():
     pool = Pool(TWINS | {"c": Traits("other", 4096)})
-    assert [pool.start([1], n=9, fingerprint="same", lost=["a"]) for _ in range(2)] == ["b", "b"]
-    assert pool.start([1], fingerprint="extinct") in pool.replicas
+    twin = Admission("a", "same", 99)
+    assert [pool.start([1], n=9, writer=twin, lost=["a"]) for _ in range(2)] == ["b", "b"]
+    assert pool.start([1], writer=Admission("d", "extinct", 99)) in pool.replicas

@@ -11,7 +11,7 @@ import pytest
 
 from crashing import CHAT, answer, replicas
 from mlcspec import Engine
-from mlcspec.cluster import relay, replica
+from mlcspec.cluster import relay
 from mlcspec.cluster.door import Door
 from mlcspec.cluster.fingerprint import fingerprint
 from mlcspec.cluster.relay import ReplicaLost
@@ -59,8 +59,9 @@ def engine():
 
 @pytest.fixture(autouse=True)
 def every_step(monkeypatch):
-    monkeypatch.setattr(replica, "STREAM_GAP_S", 1e-9)
-    monkeypatch.setattr(replica, "WHOLE_GAP_S", 1e-9)
+    monkeypatch.setattr(relay, "STREAM_GAP_S", 1e-9)
+    monkeypatch.setattr(relay, "WHOLE_GAP_S", 1e-9)
+    monkeypatch.setattr(relay, "STEPS_A_SECOND", 1e12)
 
 
 @contextmanager
@@ -111,6 +112,27 @@ def test_a_stream_is_not_carried_on_by_a_replica_that_may_round_differently(engi
     assert len(chunks) == 4 and "same weights and library" in last["error"]["message"]
 
 
+def test_what_no_client_has_seen_starts_over_on_any_replica(engine):
+    with door(engine, 5) as (server, pool):
+        pool.members[1].fingerprint = "another"
+        assert answer(server, TEXT, BODY) == answer(server, TEXT, BODY)
+        assert not pool.tickets[1].so_far
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+def test_the_other_apis_carry_on_too(engine, path):
+    def streamed():
+        body = BODY | {"messages": [user("Hi")], "input": "Hi", "prompt": None, "stream": True}
+        sent = events(server.fetch(path, body).text)
+        deltas = (event["delta"] for event in sent if "delta" in event)
+        text = "".join(d if isinstance(d, str) else d.get("text", "") for d in deltas)
+        return text, sent[-1]["type"]
+
+    with door(engine, 9) as (server, pool):
+        first = streamed()
+        assert first[0] and first == streamed() and pool.tickets[1].so_far
+
+
 def test_a_fingerprint_follows_the_weights_and_the_library(engine, tmp_path):
     core = engine.core
 
@@ -130,7 +152,18 @@ def test_a_fingerprint_follows_the_weights_and_the_library(engine, tmp_path):
 def test_a_replica_with_another_tokenizer_refuses(engine):
     with door(engine) as (server, pool):
         pool.members[0]._vocabulary = "another"
-        assert "has another tokenizer" in server.fetch(TEXT, BODY).text
+        refusal = server.fetch(TEXT, BODY)
+    assert refusal.status == 503 and "has another tokenizer" in refusal.text
+
+
+def test_steps_grow_longer_while_the_door_is_crowded(engine, monkeypatch):
+    monkeypatch.setattr(relay, "STEPS_A_SECOND", 2)
+    with door(engine) as (server, pool):
+        for n in (8, 1):
+            sent = events(server.fetch(TEXT, BODY | {"n": n, "stream": True}).text)
+            assert len(sent) < 10 * n
+            server.wait_until_idle()
+    assert [ticket.gap_s for ticket in pool.tickets] == [4, 0.5]
 
 
 def test_a_refusal_keeps_its_status_and_code(engine):

@@ -22,11 +22,21 @@ PRIVATE_SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # whoever can call Ray can run code, and loopback is every user's
     "RAY_memory_monitor_refresh_ms": "0",  # an engine fills its share of memory on purpose
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other process takes a replica's cores
     "RAY_DEDUP_LOGS": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray
     # What runs while nothing happens takes its time from decoding.
     "RAY_enable_metrics_collection": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 NO_TPU = {"TPU": 0}  # given a device that looks like one, Ray asks Google's metadata server
 _OBJECT_STORE_BYTES = 256 << 20  # only long prompts pass through it

@@ -23,7 +23,7 @@ from mlcspec.errors import MlcspecError
 
 logger = logging.getLogger("mlcspec")
 
-_POLL_S = 0.1
+_POLL_S = 0.25
 _UNLIMITED = 2**20  # the door's queue is the limit, and an engine has a queue of its own
 
 
@@ -45,7 +45,7 @@ def deployed(
         ray_actor_options={"num_cpus": layout.cpus, "num_gpus": int(layout.kind == "cuda")},
         max_ongoing_requests=_UNLIMITED,
         request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
-        health_check_period_s=1,
+        health_check_period_s=2,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.1,  # the door has drained by then
         graceful_shutdown_timeout_s=2,
