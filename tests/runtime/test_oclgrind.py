@@ -5,16 +5,20 @@ import functools
 import shutil
 import subprocess
 import sys
+from array import array
 from pathlib import Path
 
 import numpy as np
 import pytest
+from drafting import with_tokenizer
+from published import FAMILIES
 
 from hardware import required
 from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.weights import Weights
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.discovery import open_device
+from mlcspec.runtime.memory.base import Room
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
 from mlcspec.stages.prepare import prepare
@@ -39,6 +43,24 @@ def passes(kind, folder, library, counts, lacking_slots=0):
         whole.rank([(0.0, 0, 0)] * len(picks), 1), listed.rank([(0.7, 1, 2)] * len(picks), 3)
         logits.append(whole.row(-1))
     return np.array(logits)
+
+
+class Prompt:
+    tokens, slots, computed = list(range(9)), array("i", range(9)), 0
+
+
+def tree_pass(kind, folder, library):
+    """The states of a prompt and of a tree on its end, whose second branch replays a record."""
+    model = Model(open_device(kind), Path(library), Weights.open(Path(folder)).tensors)
+    model.allocate(12, room=Room(texts=1, guesses=3))
+    model.memory.resume(prompt := Prompt(), 0)
+    rows = Rows()
+    shared = rows.share(prompt.slots, prompt)
+    for position, token in enumerate(prompt.tokens):
+        rows.add(token, shared, position + 1)
+    for branch in ([9], [9, 10], [9, 11]):
+        rows.add(branch[-1], shared, len(prompt.slots), branch)
+    return model.device.download(model.forward(rows))
 
 
 @pytest.fixture(scope="module")
@@ -67,14 +89,14 @@ def find_oclgrind():
     return program
 
 
-def simulate(tmp_path, *arguments):
-    """Oclgrind's complaints, and what `passes` returns under it."""
+def simulate(tmp_path, *arguments, run=passes):
+    """Oclgrind's complaints, and what `run` returns under it."""
     log, logits = tmp_path / "log", tmp_path / "logits.npy"
     program = f"""
 import runpy, numpy
 test = runpy.run_path({__file__!r})
 assert "Oclgrind" in test["open_device"]("opencl").name
-numpy.save({str(logits)!r}, test["passes"]("opencl", *{arguments!r}))
+numpy.save({str(logits)!r}, test[{run.__name__!r}]("opencl", *{arguments!r}))
 """
     checks = ["--data-races", "--check-api", "--max-errors", "5", "--num-threads", "1"]
     command = [required(find_oclgrind), *checks, "--log", log, sys.executable, "-c", program]
@@ -89,6 +111,15 @@ def test_no_kernel_races_or_leaves_its_memory(one_layer, tmp_path, quantization)
     assert not complaints, complaints
     expected = passes("cpu", *one_layer("cpu", quantization), counts)
     np.testing.assert_allclose(logits, expected, atol=0.03 * expected.std())
+
+
+def test_nor_do_those_of_experts_and_recurrent_layers(tmp_path):
+    folder = with_tokenizer(FAMILIES / "qwen3_5_moe", tmp_path)
+    simulated, real = (prepare(folder, None, kind, "q0f32") for kind in ("opencl", "cpu"))
+    files = str(simulated.folder), str(simulated.library)
+    complaints, states = simulate(tmp_path, *files, run=tree_pass)
+    assert not complaints, complaints
+    np.testing.assert_allclose(states, tree_pass("cpu", real.folder, real.library), atol=1e-2)
 
 
 def test_a_planted_race_is_found(one_layer, tmp_path):
