@@ -17,6 +17,7 @@ from mlcspec.artifact.library import Part
 from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.recurrence import recurrent_shapes
 from mlcspec.compiler.tir import Expr, build_kernel, i64
+from mlcspec.loaders import layers
 
 Value: TypeAlias = Any  # a Relax variable
 
@@ -101,27 +102,12 @@ class RowInputs:
     rotations: Value
 
 
-@dataclass(frozen=True)
-class DeltaNet:
-    """A gated delta rule, after a short convolution. Both dims are multiples of 32."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(layers.DeltaNet):
     norm_eps: float
 
     @property
-    def out_width(self) -> int:
-        return self.value_heads * self.value_dim
-
-    @property
-    def qkv_width(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.out_width
-
-    @property
-    def channels(self) -> int:
+    def head_channels(self) -> int:
         """Of the convolution, that one value head reads."""
         return 2 * self.key_dim + self.value_dim
 
@@ -145,7 +131,7 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class DeltaWeights:
-    conv: Value  # [taps * qkv_width]. The last tap meets the row itself
+    conv: Value  # [taps * channels]. The last tap meets the row itself
     decay: Value  # by value head: a state shrinks by exp(decay * softplus(a + dt_bias))
     dt_bias: Value
     norm: Value  # [value_dim]
@@ -321,7 +307,7 @@ class Ops(ABC):
     ) -> Value:
         """norm(recurrence(convolution(qkv))) * silu(z). `gates` has every head's a, then its b."""
         inputs = [qkvz, gates, *vars(weights).values(), *vars(walks).values(), states, records]
-        out_shape = (shape_of(qkvz)[0], shape.out_width)
+        out_shape = (shape_of(qkvz)[0], shape.value_width)
         return self._emit(self.recurrence.delta_net, (shape,), inputs, out_shape)
 
     @abstractmethod

@@ -19,7 +19,7 @@ def silu(x):
 def reference(shape, qkvz, gates, conv, decay, dt_bias, norm):
     """Of one text."""
     heads, keys = shape.value_heads, shape.key_heads * shape.key_dim
-    u, z = np.split(qkvz.astype(float), [shape.qkv_width], axis=1)
+    u, z = np.split(qkvz.astype(float), [shape.channels], axis=1)
     u = np.pad(u, ((shape.taps - 1, 0), (0, 0)))
     mixed = silu(sum(w * u[j : j + len(z)] for j, w in enumerate(conv.reshape(shape.taps, -1))))
     q, k, v = np.split(mixed, [keys, 2 * keys], axis=1)
@@ -41,11 +41,11 @@ def reference(shape, qkvz, gates, conv, decay, dt_bias, norm):
 
 def check_recurrence(build, device, shape, arch=()):
     rng, count = np.random.default_rng(0), TEXT + NODES
-    qkvz = rng.standard_normal((count, shape.qkv_width + shape.out_width), np.float32)
+    qkvz = rng.standard_normal((count, shape.channels + shape.value_width), np.float32)
     gates = 2 * rng.standard_normal((count, 32), np.float32)
     gates[5], gates[6] = 200, -200  # past what an exponential can hold
     weights = [
-        rng.standard_normal(shape.taps * shape.qkv_width, np.float32) / 2,
+        rng.standard_normal(shape.taps * shape.channels, np.float32) / 2,
         -rng.random(32, np.float32) / 4,
         rng.standard_normal(32, np.float32),
         1 + rng.random(shape.value_dim, np.float32),

@@ -18,17 +18,17 @@ from mlcspec.compiler.tir import Buffer, Expr, argument, i64, let, size, when
 def delta_net(shape: DeltaNet) -> None:
     """(qkvz, gates, conv, decay, dt bias, norm, walks, steps, states, records, out)"""
     rows, walk_count, heads = size("rows"), size("walks"), shape.value_heads
-    qkvz = argument("qkvz", (rows, shape.qkv_width + shape.out_width))
+    qkvz = argument("qkvz", (rows, shape.channels + shape.value_width))
     gates = argument("gates", (rows, padded(2 * heads)))
-    conv = argument("conv", (shape.taps * shape.qkv_width,))
+    conv = argument("conv", (shape.taps * shape.channels,))
     decay, dt_bias = (argument(name, (padded(heads),)) for name in ("decay", "dt_bias"))
     norm = argument("norm", (shape.value_dim,))
     walks = argument("walks", (walk_count, 2), "int32")
     steps = argument("steps", (size("steps"), STEP_FIELDS), "int32")
     states = argument("states", (size("states"), *shape.state_shape))
     records = argument("records", (size("records"), *shape.record_shape))
-    out = argument("out", (rows, shape.out_width))
-    channels, state_words = shape.channels, shape.state_shape[1]
+    out = argument("out", (rows, shape.value_width))
+    channels, state_words = shape.head_channels, shape.state_shape[1]
 
     def column(channel: Expr) -> Expr:
         return let(shape.column(h // (heads // shape.key_heads), h, channel))
@@ -43,9 +43,7 @@ def delta_net(shape: DeltaNet) -> None:
         store(to, [*place, channels], load(source, [*origin, channels], 2))
 
     def take_in() -> None:
-        head.convolve(
-            inputs, lambda tap, at: load(conv, [tap * shape.qkv_width + column(at)], TILE)
-        )
+        head.convolve(inputs, lambda tap, at: load(conv, [tap * shape.channels + column(at)], TILE))
         a, b = let(load(inputs, [channels]) + load(dt_bias, [h])), let(load(inputs, [channels + 1]))
         head.update(v.exp(load(decay, [h]) * softplus(v.exp, v.log, a)), let(sigmoid(v.exp, b)))
 
@@ -54,7 +52,7 @@ def delta_net(shape: DeltaNet) -> None:
         scale = splat(inverse_root_mean(squares, shape.value_dim, shape.norm_eps), TILE)
         with loop(shape.value_dim // TILE) as group:
             d = group * TILE
-            z = let(load(qkvz, [row, shape.qkv_width + h * shape.value_dim + d], TILE))
+            z = let(load(qkvz, [row, shape.channels + h * shape.value_dim + d], TILE))
             normed = load(head.output, [d], TILE) * scale * load(norm, [d], TILE)
             store(out, [row, h * shape.value_dim + d], normed * silu(v.exp, z))
 
@@ -89,14 +87,14 @@ class _Head:
 
     def __init__(self, shape: DeltaNet) -> None:
         self.shape, self.state = shape, v.scratch(shape.state_shape[1])
-        self.qkv, self.output = v.scratch(shape.channels), v.scratch(shape.value_dim)
+        self.qkv, self.output = v.scratch(shape.head_channels), v.scratch(shape.value_dim)
 
     def convolve(self, inputs: Buffer, weights: Callable[[int, Expr], Expr]) -> None:
         shape, qkv = self.shape, self.qkv
-        with loop(shape.channels // TILE) as group:
+        with loop(shape.head_channels // TILE) as group:
             channel, total = group * TILE, splat(0.0, TILE)
             window = shape.key_dim * shape.value_dim + channel
-            places = [window + tap * shape.channels for tap in range(shape.taps - 1)]
+            places = [window + tap * shape.head_channels for tap in range(shape.taps - 1)]
             earlier = [let(load(self.state, [place], TILE)) for place in places]
             taken = [*earlier, let(load(inputs, [channel], TILE))]
             for tap, x in enumerate(taken):

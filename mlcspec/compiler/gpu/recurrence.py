@@ -25,17 +25,17 @@ PRODUCTS = 5  # k S, q S, k k, q q and q k, before q and k are brought to unit l
 
 def delta_net(shape: DeltaNet) -> None:
     """(qkvz, gates, conv, decay, dt bias, norm, walks, steps, states, records, out)"""
-    rows, heads, channels = extent("rows"), shape.value_heads, shape.channels
-    qkvz = tensor("qkvz", (rows, shape.qkv_width + shape.out_width))
+    rows, heads, channels = extent("rows"), shape.value_heads, shape.head_channels
+    qkvz = tensor("qkvz", (rows, shape.channels + shape.value_width))
     gates = tensor("gates", (rows, padded(2 * heads)))
-    conv = tensor("conv", (shape.taps * shape.qkv_width,))
+    conv = tensor("conv", (shape.taps * shape.channels,))
     decay, dt_bias = (tensor(name, (padded(heads),)) for name in ("decay", "dt_bias"))
     gain = tensor("gain", (shape.value_dim,))
     walks = tensor("walks", (extent("walk_count"), 2), "int32")
     steps = tensor("steps", (extent("step_count"), STEP_FIELDS), "int32")
     states = tensor("states", (extent("state_count"), *shape.state_shape))
     records = tensor("records", (extent("record_count"), *shape.record_shape))
-    out = tensor("mixed", (rows, shape.out_width))
+    out = tensor("mixed", (rows, shape.value_width))
     parts = max(n for n in (1, 2, 4) if n == 1 or n * shape.value_dim <= Dialect.max_threads)
 
     def take_input(word: Expr, of_row: Callable[[], Expr]) -> Expr:
@@ -51,7 +51,7 @@ def delta_net(shape: DeltaNet) -> None:
     def convolve() -> None:
         with block.spread(channels) as channel:
             column = let(shape.column(key_head, h, channel))
-            weights = [conv[tap * shape.qkv_width + column] for tap in range(shape.taps)]
+            weights = [conv[tap * shape.channels + column] for tap in range(shape.taps)]
             head.convolve(channel, take_input(channel, lambda: qkvz[row, column]), weights)
 
     def write_row() -> None:
@@ -61,7 +61,7 @@ def delta_net(shape: DeltaNet) -> None:
                 squares[0] = fma(x, x, squares[0])
         scale = inverse_root_mean(squares[0], shape.value_dim, shape.norm_eps)
         at = let(h * shape.value_dim + head.column)
-        z = let(qkvz[row, shape.qkv_width + at])
+        z = let(qkvz[row, shape.channels + at])
         out[row, at] = head.output[head.column] * scale * gain[head.column] * silu(exp, z)
 
     with simt.launch(walks.shape[0] * heads, parts * shape.value_dim) as block:
@@ -104,8 +104,8 @@ class _Head:
         self.part, self.column = divide(block.thread, shape.value_dim)
         self.depth = shape.key_dim // self.parts
         self.matrix = simt.private(self.depth)
-        self.window = simt.shared(max(shape.taps - 1, 1), shape.channels)
-        self.qkv, self.output = simt.shared(shape.channels), simt.shared(shape.value_dim)
+        self.window = simt.shared(shape.taps - 1, shape.head_channels)
+        self.qkv, self.output = simt.shared(shape.head_channels), simt.shared(shape.value_dim)
         self.products = simt.shared(PRODUCTS, self.parts, shape.value_dim)
 
     def fill(self, value: Callable[[Expr], Expr]) -> None:
@@ -125,8 +125,8 @@ class _Head:
         shape = self.shape
         with unrolled(self.depth) as i:
             move(self.matrix, i, (self.part * self.depth + i) * shape.value_dim + self.column)
-        with self.block.spread(shape.channels) as channel, unrolled(shape.taps - 1) as tap:
-            at = let(tap * shape.channels + channel)
+        with self.block.spread(shape.head_channels) as channel, unrolled(shape.taps - 1) as tap:
+            at = let(tap * shape.head_channels + channel)
             move(self.window.flat, at, shape.key_dim * shape.value_dim + at)
 
     def convolve(self, channel: Expr, newest: Expr, weights: list[Expr]) -> None:
