@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_limits
 from mlcspec.artifact.layout import find_quantization, stored_width
 from mlcspec.artifact.precision import Precision, input_scales_of
 from mlcspec.artifact.weights import WEIGHTS_NAME, Header
+from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import default_threads
 from mlcspec.host.files import replacing
 from mlcspec.loaders import load, mlc_quantization
@@ -24,7 +25,7 @@ from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.loaders.source import Source
 from mlcspec.loaders.spec import ModelSpec
 from mlcspec.stages.allocation import precision_for
-from mlcspec.stages.calibration.calibrate import calibrate
+from mlcspec.stages.calibration.calibrate import announce, calibrate
 from mlcspec.stages.calibration.texts import AUTO, Calibration
 from mlcspec.stages.encode import Encoder
 from mlcspec.stages.output import check_output
@@ -56,6 +57,11 @@ def convert_weight(
         log.info(note)
     if (given := mlc_quantization(source)) and find_quantization(given).bits < usual.bits:
         log.warning(f"{source.name} is already {given}; {precision} adds size, not precision.")
+    if given and calibration.text and find_quantization(given).bits == 4 and not usual.rotated:
+        raise MlcspecError(
+            f"{source.name} is already {given}, and its codes are kept as they are. Leave "
+            "--calibration out, or start from the float weights."
+        )
     texts = calibration.texts(source, checkpoint.spec, usual)
 
     header = Header(
@@ -65,9 +71,11 @@ def convert_weight(
         checkpoint.base_model,
         _sample_embedding(checkpoint),
     )
-    with replacing(output / WEIGHTS_NAME) as temporary, _workers() as pool:
+    threads = min(default_threads(), _MOST_THREADS)
+    with replacing(output / WEIGHTS_NAME) as temporary, _workers(threads) as pool:
         writer = _Writer(temporary, header, checkpoint, pool)
         if texts:
+            announce(checkpoint.spec, texts, threads)
             layers = calibrate(checkpoint, precision, texts, pool)
             for rounders in _tracked(layers, len(checkpoint.spec.layers), "Calibrating"):
                 writer.write(rounders)
@@ -77,9 +85,9 @@ def convert_weight(
 
 
 @contextmanager
-def _workers() -> Iterator[Executor]:
+def _workers(threads: int) -> Iterator[Executor]:
     """BLAS keeps to the thread that calls it, so no sum depends on the number of cores."""
-    pool = ThreadPoolExecutor(min(default_threads(), _MOST_THREADS))
+    pool = ThreadPoolExecutor(threads)
     try:
         with threadpool_limits(1):
             yield pool

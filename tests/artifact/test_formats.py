@@ -6,9 +6,11 @@ import platform
 import pytest
 
 from checkpoints import load
+from mlcspec import Engine
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig
 from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
+from mlcspec.compiler.build import compile_model
 from mlcspec.errors import MlcspecError
 from serving import serve
 from support import VECTORS, edit_library
@@ -73,6 +75,18 @@ def test_stored_files_are_served_as_they_are(tmp_path, one, other):
     assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS[one], abs=0.01)
     assert drafted.choices == plain.choices and drafted.usage.extra["accepted_tokens"] > 0
     assert os.listdir(tmp_path) == ["findings"], "something was converted or compiled again"
+
+
+@pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
+@pytest.mark.parametrize("compiled", ["then", pytest.param("now", marks=pytest.mark.faults)])
+def test_rotated_weights_of_mixed_precision_keep_their_meaning(tmp_path, compiled):
+    folder, library = VERSIONS[1] / "q4", VERSIONS[1] / "q4.so"
+    if compiled == "now":
+        weights, library = Weights.open(folder), tmp_path / "q4.so"
+        compile_model(weights.spec, weights.precision, "cpu", library, arch=["portable"])
+    with Engine(folder, "cpu", model_lib=library) as engine:
+        logits = engine.eval([5, 6, 7, 8, 9], logits_all=True)[-1, :6]
+    assert logits == pytest.approx([-0.936, 1.957, 3.283, -2.063, 2.756, 0.342], abs=0.01)
 
 
 @pytest.mark.parametrize("setting", [b'"qk_norm', b'"logit_cap'])

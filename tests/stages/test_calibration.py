@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from drafting import with_tokenizer
 
-from checkpoints import FAMILIES, noise, refusal
+from checkpoints import FAMILIES, noise, refusal, save_mlc
 from mlcspec import Engine
 from mlcspec.artifact.layout import QUANTIZATIONS, pack_codes, rotate, unpack
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
@@ -129,13 +129,10 @@ def test_the_file_does_not_depend_on_the_cores(monkeypatch, tmp_path, caplog):
 
 
 def test_a_users_text_gets_a_conversion_of_its_own(tmp_path):
-    long, short = tmp_path / "long.txt", tmp_path / "short.txt"
-    long.write_text(UNSEEN * 2, "utf-8-sig", newline="\r\n")
-    short.write_text("Too few tokens to learn from.")
-    made = [convert(TARGET, None, calibration=how) for how in (None, long, short, "none")]
-    default, own, barely, plain = (m.weights.tensors["layers.3.down"].tobytes() for m in made)
-    assert len({m.folder for m in made}) == 4 and len({default, own, plain}) == 3
-    assert barely == plain
+    (text := tmp_path / "text").write_text(UNSEEN * 2, "utf-8-sig", newline="\r\n")
+    made = [convert(TARGET, None, calibration=how) for how in (None, text, "none")]
+    assert len({m.folder for m in made}) == 3
+    assert len({m.weights.tensors["layers.3.down"].tobytes() for m in made}) == 3
 
 
 def test_the_released_name_is_calibrated_only_on_request(tmp_path):
@@ -171,3 +168,8 @@ def test_a_text_is_never_taken_and_then_ignored(tmp_path):
     assert "already converted" in refusal(
         convert, convert(TARGET, None).folder, None, None, None, text
     )
+    save_mlc(tmp_path / "mlc", TARGET, "llama", "q4f16_1")
+    again = (tmp_path / "mlc", "q4f16_1", tmp_path / "out", "auto", Calibration.parse(text))
+    assert "kept as they are" in refusal(convert_weight, *again)
+    text.write_text("Too few tokens to learn from.")
+    assert "at least 256" in refusal(convert, TARGET, None, None, None, text)

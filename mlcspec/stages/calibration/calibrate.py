@@ -10,7 +10,6 @@ import numpy as np
 
 from mlcspec.artifact.layout import stored_width
 from mlcspec.artifact.precision import Precision
-from mlcspec.host.cpu import default_threads
 from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.loaders.spec import TOKEN_TABLE, ModelSpec
 from mlcspec.stages.calibration.feedback import FeedbackRounder, Moments
@@ -25,11 +24,12 @@ _ROWS_SAMPLED = 2048  # for the sizes of a matrix's columns
 _ROUNDING_SECONDS, _READING_SECONDS = 80, 15
 
 
-def _announce(spec: ModelSpec, tokens: int) -> None:
+def announce(spec: ModelSpec, texts: list[list[int]], threads: int) -> None:
+    tokens = sum(map(len, texts))
     matrices = (matrix for name, matrix in spec.matrices().items() if name != TOKEN_TABLE)
     billions = sum(math.prod(matrix.shape) for matrix in matrices) / 1e9
     work = billions * (_ROUNDING_SECONDS + _READING_SECONDS * tokens / 1000)
-    minutes = round(work / default_threads() ** 0.85 / 60)
+    minutes = round(work / threads**0.85 / 60)
     time = f"about {minutes} minutes" if minutes > 1 else "a minute or so" if minutes else "seconds"
     logger.info(
         f"Calibrating on {tokens:,} tokens will take {time}. It keeps the model closer to the "
@@ -42,7 +42,6 @@ def calibrate(
 ) -> Iterator[dict[str, Rounder]]:
     """Each layer's, by matrix. It leaves out those that the text barely reaches."""
     spec, observer = checkpoint.spec, Observer(checkpoint, texts, pool)
-    _announce(spec, sum(map(len, texts)))
     # Experts' first matrices all read the same inputs, so every token tells of them. Each one's
     # second has inputs of its own, and too few.
     widths = {

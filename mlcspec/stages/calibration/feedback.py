@@ -20,7 +20,6 @@ BLOCK = 2048  # inputs that make up for one another. The work grows with it
 DAMPING = 0.35  # of an input's own mean square, added to it
 FLOOR = 0.15  # of the median mean square, likewise
 INPUT_SHARE = 0.2  # the exponent of an input's mean square in its scale; the column's has 0.5 less
-_LEAST_ROWS = 256
 _STEPS = (256, 16, 1)  # inputs whose errors are passed on together, from the outer loop in
 _one_at_a_time = threading.Lock()  # the inner loop's short calls would fight for the interpreter
 
@@ -32,12 +31,10 @@ class Moments:
         edges = np.linspace(0, width // TILE, -(-width // BLOCK) + 1).round().astype(int) * TILE
         self.spans = [slice(*pair) for pair in pairwise(edges)]
         self.blocks = [np.zeros((s.stop - s.start,) * 2, np.float32) for s in self.spans]
-        self.rows = 0
 
     def add(self, block: int, batches: list[Floats]) -> None:
         x = np.concatenate([batch[:, self.spans[block]] for batch in batches])
         self.blocks[block] += x.T @ x
-        self.rows += len(x) * (block == 0)
 
     @property
     def squares(self) -> Floats:
@@ -46,9 +43,7 @@ class Moments:
     @property
     def suffice(self) -> bool:
         squares = self.squares
-        return self.rows >= _LEAST_ROWS and bool(
-            np.isfinite(squares).all() & (np.median(squares) > 0)
-        )
+        return bool(np.isfinite(squares).all() & (np.median(squares) > 0))
 
 
 @dataclass(frozen=True)

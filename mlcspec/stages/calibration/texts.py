@@ -18,7 +18,7 @@ from mlcspec.text.tokenizer import Tokenizer
 logger = logging.getLogger("mlcspec")
 
 BUILT_IN = Path(__file__).with_name("text.toml")
-MOST_TOKENS = 65536
+LEAST_TOKENS, MOST_TOKENS = 256, 65536
 WINDOW = 1024
 _CHATS_JOINED = 3  # or a template's standing system message would be much of the text
 _SAME_DAY = {"strftime_now": date(2026, 1, 15).strftime}  # for templates that print the date
@@ -94,6 +94,11 @@ def _read(path: Path) -> str:
 def _windows(text: str, tokenizer: Tokenizer, window: int) -> list[list[int]]:
     """Each opens with the model's BOS, if it has one."""
     bos, tokens = tokenizer.encode(""), tokenizer.encode(text[: 32 * MOST_TOKENS])
+    if len(tokens) < LEAST_TOKENS:
+        raise MlcspecError(
+            f"The calibration text has only {len(tokens)} tokens. Give it at least "
+            f"{LEAST_TOKENS}, and better some thousands, or leave --calibration out."
+        )
     if len(tokens) > MOST_TOKENS:
         logger.warning(f"Calibration reads only the first {MOST_TOKENS:,} tokens of the text.")
     tokens, step = tokens[len(bos) : MOST_TOKENS], max(window - len(bos), 1)
