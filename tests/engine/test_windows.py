@@ -47,6 +47,12 @@ def test_a_rolling_pool_changes_neither_answers_nor_guesses(serve, tmp_path):
     assert cached == [[0, 599, 590, 100, 0, 29], [0, 599, 590, 0, 0, 0]]
 
 
+def test_memory_that_windows_leave_goes_to_a_longer_context():
+    pool = room.KvPool(slot_bytes=100, near_slots=10, near_bytes=80)
+    assert [pool.size(slots) for slots in (5, 10, 60)] == [500, 1000, 2000]
+    assert [pool.fitting(size) for size in (599, 1000, 2019)] == [5, 10, 60]
+
+
 def test_a_text_keeps_its_window_when_its_slots_give_way_to_older_twins(serve):
     """Those have lost their places in the pool."""
     with serve("gemma4", overrides=TWO | {"prefill_chunk_size": 9}) as engine:

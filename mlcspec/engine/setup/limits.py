@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import cache_shapes
 from mlcspec.engine.setup.options import Overrides
-from mlcspec.engine.setup.room import near_pool, plan_room, recurrent_bytes
+from mlcspec.engine.setup.room import KvPool, plan_room, recurrent_bytes
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.spec import TOKEN_TABLE
 from mlcspec.runtime.device import Device
@@ -83,31 +83,21 @@ def plan_limits(
     by_mode = {"local": min(LOCAL_REQUESTS, batch), "interactive": 1, "server": batch}
     requests = overrides.max_num_sequence or by_mode[mode]
 
-    share, slot_bytes = (
-        overrides.gpu_memory_utilization or DEFAULT_UTILIZATION,
-        sum(footprint.per_slot),
-    )
+    share = overrides.gpu_memory_utilization or DEFAULT_UTILIZATION
     left = max(0, int(share * free_bytes) - footprint.weights - footprint.workspace)
+    taken = f"{_size(footprint.weights)} of weights and {_size(footprint.workspace)} of workspace"
     specs, is_firm = [model.config.spec for model in models], bool(overrides.max_num_sequence)
     room = plan_room(specs, requests, is_firm, left, max_buffer_bytes)
-    requests, states = room.texts, recurrent_bytes(specs, room)
-    left = max(0, left - states)
-    near, near_bytes = (
-        near_pool(specs[0], requests, models[0].manifest.max_rows) if rolls else (0, 0)
-    )
-
-    def pool_bytes(slots: int) -> int:
-        return slots * slot_bytes - max(slots - near, 0) * near_bytes
-
-    fitting = left // slot_bytes
-    if near_bytes and fitting > near:
-        fitting = near + (left - pool_bytes(near)) // (slot_bytes - near_bytes)
+    requests, pool = room.texts, KvPool(sum(footprint.per_slot))
+    if states := recurrent_bytes(specs, room):
+        left = max(0, left - states)
+        taken += f", and {_size(states)} of recurrent states for max_num_sequence={requests}"
+    if rolls and config.spec.rolls:
+        pool = pool.rolling(config.spec, requests, models[0].manifest.max_rows)
+    fitting = pool.fitting(left)
     budget = (
-        f"{share:.0%} of {_size(free_bytes)} free, less {_size(footprint.weights)} of weights and "
-        f"{_size(footprint.workspace)} of workspace, "
-        + f"and {_size(states)} of recurrent states for max_num_sequence={requests}, "
-        * bool(states)
-        + f"leaves {_size(left)}: {fitting:,} tokens of KV"
+        f"{share:.0%} of {_size(free_bytes)} free, less {taken}, leaves {_size(left)}: "
+        f"{fitting:,} tokens of KV"
     )
     if max_buffer_bytes and (most := max_buffer_bytes // max(footprint.per_slot)) < fitting:
         fitting, budget = most, f"{budget}, of which the device's buffers hold {most:,}"
@@ -120,7 +110,7 @@ def plan_limits(
     asked = overrides.max_total_seq_length
     if asked and asked > fitting:
         raise MlcspecError(
-            f"max_total_seq_length={asked} needs {_size(pool_bytes(asked))}, but {budget}. "
+            f"max_total_seq_length={asked} needs {_size(pool.size(asked))}, but {budget}. "
             "Lower it, or leave it out to have the pool fitted."
         )
     if not asked and fitting < min(wanted, LEAST_SLOTS):
@@ -130,10 +120,10 @@ def plan_limits(
         )
     slots = asked or min(wanted, fitting)
     chunk = overrides.prefill_chunk_size or config.prefill_chunk_size or context
-    room = replace(room, near_slots=near if 0 < near < slots else None)
+    room = replace(room, near_slots=pool.near_slots if 0 < pool.near_slots < slots else None)
     limits = Limits(requests, slots, min(context, slots), chunk, None if asked else ample, room)
     logger.info(
-        f"Memory: {budget}. The KV pool has {slots:,} ({_size(pool_bytes(slots))}), for up to "
+        f"Memory: {budget}. The KV pool has {slots:,} ({_size(pool.size(slots))}), for up to "
         f"{requests} requests at once of up to {limits.context:,} tokens."
     )
     return limits

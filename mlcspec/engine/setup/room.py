@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from mlcspec.artifact.library import Shape, cache_shapes, state_shapes
 from mlcspec.loaders.spec import ModelSpec
@@ -36,12 +37,22 @@ def recurrent_bytes(specs: Sequence[ModelSpec], room: Room) -> int:
     return sum(_bytes(state_shapes(spec, state_count(room), room.guesses)) for spec in specs)
 
 
-def near_pool(spec: ModelSpec, requests: int, max_rows: int) -> tuple[int, int]:
-    """The most slots that layers with rolling windows need, and the bytes of one."""
-    if not spec.rolls:
-        return 0, 0
-    slots = requests * reach_of(spec) + max_rows + SPARE_NEAR_SLOTS
-    return slots, _bytes(cache_shapes(spec, 0, near=1))
+@dataclass(frozen=True)
+class KvPool:
+    slot_bytes: int
+    near_slots: int = 0  # layers with rolling windows stop at so many
+    near_bytes: int = 0  # their part of a slot
+
+    def rolling(self, spec: ModelSpec, requests: int, max_rows: int) -> "KvPool":
+        near_slots = requests * reach_of(spec) + max_rows + SPARE_NEAR_SLOTS
+        return KvPool(self.slot_bytes, near_slots, _bytes(cache_shapes(spec, 0, near=1)))
+
+    def size(self, slots: int) -> int:
+        return slots * self.slot_bytes - max(slots - self.near_slots, 0) * self.near_bytes
+
+    def fitting(self, size: int) -> int:
+        beyond = (size - self.near_slots * self.near_bytes) // (self.slot_bytes - self.near_bytes)
+        return max(size // self.slot_bytes, beyond)
 
 
 def _bytes(shapes: Sequence[Shape]) -> int:
