@@ -1,11 +1,13 @@
 """A decoder layer's tensors, under their published names."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mlcspec.loaders.checkpoint import Tensor, Tensors, stacked
-from mlcspec.loaders.layers import Attention, DeltaNet, Experts, Layer, Mlp
+from mlcspec.loaders.checkpoint import Array, Tensor, Tensors, stacked
+from mlcspec.loaders.layers import Attention, DeltaNet, Experts, Layer, Mlp, whole_tiles
 from mlcspec.loaders.llama import Llama
 from mlcspec.loaders.spec import ModelSpec
 
@@ -85,14 +87,20 @@ class _Reader:
     def _delta_net(self, net: DeltaNet) -> Taken:
         at, heads = "linear_attn.", net.value_heads
         qkv = {f"{at}in_proj_qkv": net.channels, f"{at}in_proj_z": net.value_width}
-        convolution = self._take(f"{at}conv1d.weight", net.channels, 1, net.taps)
+        dims = [net.key_dim] * 2 * net.key_heads + [net.value_dim] * heads
+        taps = self._tensors.take_as(
+            f"{self._prefix}{at}conv1d.weight", (net.channels, 1, net.taps), net.taps
+        )
+        # Never from one. The kernels' mean is over a padded head: see also compiler/blocks.py.
+        norm = self._take(f"{at}norm.weight", net.value_dim)
+        share = net.value_dim / net.stored.value_dim
         return {
-            **self._linear("qkv", qkv),
+            "qkv": _pad_heads(self._linear("qkv", qkv)["qkv"], dims + [net.value_dim] * heads),
             **self._linear("state_gates", {f"{at}in_proj_a": heads, f"{at}in_proj_b": heads}),
-            "convolution": convolution.changed(lambda by_channel: by_channel.T.ravel()),
+            "convolution": _pad_heads(taps, dims).changed(lambda by_channel: by_channel.T.ravel()),
             "decay": self._take(f"{at}A_log", heads).changed(lambda logs: -np.exp(logs)),
             "decay_bias": self._take(f"{at}dt_bias", heads),
-            "state_norm": self._take(f"{at}norm.weight", net.value_dim),  # never from one
+            "state_norm": norm.changed(lambda weight: weight * share**0.5),
             **self._linear("attention_out", {f"{at}out_proj": self._hidden}),
         }
 
@@ -107,7 +115,7 @@ class _Reader:
         router, stack = {"mlp.gate": experts.count}, [*self._stack("mlp.experts.", experts)]
         if experts.shared:
             router["mlp.shared_expert_gate"] = 1
-            stack.append(self._expert("mlp.shared_expert.", experts.size))
+            stack.append(_cut_up(*self._expert("mlp.shared_expert.", experts.shared_size), experts))
         return self._linear("router", router) | _joined(stack)
 
     def _gemma_experts(self, experts: Experts) -> Taken:
@@ -160,6 +168,36 @@ class _Reader:
 def _joined(experts: list[tuple[Tensor, Tensor]]) -> Taken:
     gate_up, down = map(stacked, zip(*experts, strict=True))
     return {"experts_gate_up": gate_up, "experts_down": down}
+
+
+def _cut_up(gate_up: Tensor, down: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """The shared expert, as a stack of the others' size."""
+    count, size = experts.shared, experts.size
+    margin = ((0, 0), (0, count * size - experts.shared_size), (0, 0))
+
+    def pieces(matrices: NDArray[np.float32]) -> NDArray[np.float32]:
+        """[matrices, shared_size, hidden] -> [count, matrices, size, hidden]"""
+        return np.pad(matrices, margin).reshape(len(matrices), count, size, -1).swapaxes(0, 1)
+
+    if experts.shared_size == size or len(gate_up.parts) < 2:  # `check` will name what is missing
+        return gate_up, down
+    return (
+        gate_up.changed(
+            lambda both: pieces(np.stack(np.split(both, 2))).reshape(2 * count * size, -1)
+        ),
+        down.changed(lambda whole: pieces(whole.T[None]).mT.reshape(-1, size)),
+    )
+
+
+def _pad_heads(tensor: Tensor, dims: list[int]) -> Tensor:
+    """Its rows are heads of these sizes."""
+    if not tensor.parts or all(dim == whole_tiles(dim) for dim in dims):
+        return tensor
+    parts: list[Array] = []
+    for dim, end in zip(dims, accumulate(dims), strict=True):
+        zeros = np.zeros((whole_tiles(dim) - dim, tensor.parts[0].shape[1]), np.float32)
+        parts += [*tensor.rows(end - dim, end), zeros]
+    return Tensor(tuple(parts), tensor.label)
 
 
 def _gates_last(qkv: Tensor, attention: Attention) -> Tensor:

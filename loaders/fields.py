@@ -23,6 +23,7 @@ LIMITS = {
     "num_experts_per_tok": 32,
     "top_k_experts": 32,
     "moe_intermediate_size": 262_144,
+    "shared_expert_intermediate_size": 262_144,
     "linear_num_key_heads": 1024,
     "linear_num_value_heads": 1024,
     "linear_key_head_dim": 256,
@@ -58,13 +59,6 @@ class Fields:
         elif value is not None:
             self.reject(key, f"must be a whole number from {least} up, not {_shown(value)}")
         return 1
-
-    def tiled(self, key: str, *, least: int = 1) -> int:
-        """A size that kernels take in whole tiles."""
-        known_problems, size = len(self.problems), self.size(key, least=least)
-        if size % 32 and len(self.problems) == known_problems:
-            self.reject(key, f"must be a multiple of 32, not {size}")
-        return 32 if size % 32 else size
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, default)

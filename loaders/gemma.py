@@ -102,8 +102,8 @@ class Gemma4(_Gemma):
         decoder = super().decoder()
         if decoder.layers[0].token_size:
             vocab, key = self.config.size("vocab_size"), "vocab_size_per_layer_input"
-            if self.config.size(key) != vocab:
-                self.config.reject(key, "other than vocab_size is not supported")
+            if self.config.size(key) < vocab:
+                self.config.reject(key, "below vocab_size is not supported")
         return replace(decoder, rolling=True)
 
     def layer(self, index: int) -> Layer:
@@ -113,7 +113,7 @@ class Gemma4(_Gemma):
         return replace(
             layer,
             experts=experts and replace(experts, scaled=True),
-            token_size=config.tiled("hidden_size_per_layer_input", least=0),
+            token_size=config.size("hidden_size_per_layer_input", least=0),
             scaled=True,
         )
 

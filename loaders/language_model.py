@@ -11,6 +11,7 @@ from mlcspec.loaders.decoder import take_layer, take_norm
 from mlcspec.loaders.families import FAMILIES, LANGUAGE_MODEL_TYPES, MULTIMODAL
 from mlcspec.loaders.fields import Fields
 from mlcspec.loaders.gemma import Gemma4
+from mlcspec.loaders.layers import whole_tiles
 from mlcspec.loaders.llama import Llama
 from mlcspec.loaders.spec import MTP, TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 
@@ -78,7 +79,7 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
         taken |= take_layer(tensors, f"{prefix}layers.{index}.", spec, index, family)
     taken["final_norm"] = take_norm(tensors, f"{prefix}norm.weight", table[1], family)
     if spec.token_width:
-        taken |= _take_token_inputs(tensors, prefix, spec)
+        taken |= _take_token_inputs(tensors, prefix, spec, family(text_model(config)[1]).config)
     if spec.mtp and not any(name.startswith(MTP) for name in tensors.arrays):
         spec = replace(spec, mtp=None)
         config.notes.append(
@@ -101,11 +102,17 @@ def load(config: Fields, tensors: Tensors) -> Checkpoint:
     return Checkpoint(spec, tuple(config.notes), None, taken, taken["embedding"].parts[0])
 
 
-def _take_token_inputs(tensors: Tensors, prefix: str, spec: ModelSpec) -> dict[str, Tensor]:
+def _take_token_inputs(
+    tensors: Tensors, prefix: str, spec: ModelSpec, config: Fields
+) -> dict[str, Tensor]:
     """Each layer takes the sum of two embeddings over the root of 2: one of its own, one made."""
-    width, size, vocab = spec.token_width, spec.layers[0].token_size, spec.vocab_size or 0
-    table = f"{prefix}embed_tokens_per_layer.weight"
-    taken = {TOKEN_TABLE: tensors.take_as(table, (vocab, width), width // TOKEN_ROWS)}
+    size, rows = spec.layers[0].token_size, config.size("vocab_size_per_layer_input")
+    width, columns = size * len(spec.layers), spec.token_width // TOKEN_ROWS
+    table, margin = f"{prefix}embed_tokens_per_layer.weight", whole_tiles(size) - size
+    own = tensors.take_as(table, (rows, width), size if margin else columns)
+    if margin:
+        own = own.changed(lambda each: np.pad(each, ((0, 0), (0, margin))).reshape(-1, columns))
+    taken = {TOKEN_TABLE: own.spans([(0, TOKEN_ROWS * (spec.vocab_size or 0))])}
     makers = tensors.take(f"{prefix}per_layer_model_projection.weight", width, spec.hidden_size)
     norm = tensors.take(f"{prefix}per_layer_projection_norm.weight", size)
     for index in range(len(spec.layers)):

@@ -22,6 +22,10 @@ class TensorSpec:
 Listing = dict[str, TensorSpec | None]  # None: the model lacks it
 
 
+def whole_tiles(size: int) -> int:
+    return -(-size // 32) * 32
+
+
 def matrix(outputs: int, inputs: int, blocks: int = 1) -> TensorSpec:
     return TensorSpec("matrix", (outputs, inputs), blocks)
 
@@ -113,7 +117,12 @@ class DeltaNet:
 
     def __post_init__(self) -> None:
         assert self.key_heads > 0 and self.value_heads % self.key_heads == 0 and self.taps > 1
-        assert self.key_dim % 32 == self.value_dim % 32 == 0
+
+    @property
+    def stored(self) -> "DeltaNet":
+        """With each head padded by zeros, which stay zeros."""
+        key_dim, value_dim = whole_tiles(self.key_dim), whole_tiles(self.value_dim)
+        return replace(self, key_dim=key_dim, value_dim=value_dim)
 
     @property
     def value_width(self) -> int:
@@ -125,14 +134,15 @@ class DeltaNet:
         return 2 * self.key_heads * self.key_dim + self.value_width
 
     def tensors(self, hidden: int) -> Listing:
+        stored = self.stored
         return {
-            "qkv": matrix(self.channels + self.value_width, hidden),  # and the output's gate
+            "qkv": matrix(stored.channels + stored.value_width, hidden),  # and the output's gate
             "state_gates": matrix(2 * self.value_heads, hidden),
-            "convolution": vector(self.taps * self.channels),
+            "convolution": vector(self.taps * stored.channels),
             "decay": vector(self.value_heads),
             "decay_bias": vector(self.value_heads),
             "state_norm": vector(self.value_dim),
-            "attention_out": matrix(hidden, self.value_width),
+            "attention_out": matrix(hidden, self.value_width, self.value_heads),
         }
 
 
@@ -155,17 +165,22 @@ class Experts:
     size: int
     activation: Activation = "silu"
     normalized: bool = True  # the weights of the chosen add up to 1
-    shared: bool = False  # one more serves every row, weighted by the sigmoid of its score
+    shared_size: int = 0  # of one more, which serves every row, weighted by its score's sigmoid
     scaled: bool = False  # each has a factor of its own
 
     def __post_init__(self) -> None:
-        assert 0 < self.chosen <= self.count
+        assert 0 < self.chosen <= self.count and self.size > 0 <= self.shared_size
+
+    @property
+    def shared(self) -> int:
+        """An MLP is a sum over its width, so the shared one is stored as so many of `size`."""
+        return -(-self.shared_size // self.size)
 
     def tensors(self, hidden: int) -> Listing:
         stack = self.count + self.shared
         gate_up, down = matrix(stack * 2 * self.size, hidden), matrix(stack * hidden, self.size)
         return {
-            "router": matrix(stack, hidden),
+            "router": matrix(self.count + bool(self.shared), hidden),
             "experts_scales": vector(self.count) if self.scaled else None,
             "experts_gate_up": replace(gate_up, gated=True, stack=stack),
             "experts_down": replace(down, stack=stack),
@@ -204,7 +219,6 @@ class Layer:
     scaled: bool = False  # it ends by multiplying the residual by a stored factor
 
     def __post_init__(self) -> None:
-        assert self.token_size % 32 == 0
         assert self.out_norms or not (self.experts or self.token_size or self.scaled)
         assert isinstance(self.feed, Mlp) or not self.experts
 

@@ -12,6 +12,8 @@ from mlcspec.loaders.llama import Llama, usual_sizes
 from mlcspec.loaders.rope import read_partial_rope
 from mlcspec.loaders.spec import ModelSpec
 
+_MOST_SHARED = 32
+
 
 class _Qwen(Llama):
     sizes = usual_sizes(
@@ -124,7 +126,8 @@ class Qwen35(Llama):
         if values % keys:
             config.reject("linear_num_key_heads", f"({keys}) must divide the {values} value heads")
             keys = values
-        key_dim, value_dim = (config.tiled(f"linear_{kind}_head_dim") for kind in ("key", "value"))
+        key_dim, value_dim = (config.size(f"linear_{kind}_head_dim") for kind in ("key", "value"))
+        config.choice("hidden_act", ("silu", "swish"), "silu")  # it also follows the convolution
         taps = max(config.size("linear_conv_kernel_dim", least=2), 2)
         return DeltaNet(keys, values, key_dim, value_dim, taps)
 
@@ -145,6 +148,9 @@ class Qwen35Moe(Qwen35):
 
     def feed(self, index: int) -> Experts:
         experts = self.experts("num_experts", "num_experts_per_tok")
-        if self.config.size(key := "shared_expert_intermediate_size") != experts.size:
-            self.config.reject(key, "other than moe_intermediate_size is not supported")
-        return replace(experts, shared=True)
+        key = "shared_expert_intermediate_size"
+        if (
+            size := self.config.size(key)
+        ) > _MOST_SHARED * experts.size and not self.config.problems:
+            self.config.reject(key, f"is above the limit of {_MOST_SHARED} experts' size")
+        return replace(experts, shared_size=size)

@@ -9,7 +9,15 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, WrapSerializer, with_config
 
-from mlcspec.loaders.layers import Attention, Layer, Listing, TensorSpec, matrix, vector
+from mlcspec.loaders.layers import (
+    Attention,
+    Layer,
+    Listing,
+    TensorSpec,
+    matrix,
+    vector,
+    whole_tiles,
+)
 from mlcspec.loaders.stored_layers import fold, unfold
 
 Kind = Literal["llama", "eagle", "eagle3", "medusa", "mtp", "assistant"]
@@ -118,8 +126,8 @@ class ModelSpec:
 
     @property
     def token_width(self) -> int:
-        """Of a token's embeddings for all the layers together."""
-        return sum(layer.token_size for layer in self.layers)
+        """Of a token's embeddings for all the layers together, each padded."""
+        return sum(whole_tiles(layer.token_size) for layer in self.layers)
 
     def own_draft(self) -> "ModelSpec":
         assert self.mtp and self.decoder

@@ -147,7 +147,7 @@ def cache_shapes(spec: ModelSpec, slots: int, near: int | None = None) -> list[S
 def state_shapes(spec: ModelSpec, states: int, records: int) -> list[Shape]:
     """Of the rest of `caches`."""
     shapes = []
-    for net in (layer.mixer for layer in spec.layers if isinstance(layer.mixer, DeltaNet)):
+    for net in (layer.mixer.stored for layer in spec.layers if isinstance(layer.mixer, DeltaNet)):
         state, record = recurrent_shapes(net.key_dim, net.value_dim, net.taps)
         shapes += [(states, net.value_heads, state), (records, net.value_heads, record)]
     return shapes

@@ -124,7 +124,10 @@ class Blocks:
         weights = DeltaWeights(*(self._weights.vector(f"layers.{index}.{name}") for name in names))
         earlier = sum(isinstance(each.mixer, layers.DeltaNet) for each in self._spec.layers[:index])
         first = len(cached_layers(self._spec)) + 2 * earlier
-        shape, held = DeltaNet(**asdict(mixer), norm_eps=self._eps), (first, first + 1)
+        # The kernels scale q and take the norm's mean by the padded sizes, which the norm undoes.
+        stored = mixer.stored
+        eps = self._eps * (mixer.key_dim * mixer.value_dim / (stored.key_dim * stored.value_dim))
+        shape, held = DeltaNet(**asdict(stored), norm_eps=eps), (first, first + 1)
         return self._ops.delta_net(qkv, gates, shape, weights, self._walks, *map(self._cache, held))
 
     def _feed(self, index: int, x: Value, residual: Value | None) -> Value:
@@ -161,7 +164,7 @@ class Blocks:
             Mixture(
                 experts.count,
                 experts.chosen,
-                int(experts.shared),
+                experts.shared,
                 experts.normalized,
                 experts.activation,
             ),
@@ -174,8 +177,10 @@ class Blocks:
     def _token_branch(self, index: int, x: Value) -> Value:
         """The token's own embedding and one made of `embedded`, gated by the residual."""
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
-        layer, width = self._spec.layers[index], self._spec.layers[index].token_size
-        norm = weights.norm(at + "token_in_norm", width, unit=self._spec.hidden_size**-0.5)
+        layer, width = self._spec.layers[index], self._spec.token_width // len(self._spec.layers)
+        norm = weights.norm(
+            at + "token_in_norm", layer.token_size, unit=self._spec.hidden_size**-0.5
+        )
         made = ops.norm(ops.linear(self.embedded, weights.matrix(at + "token_in")), norm)
         own = ops.columns(self._token_inputs, index * width, width)
         gate = ops.linear(x, weights.matrix(at + "token_gate"))

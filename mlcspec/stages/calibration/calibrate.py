@@ -76,5 +76,6 @@ def _column_squares(checkpoint: Checkpoint, name: str) -> Floats:
     starts = range(0, rows, 64 * max(1, rows // _ROWS_SAMPLED))
     for start in starts:
         values = tensor.floats(start, start + 64)
-        squares[: values.shape[1]] += np.einsum("ri,ri->i", values, values)
+        by_block = np.einsum("ri,ri->i", values, values).reshape(matrix.blocks, -1)
+        squares.reshape(matrix.blocks, -1)[:, : by_block.shape[1]] += by_block
     return squares
