@@ -35,8 +35,6 @@ from mlcspec.loaders import layers
 class Blocks:
     """`batch` and `caches` are the function's arguments, as artifact/library.py describes them."""
 
-    embedded: Value  # what the first layer read. Set it if the layers have embeddings of their own
-
     def __init__(self, ops: Ops, weights: Parameters, rows: Expr) -> None:
         assert weights.spec.decoder
         self._ops, self._weights, self._spec = ops, weights, (spec := weights.spec)
@@ -66,8 +64,13 @@ class Blocks:
         types = [tensor_type(s, "int32") for s in kv] + [tensor_type(s, "float32") for s in states]
         self.caches = relax.Var("caches", relax.TupleType(types))
 
-    def layer(self, index: int, x: Value, attended: Value | None = None) -> Value:
-        """Its mixer reads `attended` in place of the normed x, if given."""
+    def layer(
+        self, index: int, x: Value, attended: Value | None = None, *, embedded: Value | None = None
+    ) -> Value:
+        """Its mixer reads `attended` in place of the normed x, if given.
+
+        `embedded` is the first layer's x, which a layer with an embedding of its own needs.
+        """
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
         layer = self._spec.layers[index]
         mixed = self._mix(index, x, attended)
@@ -82,7 +85,7 @@ class Blocks:
             x = ops.linear(mixed, out, bias=bias, residual=x, reader=reader)
             x = self._feed(index, x, residual=x)
         if layer.token_size:
-            x = self._added(x, self._token_branch(index, x), at + "token_out_norm")
+            x = self._added(x, self._token_branch(index, x, embedded), at + "token_out_norm")
         if layer.scaled:
             x = ops.pointwise(formulas.multiply, x, weights.vector(at + "scale"))
         return x
@@ -174,14 +177,14 @@ class Blocks:
             residual=residual,
         )
 
-    def _token_branch(self, index: int, x: Value) -> Value:
+    def _token_branch(self, index: int, x: Value, embedded: Value) -> Value:
         """The token's own embedding and one made of `embedded`, gated by the residual."""
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
         layer, width = self._spec.layers[index], self._spec.token_width // len(self._spec.layers)
         norm = weights.norm(
             at + "token_in_norm", layer.token_size, unit=self._spec.hidden_size**-0.5
         )
-        made = ops.norm(ops.linear(self.embedded, weights.matrix(at + "token_in")), norm)
+        made = ops.norm(ops.linear(embedded, weights.matrix(at + "token_in")), norm)
         own = ops.columns(self._token_inputs, index * width, width)
         gate = ops.linear(x, weights.matrix(at + "token_gate"))
         both = ops.pointwise(formulas.add, made, own)

@@ -75,10 +75,10 @@ class Graph:
         taps = indices("taps", size("taps"))
         features = floats("features", size("slots"), size("feature_width"))
         with self._function("forward", x, *blocks.batch, taps, features, caches=blocks.caches):
-            x = blocks.embedded = self._entered(x)
+            x = embedded = self._entered(x)
             for layer in range(layers):
                 ops.tap(x, self.weights.unit, layer, blocks.rows, taps, features)
-                x = blocks.layer(layer, x)
+                x = blocks.layer(layer, x, embedded=embedded)
             x = self._normed(x, "final_norm")
             ops.tap(x, 1.0, layers, blocks.rows, taps, features)
             self._return(x)

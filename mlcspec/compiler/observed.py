@@ -41,9 +41,9 @@ class ObservedLayer(Graph):
             self._return(self._entered(x))
         rows, self.ops.seen = size("rows"), {}
         x, blocks = floats("x", rows, self.width), Blocks(self.ops, self.weights, rows)
-        blocks.embedded = floats("embedded", rows, self.width)
-        with self._function("observe", x, blocks.embedded, *blocks.batch, caches=blocks.caches):
-            y = blocks.layer(0, x)
+        embedded = floats("embedded", rows, self.width)
+        with self._function("observe", x, embedded, *blocks.batch, caches=blocks.caches):
+            y = blocks.layer(0, x, embedded=embedded)
             read = [self.ops.seen[n] for n in self.spec.matrices() if n.startswith("layers.")]
             self._return(relax.Tuple([y, self._normed(y, "final_norm"), *read]))
         return self.ops.builder.get()

@@ -1,6 +1,7 @@
 """Experts, recurrent layers and shared KV, and the drafts that their families come with."""
 
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from checkpoints import load
 from hardware import KINDS
 from mlcspec.artifact.weights import Weights
 from mlcspec.engine.speculation.policy import FixedShape
+from mlcspec.engine.types import Output
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.model import DeviceLogits, Model
 from mlcspec.stages.calibration.observer import Observer
@@ -95,7 +97,6 @@ def test_calibrated_at_4_bits(serve, checkpoint, name):
     logits = states @ source.tensors[output].floats().T
     if cap := source.spec.logit_cap:
         logits = cap * np.tanh(logits / cap)
-    print(np.median(np.abs(logits - reference["logits"])))
     assert np.median(np.abs(logits - reference["logits"])) < 0.1
 
     drafts = [FAMILIES / "gemma4_assistant"] if name == "gemma4" else []
@@ -111,6 +112,31 @@ def test_calibrated_at_4_bits(serve, checkpoint, name):
         stored = stored.reshape(-1, stored.shape[-1])[: len(original), : original.shape[1]]
         assert np.linalg.norm(stored - original) < 3 / 2**kind.bits * np.linalg.norm(original)
         assert (kind.bits == 16) == matrix.endswith(("router", "state_gates"))
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("name", ON_GPUS)
+def test_several_choices_read_their_prompt_once_and_are_each_as_if_alone(serve, name):
+    prompt = expected(name)["tokens"][:50].tolist()
+    with serve(name) as engine:
+        core = engine.core
+        sampling = core.sampling(max_tokens=10, return_logits=True, **SEEDED)
+
+        def answer(*choices):
+            core.reset()
+            inbox, outputs = SimpleQueue(), [Output(index) for index in range(len(choices))]
+            requests = [
+                core.request(prompt, sampling, inbox.put, index=index, choice=choice)
+                for index, choice in enumerate(choices)
+            ]
+            for piece in engine._run(requests, inbox):
+                outputs[piece.index].extend(piece)
+            return outputs
+
+        together = answer(0, 1, 2)
+        assert [*map(bits, together)] == [bits(*answer(choice)) for choice in range(3)]
+    assert len({tuple(output.token_ids) for output in together}) == 3
+    assert [output.usage.cached_tokens for output in together] == [0, 49, 49]
 
 
 @pytest.mark.families

@@ -64,9 +64,6 @@ def test_a_hit_is_cut_back_to_the_deepest_snapshot(serve):
 
         every = engine.eval(TOKENS[:40], logits_all=True)
         assert engine.eval(TOKENS[:40]).tobytes() == every[-1].tobytes()
-        engine.core.reset()
-        choices = engine.generate([TOKENS[:50]] * 3, max_tokens=4, **SEEDED)  # as with n=3
-        assert [choice.usage.cached_tokens for choice in choices] == [0, 49, 49]
 
 
 @pytest.mark.parametrize("mode", ["radix", "disable"])

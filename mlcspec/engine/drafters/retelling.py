@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
@@ -61,6 +61,8 @@ class Retellings:
         missing = len(text.tokens) - len(text.slots)
         if not 0 < missing <= slots.available:
             self._keep(text, 0)
+            # It may be split anew before it is read again, so the draft must not go on from it.
+            self._texts[request] = replace(text, slots=array("i"))
             return False
         text.slots.extend(slots.take() for _ in range(missing))
         return True

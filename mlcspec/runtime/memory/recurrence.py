@@ -70,6 +70,7 @@ class Recurrence(Memory):
         self._copy, self._takes_snapshots = copy, room.snapshots > 0
         self._trails: dict[Text | None, _Trail] = {None: _Trail(0)}
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
+        self._stored: set[int] = set()  # by the pass being planned, so not to be taken again
         # Memory is taken when first written, so the lowest go first.
         self._free_states = list(range(1, state_count(room)))
         self._free_records = list(range(room.guesses))
@@ -125,7 +126,7 @@ class Recurrence(Memory):
                 told.setdefault(place, []).append((count - 1, row))
 
         walks, steps, replayed = [], list[list[int]](), []
-        self._stored: set[int] = set()  # this pass's snapshots
+        self._stored.clear()
         for place in dict.fromkeys(fields[:, SHARED].tolist()):
             trail = self._trails[text := rows.texts[place]]
             start = told[place][0][0] if place in told else None
@@ -174,11 +175,11 @@ class Recurrence(Memory):
 
     def _snapshot(self, walk: _Walk) -> None:
         key, oldest = walk.trail.tokens.tobytes(), next(iter(self._snapshots.values()), None)
-        if key in self._snapshots or not (self._free_states or oldest not in self._stored):
-            return
-        self._snapshots[key] = state = self._take_state()
-        self._stored.add(state)
-        walk.store(state)
+        has_room = self._free_states or oldest not in self._stored
+        if has_room and key not in self._snapshots:
+            self._snapshots[key] = state = self._take_state()
+            self._stored.add(state)
+            walk.store(state)
 
     def _take_state(self) -> int:
         if self._free_states:
@@ -201,8 +202,8 @@ class Recurrence(Memory):
 
 
 def _landmarks(end: int) -> Iterator[int]:
-    """Two in each doubling, so that a long prompt does not push every other snapshot out."""
+    """One in each doubling, so that a long prompt does not push every other snapshot out."""
     length = _FIRST_LANDMARK
     while length < end:
         yield length
-        length += max(_FIRST_LANDMARK, 1 << (length.bit_length() - 2))
+        length *= 2

@@ -11,6 +11,7 @@ import numpy as np
 from mlcspec.artifact.layout import stored_width
 from mlcspec.artifact.precision import Precision
 from mlcspec.loaders.checkpoint import Checkpoint
+from mlcspec.loaders.layers import Experts
 from mlcspec.loaders.spec import TOKEN_TABLE, ModelSpec
 from mlcspec.stages.calibration.feedback import FeedbackRounder, Moments
 from mlcspec.stages.calibration.observer import Observer
@@ -26,9 +27,13 @@ _ROUNDING_SECONDS, _READING_SECONDS = 80, 15
 
 def announce(spec: ModelSpec, texts: list[list[int]], threads: int) -> None:
     tokens = sum(map(len, texts))
-    matrices = (matrix for name, matrix in spec.matrices().items() if name != TOKEN_TABLE)
-    billions = sum(math.prod(matrix.shape) for matrix in matrices) / 1e9
-    work = billions * (_ROUNDING_SECONDS + _READING_SECONDS * tokens / 1000)
+    mixtures = (layer.experts or layer.feed for layer in spec.layers)
+    chosen = max((each.chosen for each in mixtures if isinstance(each, Experts)), default=1)
+    work = 0.0
+    for name, matrix in spec.matrices().items():
+        rounding = 0 if name.endswith("experts_down") else _ROUNDING_SECONDS
+        reading = _READING_SECONDS * tokens / 1000 * min(chosen / matrix.stack, 1)
+        work += math.prod(matrix.shape) / 1e9 * (rounding + reading) * (name != TOKEN_TABLE)
     minutes = round(work / threads**0.85 / 60)
     time = f"about {minutes} minutes" if minutes > 1 else "a minute or so" if minutes else "seconds"
     logger.info(
