@@ -115,7 +115,7 @@ def on_a_grid(matrix):
     ("name", "quantization"),
     [
         *((name, "q4f16_1") for name in NAMES),
-        ("odd_llama", "q5"),
+        ("odd_llama", "q6"),  # rotation takes weights off the grid, so this needs six bits
         ("granite", "q8f16_1"),
         ("ministral3", "q0bf16"),
         ("phi3", "q0f16"),
