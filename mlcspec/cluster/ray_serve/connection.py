@@ -92,10 +92,10 @@ def _connected(**options: Any) -> Iterator[None]:
     try:
         try:
             ray.init(logging_level=logging.ERROR, **options)
-        except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+        except Exception as error:  # Ray gives some failures no narrower class
             cause = str(error.__cause__ or error).strip().rstrip(".")
             raise MlcspecError(
-                f"Cannot start Ray: {cause}."
+                f"Cannot start Ray: {cause}. If the machine is very busy, try again."
                 if options["address"] == "local"
                 else f"Cannot join Ray at {options['address']}: {cause}. Run the server on one of "
                 "the cluster's nodes, with the same Ray, Python and RAY_AUTH_* variables."
