@@ -22,6 +22,7 @@ from tool_models import user
 
 TEXT = "/v1/completions"
 BODY = {"prompt": "Hi", "seed": 3, "max_tokens": 40, "ignore_eos": True, "frequency_penalty": 1}
+BODY["speculative"] = False  # or an answer that the engine has seen ends in too few steps to die in
 
 
 class Doomed:
@@ -88,7 +89,7 @@ def test_a_death_changes_no_answer(engine, life, stream):
 
 
 def test_a_request_with_no_seed_keeps_the_one_it_began_with(engine):
-    body = {"messages": [user("Hi")], "max_tokens": 40, "ignore_eos": True}
+    body = {"messages": [user("Hi")], "max_tokens": 40, "ignore_eos": True, "speculative": False}
     with door(engine, 9) as (server, _):
         first = json.loads(server.fetch(CHAT, body).text)
         extra = first["usage"]["extra"]
