@@ -13,7 +13,7 @@ import pytest
 from drafting import with_tokenizer
 from published import FAMILIES
 
-from hardware import required
+from hardware import required, usable
 from mlcspec.artifact.precision import Precision
 from mlcspec.artifact.weights import Weights
 from mlcspec.errors import MlcspecError
@@ -107,9 +107,10 @@ numpy.save({str(logits)!r}, test[{run.__name__!r}]("opencl", *{arguments!r}))
 @pytest.mark.parametrize("quantization", ["q4", "q0f16"])
 def test_no_kernel_races_or_leaves_its_memory(one_layer, tmp_path, quantization):
     counts = [70, 1, 5]
-    complaints, logits = simulate(tmp_path, *one_layer("opencl", quantization), counts)
+    files = one_layer("opencl", quantization)
+    complaints, logits = simulate(tmp_path, *files, counts)
     assert not complaints, complaints
-    expected = passes("cpu", *one_layer("cpu", quantization), counts)
+    expected = passes(usable("opencl"), *files, counts)  # the CPU rounds q4's inputs otherwise
     np.testing.assert_allclose(logits, expected, atol=0.03 * expected.std())
 
 

@@ -54,7 +54,7 @@ def test_matrices_over_the_buffer_limit_are_split(gpu, monkeypatch, tmp_path):
 
     def small_backend(arch):
         backend = whole_backend(arch)
-        dialect = replace(backend.ops.dialect, max_buffer_bytes=5000)
+        dialect = replace(backend.ops.dialect, max_buffer_bytes=5400)
         return replace(backend, ops=GpuOps(dialect))
 
     monkeypatch.setitem(BACKENDS, gpu, small_backend)

@@ -118,7 +118,7 @@ def _for_each_block(
             lines = simt.pieces(product.expert_panels or (panels or tiles).shape[0], tiling.abreast)
             blocks = simt.pieces(rows, tiling.rows)
             with simt.grid_line(lines) as line, simt.launch(blocks, tiling.threads) as block:
-                dialect.limit_registers(tiling.threads, tiling.registers)
+                dialect.limit_registers(tiling.threads, tiling.registers(product))
                 start(tiling, block, let(line * tiling.abreast))
 
 

@@ -21,10 +21,11 @@ class Tiling:
     def is_wide(self) -> bool:
         return self.down > 1
 
-    @property
-    def registers(self) -> int:
+    def registers(self, product: Product) -> int:
         """Decoding needs many loads under way, and so many threads, more than it needs these."""
-        return 64 if self.team is TensorCore and self.tile <= 8 else 256
+        if self.team is TensorCore and self.tile <= 8:
+            return 80 if product.weights.high_bits else 64
+        return 256
 
     @property
     def rows(self) -> int:
