@@ -55,6 +55,7 @@ def files():
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.faults
 def test_a_stage_cut_short_keeps_earlier_output_and_runs_again(mlcspec, stage):
     folder, library = built("medusa")
     shutil.copytree(folder, "out", ignore=shutil.ignore_patterns(RECEIPT_NAME))
@@ -87,6 +88,7 @@ def test_a_new_config_is_never_served_with_the_old_tokenizer(mlcspec):
     assert (prepare("out", library, "cpu").folder / "chat_template.jinja").read_text() == "new"
 
 
+@pytest.mark.faults
 def test_two_builds_of_one_cache_entry_follow_a_killed_one(tmp_path):
     program = (
         "import logging; logging.basicConfig(level='INFO')\n"

@@ -42,6 +42,7 @@ def test_each_stage_names_the_next(mlcspec, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["eagle", "medusa"])
+@pytest.mark.faults
 def test_mlc_llms_commands_for_a_head(mlcspec, monkeypatch, kind):
     folder, library = built(quantization="q4f16_1")
     shutil.copytree(VECTORS / kind, "dist/HEAD")
@@ -74,6 +75,7 @@ def test_mlc_llms_commands_for_a_head(mlcspec, monkeypatch, kind):
     assert "--additional-models dist/HEAD-q4f16" in mlcspec("chat", *head, status=1).err
 
 
+@pytest.mark.faults
 def test_compile_takes_mlc_llms_folder_and_an_architecture(mlcspec):
     save_mlc(Path("head"), VECTORS / "medusa", "medusa", "q0f16")
     mlcspec("compile", "head/", "--device", "cpu", "--arch", "portable", "-o", "head.so")
