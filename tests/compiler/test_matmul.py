@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ from products import as_read, random_matrix, rotated
 from mlcspec.artifact.layout import QUANTIZATIONS
 from mlcspec.artifact.library import Part
 from mlcspec.compiler.cpu.backend import TARGETS
+from mlcspec.compiler.cpu.isa import ISAS
 from mlcspec.compiler.ops import Matrix, Norm
 from mlcspec.host.cpu import host_features
 
@@ -97,7 +99,9 @@ def check_products(build, device, quantization, arch=(), width=1056):
 
     chain = (tiles[: N // 64], gain[: N // 2], down_tiles)
     unhinted = call("unhinted", x, *chain, fast=False)
-    for turn, count in enumerate([1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 129]):
+    for turn, count in enumerate(
+        [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 21, 22, 32, 33, 64, 65, 129]
+    ):
         pick = rng.permutation(ROWS)[:count]
         for fast in (True, False) if device != "cpu" and count in (1, 5, 33) else (True,):
             way = {"threads": 1 + turn % 3, "fast": fast}
@@ -131,12 +135,14 @@ def test_other_cpu_paths(build, path, quantization, width):
 
 
 def test_avxvnni_gives_the_right_products(build, monkeypatch):
-    """A CPU with AVX-512 VNNI has the same instruction in another encoding."""
-    if "avx_vnni" not in host_features():
-        if "avx512_vnni" not in host_features():
-            pytest.skip("this CPU has no VNNI")
-        monkeypatch.setitem(TARGETS, ("x86_64", "avxvnni"), TARGETS["x86_64", "avx512vnni"])
-    check_products(build, "cpu", "q5", ["avxvnni"], 36 * 32)
+    """AVX-512 has the same instruction in another encoding. AVX2 can still run the same loops."""
+    path = "avxvnni"
+    if "avx512_vnni" in host_features() and "avx_vnni" not in host_features():
+        monkeypatch.setitem(TARGETS, ("x86_64", path), TARGETS["x86_64", "avx512vnni"])
+    elif "avx_vnni" not in host_features():
+        (path,) = cpu_path("avx2")
+        monkeypatch.setitem(ISAS, path, replace(ISAS["avxvnni"], dot=ISAS[path].dot))
+    check_products(build, "cpu", "q5", [path], 36 * 32)
 
 
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])

@@ -12,6 +12,7 @@ from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.cpu import attention, experts, matmul, rank, records, recurrence, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa
+from mlcspec.compiler.cpu.sweep import Product
 from mlcspec.compiler.ops import (
     Attention,
     Matrix,
@@ -80,9 +81,9 @@ class CpuOps(Ops):
         with self.target:
             super().launch(body, settings, *args)
 
-    def _product(self, matrix: Matrix) -> tuple[matmul.Product, Value]:
+    def _product(self, matrix: Matrix) -> tuple[Product, Value]:
         ((_, tiles),) = matrix.parts
-        return matmul.Product(self.isa, matrix.quantization, matrix.panels, matrix.groups), tiles
+        return Product(self.isa, matrix.quantization, matrix.panels, matrix.groups), tiles
 
     def _records(self, x: Value, norm: Norm | None, reader: Matrix) -> Value:
         form = records.Records(reader.quantization, reader.groups)
