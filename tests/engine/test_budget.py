@@ -1,11 +1,14 @@
 """The measured budget on a fake clock, where a one-row pass of the target takes one second."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 from drafting import GREEDY, Machine, loop_of, tiny
 
+from mlcspec.engine.speculation.budget import Budget
 from mlcspec.engine.speculation.costs import KNOTS, CostCurve
+from mlcspec.engine.speculation.tree import root_of
 
 
 def steer(token_at):
@@ -141,6 +144,31 @@ def test_drafts_shrink_as_the_batch_grows(perfect):
         assert speed_up > 0.95
         drafted.append(outputs[0].usage.drafted_tokens / outputs[0].usage.verify_rounds)
     assert drafted[1] < drafted[0] / 2
+
+
+def chain_of(engine, chances):
+    """A budget whose first three guesses ride free, and a tree that it has been shown."""
+    request = engine.core.request("a", engine.core.sampling(max_tokens=100), print)
+    verify = {rows: max(1 + 0.001 * (rows - 1), rows / 4) for rows in KNOTS}
+    budget = Budget(verify, lambda: 0.0, draft=dict.fromkeys(KNOTS, 0.1))
+    nodes = [root_of(request)]
+    for chance in chances:
+        nodes.append(nodes[-1].child(0))
+        nodes[-1].chance = chance
+    budget.begin_round(1, 1)
+    budget.consult(Mock(), nodes[:1])
+    return budget, nodes
+
+
+@pytest.mark.parametrize(("chances", "goes_on"), [([0.4], True), ([0.9, 0.9, 0.5], False)])
+def test_a_deeper_guess_must_pay_for_the_row_that_it_would_take(perfect, chances, goes_on):
+    budget, nodes = chain_of(perfect, chances)
+    assert budget.frontier(nodes[-1:], free=False) == (nodes[-1:] if goes_on else [])
+
+
+def test_a_hopeless_guess_gets_no_row_even_where_rows_seem_free(perfect):
+    budget, (root, likely, _) = chain_of(perfect, [0.5, 0.02])
+    assert budget.select([root]) == [likely]
 
 
 def test_costs_stay_positive_and_rising_whatever_is_measured():

@@ -16,7 +16,6 @@ Clock = Callable[[], float]
 
 _GOOD_YIELD = 0.8
 _MAX_FRONTIER = 16
-_DEPTH_MARGIN = 1.2  # deeper guesses compete for rows with those that the tree has already
 _USUAL_STEP_ROWS = 8  # for a request. More are catching up, which says nothing of the next round
 
 
@@ -43,12 +42,14 @@ class Budget(Policy):
         price = self._price
         price.begin_round(decoding, rows)
         self.least_reach = max(Policy.least_reach, price.cheapest_row)
+        self._roots: list[Node] = []
         self._drafting_time = self._stepping_seconds = self._expected = self._worth = 0.0
 
     def consult(self, drafter: Proposer, roots: list[Node]) -> None:
         """Its account is paid what it adds to the trees, and charged all but a model's steps."""
         if self.least_reach >= 1 or self._pacing.resting or not self._pacing.affords(drafter):
             return
+        self._roots = roots
         start, before = self._clock() - self._stepping_seconds, self._worth
         drafter.propose(roots, self)
         self._worth = sum(_worth(root, self.least_reach) for root in roots)
@@ -76,21 +77,18 @@ class Budget(Policy):
             return saved > cost(backlog) - cost(1)
 
         if paying := [root for root, backlog in backlogs.items() if pays(root.request, backlog)]:
-            return self._worth_expanding(paying, price.plain, first_row)
+            return self._worth_expanding(paying, price.plain, price.plain * first_row)
         root = min(backlogs, key=backlogs.__getitem__)
         probes = self._pacing.grants_probe(root.request, cost(backlogs[root]), saving(_GOOD_YIELD))
         return [root] if probes else []
 
     def frontier(self, newest: list[Node], free: bool) -> list[Node]:
         price = self._price
-        later_row = price.row_time(price.decoding + 3)
-        chosen = self._worth_expanding(newest, _DEPTH_MARGIN * price.current, later_row)
+        chosen = self._worth_expanding(newest, price.current, self._entry_reach())
         return chosen[: _MAX_FRONTIER * price.decoding]
 
     def select(self, roots: list[Node]) -> list[Node]:
-        nodes = likeliest(
-            [n for root in roots for n in likeliest(root.descendants())[: self._guesses]]
-        )
+        nodes = self._candidates(roots)
         gains = [node.reach for node in nodes]
         count = _best_count(gains, self._price.of_guesses)
         self._expected = sum(gains[:count])
@@ -121,8 +119,20 @@ class Budget(Policy):
         self._yields.learn(request)
         self._pacing.learn(request)
 
-    def _worth_expanding(self, nodes: list[Node], price: float, row_time: float) -> list[Node]:
-        cost, row = self._draft.cost, price * row_time
+    def _candidates(self, roots: list[Node]) -> list[Node]:
+        """A row that the curve shows as free still attends to its whole context."""
+        best = (likeliest(root.descendants())[: self._guesses] for root in roots)
+        return likeliest([n for nodes in best for n in nodes if n.reach > self.least_reach])
+
+    def _entry_reach(self) -> float:
+        """What a new guess must beat: the price of one more row, or the worst guess with a row."""
+        gains, cost = [node.reach for node in self._candidates(self._roots)], self._price.of_guesses
+        count = _best_count(gains, cost)
+        return min([cost(count + 1) - cost(count), *gains[:count]])
+
+    def _worth_expanding(self, nodes: list[Node], price: float, row: float) -> list[Node]:
+        """`price` of time, and that of a `row`, in tokens."""
+        cost = self._draft.cost
 
         def gain(node: Node) -> float:
             # A sure guess from text leaves a model little to add, and doubtful ones nearly all.

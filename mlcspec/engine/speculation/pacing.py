@@ -13,7 +13,7 @@ ALLOWANCE = 0.002  # for each drafter's work on the host, beyond what its guesse
 _STAKE = 0.04  # of what such a draft might save, staked on probes
 _LEAST_STREAK = 8
 _MOST_SAVED = 2.0  # credit that is kept, or a busy hour's would go in one burst
-_FIRST_CREDIT = 0.5
+_FULL_ACCOUNT = 0.5  # a drafter's. It would spend more on the next text, which may defy it
 _MOST_OWED = 0.2  # or one stall would silence a drafter for long
 _USUAL_ANSWER = 128
 
@@ -23,7 +23,7 @@ class Pacing:
         self._price = price
         self._streak = 0  # rounds since one without guesses
         self._probe_credit = 0.0
-        self._accounts: defaultdict[object, float] = defaultdict(lambda: _FIRST_CREDIT)
+        self._accounts: defaultdict[object, float] = defaultdict(lambda: _FULL_ACCOUNT)
         self._lengths = deque([16, _USUAL_ANSWER, 2 * _USUAL_ANSWER], maxlen=7)  # of late answers
 
     @property
@@ -42,7 +42,7 @@ class Pacing:
 
     def settle(self, drafter: object, time_saved: float) -> None:
         balance = self._accounts[drafter] + time_saved
-        self._accounts[drafter] = min(max(balance, -_MOST_OWED), _MOST_SAVED)
+        self._accounts[drafter] = min(max(balance, -_MOST_OWED), _FULL_ACCOUNT)
 
     def grants_probe(self, request: Request, cost: float, hope: float) -> bool:
         """Call once in each round in which the draft model does not pay.

@@ -8,7 +8,7 @@ from mlcspec.engine.speculation.costs import CostCurve
 
 _RATE = 0.05
 # A batch lasts until its slowest answer ends, so tokens that only the others gain save less time.
-CROWD_MARGIN = 0.3
+CROWD_MARGIN = 0.5
 
 
 class Price:
