@@ -3,7 +3,7 @@
 import random
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +39,7 @@ class Script(Drafter):
     """Overwrites a head's chain, at its real cost, so that each guess is right at a set rate."""
 
     text: list
-    chance: random.Random = field(default_factory=lambda: random.Random(0))
+    chance: random.Random
 
     def propose(self, roots, policy):
         for root in roots:
@@ -66,13 +66,14 @@ class Bench:
         config = ChatConfig.open(folder).model_copy(update={"spec": specs[0]})
         self.tokenizer = Tokenizer.open(folder, config)
         self.columns = self.target.columns(self.target.column_ids(self.tokenizer.has_token))
+        self.chance = random.Random(0)  # other draws for each answer: one has too few rounds
         self.prompt = np.random.default_rng(0).integers(0, 256, CONTEXT).tolist()
 
     def answer(self, draft_length=0, text=()):
         """Decode with the engine's loop: (prompt and answer, tokens a second, tokens a round)."""
         slots, rows = Slots(SLOTS, False), min(self.target.max_rows, self.head.max_rows)
         shortlist = Shortlist(self.target, self.tokenizer.has_token, cut=True)
-        drafters = [EagleHead(self.head, self.target, slots, shortlist), Script(text)]
+        drafters = [EagleHead(self.head, self.target, slots, shortlist), Script(text, self.chance)]
         policy = FixedShape(draft_length, 1, draft_length + 1)
         scheduler = Scheduler(slots, 1, rows, rows)
         loop = Loop(self.target, self.columns, scheduler, drafters if text else [], policy)
