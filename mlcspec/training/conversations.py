@@ -24,6 +24,7 @@ ANSWER_TOKENS, QUESTION_TOKENS, LEAST_ANSWER_TOKENS = 256, 64, 16
 HELD_OUT, HELD_OUT_EVERY = 40, 12
 FOLLOW_UP_CHANCE = 0.3
 PASSES = 4  # over the user's prompts, each with other answers
+_COMMON_TOKENS = 32768  # later ids are rarer, and often no whole word
 _COMPLETE = (".", "?", '"', "{passage}", "{sentence}")  # any other opening breaks off
 
 
@@ -94,6 +95,7 @@ class Inventor:
         self._tokenizer, self._context = tokenizer, context
         self._chats = _can_chat(tokenizer)
         self._prose: deque[str] = deque(maxlen=256)  # recent answers, to ask about
+        self._fillers = FILLERS | _vocabulary_words(tokenizer)
 
     def conversations(self, first: int) -> Iterator[Conversation]:
         for number in itertools.count(first):
@@ -158,7 +160,16 @@ class Inventor:
             case "sentence":
                 sentences = re.split(r"(?<=[a-z][.?!])\s+", chance.choice(self._prose))
                 return chance.choice(sentences)
-        return chance.choice(FILLERS[field])
+        return chance.choice(self._fillers[field])
+
+
+def _vocabulary_words(tokenizer: Tokenizer) -> dict[str, list[str]]:
+    """A vocabulary of bytes has none, so the subjects are among them."""
+    pieces = b"\n".join(map(tokenizer.text_bytes, range(_COMMON_TOKENS))).decode("latin-1")
+    return {
+        field: re.findall(f"(?m)^ ({first}[a-z]{{4,}})$", pieces) + FILLERS["subject"]
+        for field, first in (("word", "[a-z]"), ("Word", "[A-Z]"))
+    }
 
 
 def _can_chat(tokenizer: Tokenizer) -> bool:

@@ -41,13 +41,16 @@ FILLERS = {
         "code": "Python, Python, Python, Python, Python, JavaScript, Java, C++, C, Go, Rust, Bash",
         "language": "French, German, Spanish, French, German, Spanish, Italian, Portuguese",
         "name": "Anna, Tom, A farmer, A shop, Maria, A teacher, A library, Sam, A baker, A factory",
+        "role": "a doctor, a pirate, a tour guide, a historian, a chef, a lawyer, a coach, a robot",
+        "figure": "the mayor, a minister, the police, a judge, a footballer, a singer, a surgeon",
         "piece": "short story, poem, letter, blog post, speech, dialogue, review, news article",
     }.items()
 }
 
-# Weight, and openings. {passage} and {sentence} are taken from earlier answers.
+# Weight, and openings. {passage} and {sentence} are taken from earlier answers. {word} and {Word}
+# are from the vocabulary, so that a head meets tokens that no list of subjects would bring up.
 OPENINGS = [
-    (30, [
+    (14, [
         "I am curious about {subject}. What", "I have a question about {subject}. How",
         "Thinking about {subject}, why", "Explain how", "What is the difference between",
         "What are the", "How do I", "Why does", "Who was", "Can you help me",
@@ -56,35 +59,52 @@ OPENINGS = [
         "Compare {subject} and", "What are the pros and cons of",
         "I need advice about {subject}. My", "Make a plan for", "Give the history of {subject}.",
     ]),
-    (12, [
-        "Write a {piece} about {subject}.", "Write a {piece} about {subject}, in which",
-        "Write an email to my", "Write an email about {subject}, asking", "Pretend that you are",
-        "Write a paragraph about {subject}.", "Suggest {small} ideas for",
+    (16, [
+        "Tell me about {Word}.", "What is {Word} known for?", "Where is {Word}",
+        "When did {Word}", "Who is {Word}", "who was the first", "when was the {word}",
+        "where does the {word}", "What does {word} mean in", "How does {word} affect",
+        "How are {word} and {word} related?", "Discuss the role of {word} in",
     ]),
-    (20, [
+    (18, [
+        "Write a {piece} about {subject}.", "Write a {piece} about {subject}, in which",
+        "Write a {piece} that uses the words {word}, {word} and {word}.",
+        "Write an email to my", "Write an email about {subject}, asking",
+        "Write a paragraph about {Word} and {word}.", "Suggest {small} ideas for",
+        "Write a news report from {Word} about {figure}, with names, dates and quotations.",
+        "Write a news report that begins: {Word} said on Monday that",
+        "Write an encyclopedia entry on {Word}, with dates.",
+        "Pretend that you are", "Act as {role}, and stay in character. What",
+    ]),
+    (12, [
         "Write a {code} function that", "Write a {code} function that takes {data} and",
         "Write a {code} program that works with {data}. It should", "Implement a {code} class for",
         "Show an example of {data} in {code}.", "In {code}, how do I", "Write a SQL query that",
         "Fix the bug in this code:\n```python\ndef", "Explain this code:\n```python\nimport",
         "Write unit tests for a function that", "Give me a JSON object that describes {subject}.",
     ]),
-    (15, [
+    (12, [
         "{name} has {number}", "{name} buys {small}", "{name} sells {number}",
         "A train travels {number}", "Solve for x: {small}x + {number} =", "What is {number}% of",
         "Solve this step by step. If {small}", "Here is a problem about {mathematics}. Find",
         "Explain {mathematics} with a worked example.", "Calculate the", "Prove that",
+        "Here is a riddle. If", "{name} spends ${number} on",
     ]),
-    (9, [
+    (12, [
         "Translate into {language}: {sentence}", 'Translate this to {language}:\n"{sentence}"',
         "Translate the following text from English to {language}.\n\n{sentence} {sentence}",
         "Rewrite this more formally: {sentence}", "Correct the grammar: {sentence}",
+        "Put this German into English: Die", "What is this in English? Nach dem",
+        "Translate from German: Am Montag hat", "Translate from French into English: Les",
+        "Give this in English: Selon le", "Translate this Spanish into English: El",
     ]),
-    (14, [
+    (16, [
         "Summarize the following text.\n\n{passage}", "{passage}\n\nSummarize this briefly.",
         "{passage}\n\nList the main points of the text above.",
         "Read the passage and answer the question.\n\n{passage}\n\nQuestion: What",
         "{passage}\n\nAccording to the passage, why", "Context: {passage}\n\nQuestion: How",
         "Rewrite the following so that it is clearer.\n\n{passage}",
+        "Extract the names, places and numbers as JSON.\n\n{passage}",
+        "What happened, in three sentences?\n\n{passage}", "{passage}\nwho", "{passage}\nwhen",
     ]),
 ]
 

@@ -76,15 +76,33 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
         read_prompts(tmp_path / "data.jsonl")
 
 
+def first_asks(count, pieces=()):
+    tokenizer = SimpleNamespace(
+        encode_chat=lambda chat: list(chat[0]["content"].encode()),
+        text_bytes=lambda token: pieces[token] if token < len(pieces) else b"",
+    )
+    invented = conversations.Inventor(tokenizer, 2048).conversations(0)
+    return [next(next(invented).turns) for _ in range(count)]
+
+
 @pytest.mark.parametrize(
     ("opening", "complete"),
     [("{name} has {number}", False), ("Why does", False), ("Tell me about {subject}.", True)],
 )
 def test_the_target_finishes_an_opening_that_breaks_off(monkeypatch, opening, complete):
     monkeypatch.setattr(conversations, "OPENINGS", [(1, [opening])])
-    tokenizer = SimpleNamespace(encode_chat=lambda chat: list(chat[0]["content"].encode()))
-    first = next(conversations.Inventor(tokenizer, 2048).conversations(0))
-    assert next(first.turns).is_answer == complete
+    assert first_asks(1)[0].is_answer == complete
+
+
+def test_openings_take_whole_words_from_the_vocabulary(monkeypatch):
+    monkeypatch.setattr(conversations, "OPENINGS", [(1, ["{word}, {Word}."])])
+    monkeypatch.setitem(conversations.FILLERS, "subject", [])
+    pieces = [b" harbour", b"harbours", b" the", b" Lisbon", b" NATO", b" caf\xc3", b" two words"]
+    assert {bytes(ask.prompt) for ask in first_asks(20, pieces)} == {b"harbour, Lisbon."}
+
+
+def test_every_opening_can_be_filled_from_a_vocabulary_of_bytes():
+    assert not [ask for ask in first_asks(2000) if b"{" in bytes(ask.prompt)]
 
 
 def test_the_missing_extra_is_named(train_draft, monkeypatch, tmp_path):
