@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
+from typing import Literal
 
 from tvm import tirx
 
@@ -49,6 +50,8 @@ class Isa:
     lanes: int
     held: int  # vectors of output channels whose weights fit in registers together
     high_nibbles: Callable[[Expr], Expr] = _high_nibbles
+    # With 2, registers hold half a tile for twice the channels, which halves the loads of inputs.
+    tile_parts: Literal[1, 2] = 1
     words_per_load: int = 1  # of inputs. More, where the dot product can name a register's lane
     blocks_rows: bool = False  # whether a dot product is one slow step that adds to its start
     pairs_rows: bool = False  # whether it has the instruction of row_pairs.py
@@ -84,28 +87,46 @@ _PAIR_SUMS = {  # by lanes: products of bytes, and of int16s, each added to its 
 }
 
 
+def _pair_sums(weights: Sequence[Expr], inputs: Sequence[Expr]) -> list[Expr]:
+    lanes = lanes_of(weights[0])
+    return [
+        llvm(
+            f"int16x{2 * lanes}",
+            _PAIR_SUMS[lanes][0],
+            as_parts("uint8", 4, w),
+            as_parts("int8", 4, splat(x, lanes)),
+        )
+        for w, x in zip(weights, inputs, strict=True)
+    ]
+
+
+def _widened(pairs: Sequence[Expr], bits: int, factor: int = 1) -> Expr:
+    lanes, sums = lanes_of(pairs[0]) // 2, _int16_sums(pairs, bits, products_each=2)
+    wide = (llvm(f"int32x{lanes}", _PAIR_SUMS[lanes][1], s, like(s, factor)) for s in sums)
+    return reduce(add, wide)
+
+
 def _dot_pairs(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
-    lanes = lanes_of(start)
-    of_bytes, of_shorts = _PAIR_SUMS[lanes]
-
-    def dot(codes: Sequence[Expr], bits: int, factor: int = 1) -> Expr:
-        pairs = [
-            llvm(
-                f"int16x{2 * lanes}",
-                of_bytes,
-                as_parts("uint8", 4, w),
-                as_parts("int8", 4, splat(x, lanes)),
-            )
-            for w, x in zip(codes, inputs, strict=True)
-        ]
-        sums = _int16_sums(pairs, bits, products_each=2)
-        return reduce(add, (llvm(f"int32x{lanes}", of_shorts, s, like(s, factor)) for s in sums))
-
     if bits < 8:
-        return start + dot(weights, bits)
+        return start + _widened(_pair_sums(weights, inputs), bits)
     mask = like(start, 0x0F0F0F0F)  # whole bytes would saturate
     low, high = [w & mask for w in weights], [(w >> like(w, 4)) & mask for w in weights]
-    return start + dot(low, 4) + dot(high, 4, factor=16)
+    return start + _widened(_pair_sums(low, inputs), 4) + _widened(_pair_sums(high, inputs), 4, 16)
+
+
+def begin_dot(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int) -> Expr:
+    """Of a tile's first half. At 4 bits it stays in int16, which has room for the second."""
+    if bits == 4:
+        return tirx.reinterpret(str(weights[0].ty.dtype), reduce(add, _pair_sums(weights, inputs)))
+    return _dot_pairs(weights, inputs, bits, like(weights[0], 0))
+
+
+def finish_dot(
+    begun: Expr, weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr
+) -> Expr:
+    if bits == 4:
+        return start + _widened([as_parts("int16", 2, begun), *_pair_sums(weights, inputs)], bits)
+    return _dot_pairs(weights, inputs, bits, start + begun)
 
 
 def _dot_portable(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
@@ -134,7 +155,7 @@ ISAS = {
     "avx512vnni": Isa(_dot_vnni, lanes=16, held=2, blocks_rows=True),
     "avx512": Isa(_dot_pairs, lanes=16, held=2),
     "avxvnni": Isa(_dot_vnni, lanes=8, held=1, blocks_rows=True),
-    "avx2": Isa(_dot_pairs, lanes=8, held=1),
+    "avx2": Isa(_dot_pairs, lanes=8, held=1, tile_parts=2),
     "aarch64-i8mm": replace(_SDOT, pairs_rows=True),
     "aarch64-dotprod": _SDOT,
     "portable": Isa(_dot_portable, lanes=4, held=1),

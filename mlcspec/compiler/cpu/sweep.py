@@ -1,14 +1,16 @@
 """The inner loops of every matrix product: rows of records, run past one panel of tiles."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
 from mlcspec.artifact.layout import QUADS, TILE, Quantization
 from mlcspec.compiler.cpu import row_pairs
 from mlcspec.compiler.cpu import vector as v
-from mlcspec.compiler.cpu.isa import Isa
+from mlcspec.compiler.cpu.isa import Isa, begin_dot, finish_dot
 from mlcspec.compiler.cpu.records import Records
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
 from mlcspec.compiler.tir import (
@@ -97,9 +99,9 @@ class Sweep:
         else:
             self._each_tile(self._add_codes)
 
-    def _held_channels(self) -> list[range]:
+    def _held_channels(self, parts: int = 1) -> list[range]:
         """The first channel of each vector, in the sets that registers hold together."""
-        lanes, width = self.isa.lanes, self.isa.held * self.isa.lanes
+        lanes, width = self.isa.lanes, parts * self.isa.held * self.isa.lanes
         return [range(start, start + width, lanes) for start in range(0, TILE, width)]
 
     def _each_tile(self, add: Callable[[Expr, Expr, bool], None]) -> None:
@@ -110,10 +112,11 @@ class Sweep:
                     add(band, tile, False)
             add(band, self.form.band - 1, True)
 
-    def _read_lines(self, band: Expr, tile: Expr, channel: int) -> list[Expr]:
+    def _read_lines(self, band: Expr, tile: Expr, channel: int, part: int = 0) -> list[Expr]:
+        """Each part of a tile takes its share of the prefetches. LLVM drops the unused loads."""
         lines, bits, start = [], self.weights.bits, tile * self.weights.tile_words
         for j in range(bits):
-            if channel % LINE_WORDS == 0:
+            if channel % LINE_WORDS == 0 and j * self.isa.tile_parts // bits == part:
                 self._fetch_ahead(band, start + channel * bits + j * LINE_WORDS)
             at = [self.panel, band, start + j * TILE + channel]
             lines.append(let(load(self.tiles, at, self.isa.lanes)))
@@ -154,19 +157,26 @@ class Sweep:
         return splat(let(load(self.records, at)), self.isa.lanes)
 
     def _add_codes(self, band: Expr, tile: Expr, last: bool) -> None:
-        isa = self.isa
-        for channels in self._held_channels():
-            codes = [isa.unpack(self._read_lines(band, tile, c), self.weights) for c in channels]
-            scales = [self._read_scales(band, c) for c in channels if last]
+        isa, bits, parts = self.isa, self.weights.bits, self.isa.tile_parts
+        begun = v.scratch(ROW_CHUNK * TILE, "int32") if parts > 1 else None
+        for channels, part in itertools.product(self._held_channels(parts), range(parts)):
+            quads = slice(part * QUADS // parts, (part + 1) * QUADS // parts)
+            lines = (self._read_lines(band, tile, channel, part) for channel in channels)
+            codes = [isa.unpack(each, self.weights)[quads] for each in lines]
+            ends = last and part == parts - 1
+            scales = [self._read_scales(band, channel) for channel in channels if ends]
             with loop(self.count) as r:
                 row = let(self.row(r))
-                inputs = isa.read_inputs(self.records, band, row, tile)
-                offsets = self._tail(band, row, 0) if last else None
-                row_scale = bits_as(self._tail(band, row, 1), "float32") if last else None
-                for i, channel in enumerate(channels):
-                    at = r * TILE + channel
-                    dot = isa.dot(codes[i], inputs, self.weights.bits, self._started(at, offsets))
-                    self._keep(at, dot, scales[i] * row_scale if last else None)
+                inputs = isa.read_inputs(self.records, band, row, tile)[quads]
+                offsets = self._tail(band, row, 0) if ends else None
+                row_scale = bits_as(self._tail(band, row, 1), "float32") if ends else None
+                for i, at in enumerate(r * TILE + channel for channel in channels):
+                    if part < parts - 1:
+                        store(begun, [at], begin_dot(codes[i], inputs, bits))
+                        continue
+                    dot = partial(finish_dot, load(begun, [at], isa.lanes)) if part else isa.dot
+                    total = dot(codes[i], inputs, bits, self._started(at, offsets))
+                    self._keep(at, total, scales[i] * row_scale if ends else None)
 
     def _add_in_registers(self) -> None:
         """For few rows, in blocks of about equal size. Each size has its own code."""
