@@ -146,14 +146,22 @@ def test_drafts_shrink_as_the_batch_grows(perfect):
     assert drafted[1] < drafted[0] / 2
 
 
-def chain_of(engine, chances):
-    """A budget whose first three guesses ride free, and a tree that it has been shown."""
+def four_rows_free(rows):
+    return max(1 + 0.001 * (rows - 1), rows / 4)
+
+
+def dear_second_row(rows):
+    return 1 if rows == 1 else 1.6 + 0.005 * rows
+
+
+def shown(engine, chances, pass_time=four_rows_free, step_time=0.1, siblings=False):
+    """A budget, and the root and guesses that it has been shown: a chain, or siblings."""
     request = engine.core.request("a", engine.core.sampling(max_tokens=100), print)
-    verify = {rows: max(1 + 0.001 * (rows - 1), rows / 4) for rows in KNOTS}
-    budget = Budget(verify, lambda: 0.0, draft=dict.fromkeys(KNOTS, 0.1))
+    verify = {rows: pass_time(rows) for rows in KNOTS}
+    budget = Budget(verify, lambda: 0.0, draft=dict.fromkeys(KNOTS, step_time))
     nodes = [root_of(request)]
-    for chance in chances:
-        nodes.append(nodes[-1].child(0))
+    for token, chance in enumerate(chances):
+        nodes.append(nodes[0 if siblings else -1].child(token))
         nodes[-1].chance = chance
     budget.begin_round(1, 1)
     budget.consult(Mock(), nodes[:1])
@@ -162,13 +170,26 @@ def chain_of(engine, chances):
 
 @pytest.mark.parametrize(("chances", "goes_on"), [([0.4], True), ([0.9, 0.9, 0.5], False)])
 def test_a_deeper_guess_must_pay_for_the_row_that_it_would_take(perfect, chances, goes_on):
-    budget, nodes = chain_of(perfect, chances)
+    budget, nodes = shown(perfect, chances)
     assert budget.frontier(nodes[-1:], free=False) == (nodes[-1:] if goes_on else [])
 
 
-def test_a_hopeless_guess_gets_no_row_even_where_rows_seem_free(perfect):
-    budget, (root, likely, _) = chain_of(perfect, [0.5, 0.02])
+def test_a_deeper_guess_may_take_the_row_of_a_worse_one(perfect):
+    budget, (_, best, *_) = shown(perfect, [0.4, 0.1, 0.05], step_time=0.05, siblings=True)
+    assert budget.frontier([best], free=False) == [best]
+
+
+def test_guesses_share_a_step_in_the_cost_of_a_pass(perfect):
+    budget, (_, alone) = shown(perfect, [0.58], dear_second_row, step_time=0.03)
+    assert budget.frontier([alone], free=False) == [alone]
+    budget, nodes = shown(perfect, [0.75, 0.14, 0.06, 0.04], dear_second_row, siblings=True)
+    assert budget.select(nodes[:1]) == nodes[1:]
+
+
+def test_a_hopeless_guess_gets_no_row_and_no_children_even_where_rows_seem_free(perfect):
+    budget, (root, likely, hopeless) = shown(perfect, [0.9, 0.02], step_time=0.05, siblings=True)
     assert budget.select([root]) == [likely]
+    assert budget.frontier([likely, hopeless], free=False) == [likely]
 
 
 def test_costs_stay_positive_and_rising_whatever_is_measured():

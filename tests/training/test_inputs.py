@@ -101,8 +101,12 @@ def test_openings_take_whole_words_from_the_vocabulary(monkeypatch):
     assert {bytes(ask.prompt) for ask in first_asks(20, pieces)} == {b"harbour, Lisbon."}
 
 
-def test_every_opening_can_be_filled_from_a_vocabulary_of_bytes():
-    assert not [ask for ask in first_asks(2000) if b"{" in bytes(ask.prompt)]
+def test_every_opening_can_be_filled_from_a_vocabulary_of_bytes(monkeypatch):
+    monkeypatch.setattr(conversations, "deque", lambda maxlen: ["An earlier answer. It ended."])
+    for opening in [opening for _, group in conversations.OPENINGS for opening in group]:
+        monkeypatch.setattr(conversations, "OPENINGS", [(1, [opening])])
+        asked = bytes(first_asks(1)[0].prompt).decode()
+        assert "{" not in asked and opening.rpartition("}")[2].strip() in asked
 
 
 def test_the_missing_extra_is_named(train_draft, monkeypatch, tmp_path):

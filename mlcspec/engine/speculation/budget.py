@@ -122,13 +122,15 @@ class Budget(Policy):
     def _candidates(self, roots: list[Node]) -> list[Node]:
         """A row that the curve shows as free still attends to its whole context."""
         best = (likeliest(root.descendants())[: self._guesses] for root in roots)
-        return likeliest([n for nodes in best for n in nodes if n.reach > self.least_reach])
+        return likeliest([n for nodes in best for n in nodes if n.reach > Policy.least_reach])
 
     def _entry_reach(self) -> float:
-        """What a new guess must beat: the price of one more row, or the worst guess with a row."""
+        """What a new guess must beat: the price of the next rows, or the worst guess with a row."""
         gains, cost = [node.reach for node in self._candidates(self._roots)], self._price.of_guesses
         count = _best_count(gains, cost)
-        return min([cost(count + 1) - cost(count), *gains[:count]])
+        # The first of them may be a step up in cost, which those after it would share.
+        shared = ((cost(count + more) - cost(count)) / more for more in range(1, 5))
+        return max(Policy.least_reach, min([*shared, *gains[:count]]))
 
     def _worth_expanding(self, nodes: list[Node], price: float, row: float) -> list[Node]:
         """`price` of time, and that of a `row`, in tokens."""
