@@ -192,6 +192,18 @@ def test_a_hopeless_guess_gets_no_row_and_no_children_even_where_rows_seem_free(
     assert budget.frontier([likely, hopeless], free=False) == [likely]
 
 
+@pytest.mark.parametrize(("pass_time", "pays"), [(four_rows_free, True), (dear_second_row, False)])
+def test_a_drafter_is_paid_only_for_guesses_that_get_a_row(perfect, pass_time, pays):
+    request = perfect.core.request("a", perfect.core.sampling(max_tokens=100), print)
+    drafter = Mock()
+    drafter.propose.side_effect = lambda roots, _: setattr(roots[0].child(0), "chance", 0.5)
+    budget = Budget({n: pass_time(n) for n in KNOTS}, lambda: 0.1 * drafter.propose.call_count)
+    for _ in range(100):
+        budget.begin_round(1, 1)
+        budget.consult(drafter, [root_of(request)])
+    assert drafter.propose.call_count == 100 if pays else drafter.propose.call_count < 10
+
+
 def test_costs_stay_positive_and_rising_whatever_is_measured():
     noise = random.Random(0)
     for _ in range(50):

@@ -6,7 +6,7 @@ import pytest
 from drafting import GREEDY, Machine, dictate, loop_of, tiny
 
 from mlcspec import Engine, RequestError
-from mlcspec.engine.drafters import ngrams
+from mlcspec.engine.drafters import lookup, ngrams
 from support import VECTORS
 
 PROMPT = [256]
@@ -64,6 +64,12 @@ def test_a_prediction_keeps_its_place_among_like_lines(engine):
     text = [token for line in range(10) for token in (*FRESH[:18], FRESH[100 + line])]
     usage = write(engine, text, prediction=text).usage
     assert usage.rejected_prediction_tokens < 10 and usage.accepted_prediction_tokens > 150
+
+
+def test_lookup_finds_ids_that_no_encoding_could_hold():
+    repeat = [0, 0xD800, 0xDC00, 262_143]
+    text = [*repeat, 7, 0x10000, 262_143, 8, *repeat]
+    assert lookup._Original(text).matches(text) == [(4, 4), (1, 7)]
 
 
 def test_a_prediction_is_text_or_token_ids(engine):

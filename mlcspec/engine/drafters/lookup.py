@@ -1,10 +1,7 @@
 """Lookup: where the last tokens appear in the text or its prediction, guess what follows there."""
 
-from array import array
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.request import Request
@@ -23,7 +20,7 @@ class _Original:
     def __init__(self, tokens: Sequence[int], copying: tuple[int, int] | None = None) -> None:
         self.tokens = tokens
         self._copying = copying  # the latest copy's next position: here, and in the text
-        self._padded = array("i", [-1] * _LONGEST_MATCH)
+        self._spelt = ""
 
     def matches(self, text: list[int]) -> list[tuple[int, int]]:
         """(length, position after it) of copies of the text's end, longest first."""
@@ -41,20 +38,19 @@ class _Original:
 
         A scan takes microseconds a round, where an index of a long prompt would take a second.
         """
-        self._padded.extend(self.tokens[len(self._padded) - _LONGEST_MATCH :])
-        padded = np.frombuffer(self._padded, np.int32)
-        ends = (padded[_LONGEST_MATCH - 1 : -1] == text[-1]).nonzero()[0]
-        onward = self._copying[0] if self._copying else len(padded)
-        lengths = {end: self._match_length(text, end) for end in ends[-1:].tolist()}
-        while ends.size:
-            end = int(ends[min(ends.searchsorted(onward), ends.size - 1)])
-            lengths[end] = length = self._match_length(text, end)
-            if length == min(_LONGEST_MATCH, len(text)):
+        self._spelt += _spell(self.tokens[len(self._spelt) :])
+        spelt, ending = self._spelt, _spell(text[-_LONGEST_MATCH:])
+        if not (last := spelt.rfind(ending[-1], 0, -1) + 1):
+            return {}
+        onward = self._copying[0] if self._copying else len(spelt)
+        lengths, length = {last: self._match_length(text, last)}, 0
+        while length < len(ending):
+            longer = ending[-length - 1 :]
+            start = spelt.find(longer, max(onward - len(longer), 0), -1)
+            if start < 0 and (start := spelt.rfind(longer, 0, -1)) < 0:
                 break
-            for back in range(length + 1, 1, -1):  # keep those that match for longer
-                ends = ends[padded[ends + (_LONGEST_MATCH - back)] == text[-back]]
-                if not ends.size:
-                    break
+            end = start + len(longer)
+            lengths[end] = length = self._match_length(text, end)
         return lengths
 
     def _end_of_edit(self, text: list[int]) -> int | None:
@@ -77,6 +73,11 @@ class _Original:
     def _match_length(self, text: list[int], end: int) -> int:
         limit, tokens = min(end, len(text), _LONGEST_MATCH), self.tokens
         return next((n for n in range(limit) if tokens[end - 1 - n] != text[-1 - n]), limit)
+
+
+def _spell(tokens: Sequence[int]) -> str:
+    """A character for each token, since a string can be searched in one call."""
+    return "".join(map(chr, tokens))
 
 
 class Lookup(Drafter):

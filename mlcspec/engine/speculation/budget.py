@@ -43,19 +43,20 @@ class Budget(Policy):
         price.begin_round(decoding, rows)
         self.least_reach = max(Policy.least_reach, price.cheapest_row)
         self._roots: list[Node] = []
-        self._drafting_time = self._stepping_seconds = self._expected = self._worth = 0.0
+        self._chosen: list[Node] = []
+        self._drafting_time = self._stepping_seconds = self._expected = self._saving = 0.0
 
     def consult(self, drafter: Proposer, roots: list[Node]) -> None:
-        """Its account is paid what it adds to the trees, and charged all but a model's steps."""
+        """Its account is paid what its guesses save, and charged all but a model's steps."""
         if self.least_reach >= 1 or self._pacing.resting or not self._pacing.affords(drafter):
             return
         self._roots = roots
-        start, before = self._clock() - self._stepping_seconds, self._worth
+        start, before = self._clock() - self._stepping_seconds, self._saving
         drafter.propose(roots, self)
-        self._worth = sum(_worth(root, self.least_reach) for root in roots)
+        self._choose()
         spent = self._price.passes(self._clock() - self._stepping_seconds - start)
         self._drafting_time += spent
-        self._pacing.settle(drafter, max(self._worth - before, 0) / self._price.current - spent)
+        self._pacing.settle(drafter, max(self._saving - before, 0) - spent)
 
     def judge(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -88,11 +89,7 @@ class Budget(Policy):
         return chosen[: _MAX_FRONTIER * price.decoding]
 
     def select(self, roots: list[Node]) -> list[Node]:
-        nodes = self._candidates(roots)
-        gains = [node.reach for node in nodes]
-        count = _best_count(gains, self._price.of_guesses)
-        self._expected = sum(gains[:count])
-        return nodes[:count]
+        return self._chosen
 
     @contextmanager
     def drafting(self, rows: int) -> Iterator[None]:
@@ -119,18 +116,25 @@ class Budget(Policy):
         self._yields.learn(request)
         self._pacing.learn(request)
 
-    def _candidates(self, roots: list[Node]) -> list[Node]:
-        """A row that the curve shows as free still attends to its whole context."""
-        best = (likeliest(root.descendants())[: self._guesses] for root in roots)
-        return likeliest([n for nodes in best for n in nodes if n.reach > Policy.least_reach])
+    def _choose(self) -> None:
+        """The guesses so far that are worth their rows, and what they promise."""
+        price = self._price
+        best = (likeliest(root.descendants())[: self._guesses] for root in self._roots)
+        # A row that the curve shows as free still attends to its whole context.
+        nodes = likeliest([n for nodes in best for n in nodes if n.reach > Policy.least_reach])
+        gains = [node.reach for node in nodes]
+        count = _best_count(gains, price.of_guesses) if gains else 0
+        self._chosen, self._expected = nodes[:count], sum(gains[:count])
+        rows_time = count * price.row_time(count) if count else 0.0
+        self._saving = self._expected / price.current - rows_time
 
     def _entry_reach(self) -> float:
         """What a new guess must beat: the price of the next rows, or the worst guess with a row."""
-        gains, cost = [node.reach for node in self._candidates(self._roots)], self._price.of_guesses
-        count = _best_count(gains, cost)
+        self._choose()
+        count, cost = len(self._chosen), self._price.of_guesses
         # The first of them may be a step up in cost, which those after it would share.
         shared = ((cost(count + more) - cost(count)) / more for more in range(1, 5))
-        return max(Policy.least_reach, min([*shared, *gains[:count]]))
+        return max(Policy.least_reach, min([*shared, *(n.reach for n in self._chosen[-1:])]))
 
     def _worth_expanding(self, nodes: list[Node], price: float, row: float) -> list[Node]:
         """`price` of time, and that of a `row`, in tokens."""
@@ -143,12 +147,6 @@ class Budget(Policy):
 
         nodes = sorted(nodes, key=gain, reverse=True)
         return nodes[: _best_count([*map(gain, nodes)], lambda n: price * cost(n) if n else 0.0)]
-
-
-def _worth(node: Node, least: float, reach: float = 1.0) -> float:
-    """The tokens that the guesses below a node promise, beyond the `least` that a row costs."""
-    reaches = ((child, reach * child.chance) for child in node.children.values())
-    return sum(own - least + _worth(child, least, own) for child, own in reaches if own > least)
 
 
 def _best_count(gains: list[float], cost: Callable[[int], float]) -> int:
