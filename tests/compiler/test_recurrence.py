@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from kernel_cases import SLOW, cpu_path, on_every_device
 
+from hardware import GPUS
 from mlcspec.artifact.recurrence import EMPTY, NONE, STEP_FIELDS
 from mlcspec.compiler.ops import DeltaNet, DeltaWeights, Walks
 
@@ -69,6 +70,14 @@ def check_recurrence(build, device, shape, arch=()):
     def step(row=NONE, load=NONE, record=NONE, store=NONE):
         return load, row, record, store
 
+    def all_but(steps):
+        """The states and records that these steps must leave as they are."""
+        _, rows, records, stored = steps.T
+        return [
+            np.delete(call.device.download(pool), written[written != NONE], 0).tobytes()
+            for pool, written in zip(pools, (stored, records[rows != NONE]), strict=True)
+        ]
+
     def run(*walks, threads=None):
         """Each row's output, with the rows anywhere in the batch."""
         steps = np.int32([one for walk in walks for one in walk])
@@ -77,7 +86,10 @@ def check_recurrence(build, device, shape, arch=()):
         lengths = [len(walk) for walk in walks]
         places = np.int32([np.cumsum(lengths) - lengths, lengths]).T.copy()
         arrays = (qkvz[order], gates[order], places, steps, *pools, *weights)
-        return dict(zip(order, call("delta_net", *arrays, threads=threads), strict=True))
+        before = all_but(steps)
+        out = call("delta_net", *arrays, threads=threads)
+        assert all_but(steps) == before
+        return dict(zip(order, out, strict=True))
 
     def alone(path):
         out = run([step(load=EMPTY), *map(step, path)])
@@ -121,6 +133,12 @@ def check_recurrence(build, device, shape, arch=()):
 @on_every_device(SHAPES, quick=["uneven"])
 def test_the_recurrence_equals_numpy_and_depends_on_earlier_rows_alone(build, device, name):
     check_recurrence(build, device, SHAPES[name])
+
+
+@pytest.mark.parametrize("device", GPUS, indirect=True)
+def test_threads_with_no_channel_store_nothing(build, device):
+    """A block has 128 threads here, and a head 96 channels."""
+    check_recurrence(build, device, DeltaNet(1, 2, 32, 32, taps=4, norm_eps=1e-6))
 
 
 @SLOW

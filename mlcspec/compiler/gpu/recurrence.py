@@ -123,11 +123,12 @@ class _Head:
     def _each_word(self, move: Callable[[Array, Expr, Expr], None]) -> None:
         """move(array, index, its word in a state), for those that are this thread's."""
         shape = self.shape
-        with unrolled(self.depth) as i:
-            move(self.matrix, i, (self.part * self.depth + i) * shape.value_dim + self.column)
+        # Not last: if two conditions end together after a loop, PoCL 3.1 can lose the inner one.
         with self.block.spread(shape.head_channels) as channel, unrolled(shape.taps - 1) as tap:
             at = let(tap * shape.head_channels + channel)
             move(self.window.flat, at, shape.key_dim * shape.value_dim + at)
+        with unrolled(self.depth) as i:
+            move(self.matrix, i, (self.part * self.depth + i) * shape.value_dim + self.column)
 
     def convolve(self, channel: Expr, newest: Expr, weights: list[Expr]) -> None:
         taken = [*(let(self.window[tap, channel]) for tap in range(len(weights) - 1)), newest]
