@@ -106,13 +106,14 @@ class DecoderLayers:
             gated=mixer.gated,
             value_norm=mixer.value_norm,
             projected=mixer.projected,
+            sinks=mixer.sinks,
         )
         tables = Tables(self._pairs, *(self._tables[table] for table in library.tables_of(mixer)))
         owner = library.cache_owners(self._spec)[index]
         cache = self._cache([*library.cached_layers(self._spec)].index(owner))
         q_norm, k_norm = weights.vector(at + "q_norm"), weights.vector(at + "k_norm")
         batch = self._windowed if mixer.window else self._full
-        args = AttentionArgs(qkv, shape, q_norm, k_norm, batch, tables, cache)
+        args = AttentionArgs(qkv, shape, q_norm, k_norm, batch, tables, cache, weights.vector(at + "sinks"))
         return self._ops.attention(args, weights.matrix(at + "attention_out"))
 
     def _delta_net(self, index: int, mixer: layers.DeltaNet, qkv: Value, gates: Value) -> Value:

@@ -72,6 +72,7 @@ class AttentionShape:
     value_norm: bool = False  # by head, with no weight
     # With "qk", the values are the keys as projected. With "q", the cache is only read.
     projected: Literal["qkv", "qk", "q"] = "qkv"
+    sinks: bool = False  # each head's softmax has one more logit, which has no value
 
     @property
     def first_value(self) -> int:
@@ -129,6 +130,7 @@ class AttentionArgs(NamedTuple):
     batch: RowInputs
     tables: Tables
     cache: Value
+    sinks: Value | None = None  # float32 [padded(heads)], neither scaled nor capped
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,6 +77,7 @@ class Attention:
     # "qk": its values are the key projection's. "q": it reads the KV of the last layer that has
     # some and, like itself, has a window or has none.
     projected: Literal["qkv", "qk", "q"] = "qkv"
+    sinks: bool = False  # each head has a learned logit, which joins its softmax and has no value
 
     def __post_init__(self) -> None:
         assert self.kv_heads > 0 and self.heads % self.kv_heads == 0 and self.head_dim % 2 == 0
@@ -99,6 +100,7 @@ class Attention:
             "qkv_bias": vector(heads * self.head_dim) if self.qkv_bias else None,
             "q_norm": head,
             "k_norm": head if self.has_keys else None,
+            "sinks": vector(self.heads) if self.sinks else None,
             "attention_out": matrix(hidden, self.heads * self.head_dim),
             "attention_out_bias": vector(hidden) if self.out_bias else None,
         }

@@ -18,6 +18,7 @@ SHAPES = {
     "one-product": AttentionShape(2, 1, 16, 0.25, cap=None, window=0, norm_eps=None),
     "everything": AttentionShape(3, 3, 20, 0.3, cap=4.0, window=70, norm_eps=1e-6),
     "gated": AttentionShape(2, 1, 256, 1 / 16, cap=None, window=0, norm_eps=1e-6, gated=True),
+    "sinks": AttentionShape(4, 1, 32, 0.2, cap=None, window=128, norm_eps=None, sinks=True),
     "keys-as-values": AttentionShape(
         2, 1, 512, 0.02, None, 0, 1e-6, value_norm=True, projected="qk"
     ),
@@ -32,6 +33,14 @@ LONG_SHAPES = {
 }
 TABLES = {"everything": Tables(30, 20, 10)}
 FLOATS = Matrix(1, 1, QUANTIZATIONS["q0f32"], ())  # a reader that needs no quantized activations
+
+
+def norm_weights(shape, rng):
+    """Of q and k. A shape with sinks has no norms, and its sinks take the place of the first."""
+    gains = 1 + rng.random((2, shape.cache_dim), np.float32)
+    if shape.sinks:
+        gains[0, :4] = -200, 200, 0, 5  # the first two are far from every score
+    return gains
 
 
 def reference(shape, qkv, gains, rotations, tables, paths):
@@ -57,7 +66,8 @@ def reference(shape, qkv, gains, rotations, tables, paths):
         seen = path[-shape.window :]
         scores = np.einsum("hd,thd->ht", q[row], k[seen]) * shape.scale
         weights = np.exp(shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores)
-        out.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]))
+        total = weights.sum(1) + (np.exp(gains[0, :heads].astype(float)) if shape.sinks else 0)
+        out.append(np.einsum("ht,thd->hd", weights / total[:, None], v[seen]))
     return np.reshape(out / (1 + np.exp(-gates)) if shape.gated else out, (len(paths), -1))
 
 
@@ -87,13 +97,13 @@ def compiled(build, device, name):
     def body(ops, qkv, q_norm, k_norm, rows, table, rotations, cache):
         norms = (q_norm, k_norm) if shape.norm_eps else (None, None)
         batch = RowInputs(rows, table, rotations)
-        args = AttentionArgs(qkv, shape, *norms, batch, tables, cache)
+        args = AttentionArgs(qkv, shape, *norms, batch, tables, cache, q_norm if shape.sinks else None)
         return ops.attention(args, FLOATS)
 
     return shape, tables, build(device, {"attention": (signature, body)})
 
 
-@on_every_device(SHAPES, quick=["grouped", "everything"])
+@on_every_device(SHAPES, quick=["grouped", "everything"], cpu_only=["sinks"])
 def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
     shape, tables, call = compiled(build, device, name)
     cache, rng = poisoned_cache(shape), np.random.default_rng(0)
@@ -101,7 +111,7 @@ def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device
     for row in range(PREFIX, PREFIX + NODES):
         paths.append([*paths[rng.integers(max(PREFIX - 1, row - 3), row)], row])
     qkv = rng.standard_normal((len(paths), shape.qkv_width), np.float32)
-    gains = 1 + rng.random((2, shape.cache_dim), np.float32)
+    gains = norm_weights(shape, rng)
     rotations = rotations_at([len(path) - 1 for path in paths], shape, tables)
 
     def run(wanted, longest_branch, threads=None):

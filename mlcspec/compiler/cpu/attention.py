@@ -3,6 +3,7 @@
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.isa import Isa
@@ -69,13 +70,14 @@ def rotate_and_cache(shape: AttentionShape, tables: Tables) -> None:
 
 
 def attend(shape: AttentionShape, isa: Isa) -> None:
-    """(queries, rows, table, cache, [qkv], out)"""
+    """(queries, rows, table, cache, [qkv], [sinks], out)"""
     count, dim = size("rows"), shape.cache_dim
     queries = argument("queries", shape.queries_shape(count))
     rows = argument("rows", (count, ROW_FIELDS), "int32")
     table = argument("table", (size("seen"),), "int32")
     cache = _cache_argument(shape)
     qkv = argument("qkv", (count, shape.qkv_width)) if shape.gated else None
+    sinks = argument("sinks", (padded(shape.heads),)) if shape.sinks else None
     out = argument("out", (count, shape.out_width))
     parts = range(0, shape.head_dim, LANES)
     row_tile = tile_height(isa)  # they take their turns on a span while it is in L1
@@ -228,6 +230,8 @@ def attend(shape: AttentionShape, isa: Isa) -> None:
 
         with loop(tile_rows) as r:
             total = v.lane_sum(load(totals, [r * LANES], LANES))
+            if shape.sinks:  # exp stays finite, however far a sink is above the peak
+                total += v.lane_max(v.exp(splat(load(sinks, [h]) - load(peaks, [r]))))
             mean = load(sums, [r * dim], shape.head_dim) / splat(total, shape.head_dim)
             if shape.gated:
                 at = [first + r, (shape.first_gate + h) * shape.head_dim]

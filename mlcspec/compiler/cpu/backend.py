@@ -161,12 +161,12 @@ class CpuOps(Ops):
         return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
 
     def attention(self, args: AttentionArgs, read_by: Matrix) -> Value:
-        qkv, shape, q_norm, k_norm, batch, tables, cache = args
+        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks = args
         rows = shape_of(qkv)[0]
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
         by_head = shape.queries_shape(rows)
         queries = self._emit(attention.rotate_and_cache, (shape, tables), inputs, by_head)
-        inputs = [queries, batch.rows, batch.table, cache, qkv if shape.gated else None]
+        inputs = [queries, batch.rows, batch.table, cache, qkv if shape.gated else None, sinks]
         return self._emit(attention.attend, (shape, self.isa), inputs, (rows, shape.out_width))
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
