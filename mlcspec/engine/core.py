@@ -4,7 +4,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.weights import WEIGHTS_NAME
 from mlcspec.engine.devices.choice import first_working
 from mlcspec.engine.loop import Loop
@@ -13,44 +12,27 @@ from mlcspec.engine.preprocessor import Preprocessor
 from mlcspec.engine.request import Request
 from mlcspec.engine.setup.assembly import assemble
 from mlcspec.engine.setup.limits import Limits, plan_limits
+from mlcspec.engine.setup.model_files import ModelFiles
 from mlcspec.engine.setup.options import EngineOptions
-from mlcspec.engine.setup.pairing import foreign_tokenizer, resolve_mode
+from mlcspec.engine.setup.pairing import foreign_tokenizer
+from mlcspec.engine.sharing import Share
 from mlcspec.engine.worker import Worker
 from mlcspec.host.files import source_digest
 from mlcspec.loaders.files.safetensors_file import map_tensors
-from mlcspec.log import logger
 from mlcspec.runtime.device import Device
-from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.fingerprint import fingerprint
-from mlcspec.stages.prepare import convert, library_path, with_library
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 
 
 class EngineCore(Preprocessor):
-    def __init__(self, options: EngineOptions, memory_bytes: int | None = None) -> None:
-        """`memory_bytes` is this engine's share of the device, if others have one too."""
-        self.options, asked = options, options.speculative_mode
-        draft_name, draft_lib = (*options.additional_models, (None, None))[0]
-        if draft_name and asked in ("disable", "lookup"):
-            logger.warning(
-                f"{draft_name} will not be used, because --speculative-mode is {asked}. "
-                "Leave that flag out to draft with it."
-            )
-            draft_name = draft_lib = None
+    def __init__(self, options: EngineOptions, share: Share | None = None) -> None:
+        self.options, share, template = options, share or Share(), options.conv_template
         folder = None
         if options.prefix_cache_dir:
             folder = BlockFolder(options.prefix_cache_dir, options.prefix_cache_gb)
-        library, draft_library = library_path(options.model_lib), library_path(draft_lib)
-        if options.device != "auto":
-            open_device(options.device)  # a mistake in it should not wait for a conversion
-
-        template, calibration = options.conv_template, options.calibration
-        target = convert(
-            options.model, library, options.quantization, template, calibration, options.lora
-        )
-        skip = "none" if calibration == "none" else None  # a file is for the target alone
-        draft = convert(draft_name, draft_library, calibration=skip) if draft_name else None
-        self.speculative_mode = resolve_mode(target, draft, asked)
+        files = ModelFiles.convert(options)
+        target, draft, self.speculative_mode = files.target, files.draft, files.speculative_mode
+        self.draft_name = draft.name if draft else None
 
         self.folder, config = target.folder, target.config
         tokenizer = ChatTokenizer.open(target.folder, config, template)
@@ -58,19 +40,16 @@ class EngineCore(Preprocessor):
         self.vocab_size = config.spec.vocab_size or 0
 
         def start(device: Device, is_last: bool) -> tuple[Device, Path, Limits, Worker]:
-            built_for = device.kind, device.compile_for
-            main = with_library(target, library, *built_for)
-            drafting = with_library(draft, draft_library, *built_for) if draft else None
-            if not draft and self.speculative_mode == "mtp":
-                drafting = main.own_draft()
+            main, drafting = files.compiled(device)
             taps = drafting.config.spec.tapped_layers(config.spec) if drafting else ()
             models = [main, drafting] if drafting else [main]
-            limits = plan_limits(device, models, len(taps), options, memory_bytes)
+            limits = plan_limits(device, models, len(taps), options, share)
+            share.reserve(device, limits.memory_bytes)
             build = partial(assemble, device, main, drafting, tokenizer, options, limits, foreign)
-            return device, main.library, limits, Worker(partial(build, folder, not is_last))
+            worker = Worker(partial(build, folder, not is_last), share.turns(device))
+            return device, main.library, limits, worker
 
-        given = library or draft_library
-        kind = Manifest.read(given).device if given else None
+        kind = files.device_kind
         self.device, self.library, limits, self.worker = first_working(options.device, start, kind)
         self.max_requests, self.stats = limits.requests, self.worker.stats
         super().__init__(target.name, config, tokenizer, limits.context)

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.request import Request
+from mlcspec.engine.sharing import Turns
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.log import logger
 
@@ -18,7 +19,8 @@ _Message = tuple[Callable[[Loop], None], Callable[[Exception], None]]
 
 
 class Worker:
-    def __init__(self, build: Callable[[], Loop]) -> None:
+    def __init__(self, build: Callable[[], Loop], turns: Turns) -> None:
+        self._turns, self._seat = turns, object()
         self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._lock = threading.Lock()  # so that nothing is posted after the inbox is drained
         self._stopped: str | None = None
@@ -96,6 +98,7 @@ class Worker:
         except BaseException as error:
             logger.exception("The engine has stopped.")
             reason = f"The engine has stopped after an error ({error!r}). Start it again."
+        self._turns.rest(self._seat)
         with self._lock:
             self._stopped = reason
         for request in (*loop.scheduler.running, *loop.scheduler.waiting):
@@ -108,7 +111,10 @@ class Worker:
         while True:
             while loop.scheduler.idle or not self._inbox.empty():
                 loop.update_levels()
+                if loop.scheduler.idle:
+                    self._turns.rest(self._seat)
                 if (message := self._inbox.get()) is None:
                     return
                 message[0](loop)
-            loop.step()
+            with self._turns.round(self._seat):
+                loop.step()

@@ -9,6 +9,7 @@ from mlcspec.cli.model_flags import ModelFlags
 from mlcspec.cluster.placement import claim_placement
 from mlcspec.cluster.plan import Machine, RayNode, plan
 from mlcspec.engine.core import EngineCore
+from mlcspec.engine.sharing import Share
 from mlcspec.errors import MlcspecError
 from mlcspec.host import cgroup, numa
 from serving import built
@@ -129,4 +130,4 @@ def test_an_engine_keeps_to_its_share_of_memory():
     folder, library = built()
     options = ModelFlags(model=folder, model_lib=library, device="cpu")
     with pytest.raises(MlcspecError, match="85% of 100 MiB free"):
-        EngineCore(options, memory_bytes=100 << 20)
+        EngineCore(options, Share(100 << 20))

@@ -20,6 +20,7 @@ from mlcspec.cluster.plan import ReplicaPlan
 from mlcspec.cluster.replica import Replica
 from mlcspec.engine.core import EngineCore
 from mlcspec.engine.setup.options import EngineOptions
+from mlcspec.engine.sharing import Share
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.host import numa
 from mlcspec.log import logger
@@ -40,7 +41,7 @@ class Actor:
         overrides = options.overrides.replace(threads=threads)
         options = options.replace(device=placement.device, overrides=overrides)
         try:
-            core = EngineCore(options, placement.memory_bytes)
+            core = EngineCore(options, Share(placement.memory_bytes))
         except (MlcspecError, OSError) as error:
             raise MlcspecError(f"On {ray.util.get_node_ip_address()}: {error}") from None
         name = context.replica_id.unique_id

@@ -8,6 +8,7 @@ from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import cache_shapes
 from mlcspec.engine.setup.cache_sizes import KvPool, plan_cache_sizes, recurrent_bytes
 from mlcspec.engine.setup.options import EngineOptions
+from mlcspec.engine.sharing import Share
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
 from mlcspec.runtime.caches.base import CacheSizes
@@ -31,6 +32,7 @@ class Limits:
     prefill_chunk: int
     ample_slots: int = 0  # what cached prefixes may fill, until longer texts come; 0: all
     sizes: CacheSizes = field(default_factory=CacheSizes)
+    memory_bytes: int = 0  # all that the engine takes of its device, with a full KV pool
 
     def __post_init__(self) -> None:
         assert self.context <= self.slots, "the oldest request must be able to finish alone"
@@ -61,13 +63,13 @@ def plan_limits(
     models: Sequence[Artifact],
     taps: int,
     options: EngineOptions,
-    most_bytes: int | None = None,
+    share: Share | None = None,
 ) -> Limits:
     """For a target, then any draft. `taps` counts the target's states that are kept by slot."""
     mode, overrides = options.mode, options.overrides
     config, footprint = models[0].config, Footprint.of(device, models, taps)
-    free_bytes, max_buffer_bytes = device.free_bytes(), device.max_buffer_bytes
-    free_bytes = min(free_bytes, most_bytes or free_bytes)
+    share = share or Share()
+    free_bytes, max_buffer_bytes = share.free_bytes(device), device.max_buffer_bytes
     context = overrides.context_window_size or config.context_window_size
     assert context, "only a head has no context of its own"
     if context > (trained := config.spec.context_size or context):
@@ -76,20 +78,21 @@ def plan_limits(
     by_mode = {"local": min(LOCAL_REQUESTS, batch), "interactive": 1, "server": batch}
     requests = overrides.max_num_sequence or by_mode[mode]
 
-    share = overrides.gpu_memory_utilization or DEFAULT_UTILIZATION
-    left = max(0, int(share * free_bytes) - footprint.weights - footprint.workspace)
+    utilization = overrides.gpu_memory_utilization or DEFAULT_UTILIZATION
+    usable, fixed = int(utilization * free_bytes), footprint.weights + footprint.workspace
+    left = max(0, usable - fixed)
     taken = f"{_size(footprint.weights)} of weights and {_size(footprint.workspace)} of workspace"
     specs, is_firm = [model.config.spec for model in models], bool(overrides.max_num_sequence)
     sizes = plan_cache_sizes(specs, requests, is_firm, left, max_buffer_bytes or left)
     requests, pool = sizes.sequences, KvPool(sum(footprint.per_slot))
     if states := recurrent_bytes(specs, sizes):
-        left = max(0, left - states)
+        left, fixed = max(0, left - states), fixed + states
         taken += f", and {_size(states)} of recurrent states for max_num_sequence={requests}"
     if config.spec.has_window_pool and not options.prefix_cache_dir:  # which saves every slot
         pool = pool.with_windows(config.spec, requests, models[0].manifest.max_rows)
     fitting = pool.fitting(left)
     budget = (
-        f"{share:.0%} of {_size(free_bytes)} free, less {taken}, leaves {_size(left)}: "
+        f"{utilization:.0%} of {_size(free_bytes)} free, less {taken}, leaves {_size(left)}: "
         f"{fitting:,} tokens of KV"
     )
     if max_buffer_bytes and (most := max_buffer_bytes // max(footprint.per_slot)) < fitting:
@@ -99,6 +102,11 @@ def plan_limits(
     if mode == "local":
         local, ample = _local_pool(device, context, fitting)
         wanted = min(wanted, max(local, overrides.context_window_size or 0))
+
+    if share.engines > 1 and not overrides.gpu_memory_utilization:
+        # Whichever others are loaded just now, so that the context is the same at every load.
+        equal_part = pool.fitting(max(0, usable // share.engines - fixed))
+        wanted = min(wanted, max(equal_part, overrides.context_window_size or LOCAL_TOKENS))
 
     asked = overrides.max_total_seq_length
     if asked and asked > fitting:
@@ -115,7 +123,8 @@ def plan_limits(
     chunk = overrides.prefill_chunk_size or config.prefill_chunk_size or context
     if 0 < pool.window_slots < slots:
         sizes = replace(sizes, window_slots=pool.window_slots)
-    limits = Limits(requests, slots, min(context, slots), chunk, 0 if asked else ample, sizes)
+    ample, total = 0 if asked else ample, fixed + pool.size(slots)
+    limits = Limits(requests, slots, min(context, slots), chunk, ample, sizes, total)
     logger.info(
         f"Memory: {budget}. The KV pool has {slots:,} ({_size(pool.size(slots))}), for up to "
         f"{requests} requests at once of up to {limits.context:,} tokens."
