@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Rows = slice | NDArray[Any]
 Offsets = Literal["none", "added", "zero points"]
+# What each 4-bit float (E2M1) stands for, doubled to make it whole.
+FP4_LEVELS = np.int8([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 
 
 @lru_cache(64)
@@ -57,6 +59,8 @@ class Coding:
     added        scale * sub_scale * code + offset * sub_offset
     zero points  scale * (code - offset)
 
+    With `fp4` it is scale * FP4_LEVELS[code].
+
     Without sub-groups, sub_scale and sub_offset are 1. Zero points never have sub-groups.
     """
 
@@ -64,6 +68,10 @@ class Coding:
     group: int  # neighbouring inputs that share a scale and an offset. The last may be cut short
     offsets: Offsets = "none"
     sub_group: int = 0  # those that share a sub-scale and a sub-offset: 16 or 32, if any do
+    fp4: bool = False
+
+
+MXFP4 = Coding(4, 32, fp4=True)
 
 
 @dataclass(frozen=True)
@@ -86,16 +94,22 @@ class Codes:
             return (each if integers is None else each * integers)[..., None]
 
         codes = np.pad(self.codes, ((0, 0), (0, -inputs % run))) if inputs % run else self.codes
-        values = codes.reshape(rows, runs, run).astype(np.float32)
+        values = FP4_LEVELS[codes] if coding.fp4 else codes
+        values = values.reshape(rows, runs, run).astype(np.float32)
         with np.errstate(all="ignore"):  # conversion names a tensor that is not finite
             if self.offsets is None:
-                values -= 1 << (coding.bits - 1)
+                values -= 0 if coding.fp4 else 1 << (coding.bits - 1)
             elif coding.offsets == "zero points":
                 values -= by_run(self.offsets, None)
             values *= by_run(self.scales, self.sub_scales)
             if self.offsets is not None and coding.offsets == "added":
                 values += by_run(self.offsets, self.sub_offsets)
         return values.reshape(rows, runs * run)[:, :inputs]
+
+
+def mxfp4_codes(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Codes:
+    """Each exponent is an E8M0 scale, which is halved since the levels are doubled."""
+    return Codes(codes, np.ldexp(np.float32(1), exponents.astype(np.int32) - 128))
 
 
 class CodedMatrix(ABC):

@@ -1,5 +1,6 @@
 """Random stored matrices, and activations as the kernels read them."""
 
+import ml_dtypes
 import numpy as np
 
 from mlcspec.artifact.layout import pack, pack_floats
@@ -42,6 +43,8 @@ def values_of(matrix, coding):
 
     scales = spread(matrix.scales, coding.group) * spread(matrix.sub_scales, coding.sub_group)
     offsets = spread(matrix.offsets, coding.group) * spread(matrix.sub_offsets, coding.sub_group)
+    if coding.fp4:
+        return 2 * matrix.codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales
     if coding.offsets == "added":
         return codes * scales + offsets
     return (codes - (2 ** (coding.bits - 1) if coding.offsets == "none" else offsets)) * scales

@@ -9,6 +9,7 @@ int32 words [output tiles, scale groups, words], in the order in which a matmul 
   code - 2**(bits-1). A tile is `bits` lines of 32 words, a word for each output. A quad is four
   neighbouring inputs, one in each byte of a word. At 8 bits, line j holds quad j. Otherwise its
   nibbles hold the low four bits of quads 2j and 2j+1, and further lines hold the quads' other bits.
+- In mxfp4 the codes are 4-bit floats, and a weight is its scale times FP4_LEVELS[code].
 - With offsets, 32 float16 offsets follow the scales. With sub-groups, each tile ends with 32 int8
   sub-scales for each of them, and then any sub-offsets. loaders/arrays.py has their arithmetic.
 
@@ -52,13 +53,15 @@ class Quantization:
     offsets: Offsets = "none"
     sub_group: int = 0
     permuted: bool = False
+    fp4: bool = False
 
     def scale_group(self, in_tiles: int) -> int:
         """How many tiles of a matrix this wide share their scales."""
         return math.gcd(in_tiles, self.group // TILE)
 
     def coding(self, in_tiles: int) -> Coding:
-        return Coding(self.bits, TILE * self.scale_group(in_tiles), self.offsets, self.sub_group)
+        group = TILE * self.scale_group(in_tiles)
+        return Coding(self.bits, group, self.offsets, self.sub_group, self.fp4)
 
     def scale_group_words(self, tiles: int = 1) -> int:
         return tiles * self.tile_words + (0 if self.float_type else self.factors * HALF_WORDS)
@@ -100,8 +103,14 @@ class Quantization:
         return self.bits % 4
 
     @property
+    def unpacked_bits(self) -> int:
+        """Of a code as kernels multiply it. A 4-bit float becomes the 5-bit code of its level."""
+        return self.bits + self.fp4
+
+    @property
     def zero_code(self) -> int:
-        return 1 << (self.bits - 1)
+        """Among unpacked codes."""
+        return 1 << (self.unpacked_bits - 1)
 
     @property
     def code_origin(self) -> int:
@@ -127,6 +136,7 @@ QUANTIZATIONS = {
     **{f"q{bits}": Quantization(f"q{bits}", bits, rotated=True, group=128) for bits in (4, 5, 6)},
     NATIVE.name: NATIVE,
 }
+FP4 = Quantization("mxfp4", 4, fp4=True)
 CODE_BITS = (4, 5, 6, 8)
 _USUAL_NAMES = {  # MLC-LLM's and llama.cpp's
     "q4g32": "q4f16_1",
@@ -159,7 +169,7 @@ def _integer_formats() -> Iterator[Quantization]:
 
 
 # What a matrix can be stored as. Those that are not QUANTIZATIONS only keep a checkpoint's codes.
-FORMATS = {kind.name: kind for kind in _integer_formats()} | {
+FORMATS = {kind.name: kind for kind in (*_integer_formats(), FP4)} | {
     name: kind for name, kind in QUANTIZATIONS.items() if kind != NATIVE
 }
 

@@ -113,7 +113,9 @@ class DecoderLayers:
         cache = self._cache([*library.cached_layers(self._spec)].index(owner))
         q_norm, k_norm = weights.vector(at + "q_norm"), weights.vector(at + "k_norm")
         batch = self._windowed if mixer.window else self._full
-        args = AttentionArgs(qkv, shape, q_norm, k_norm, batch, tables, cache, weights.vector(at + "sinks"))
+        args = AttentionArgs(
+            qkv, shape, q_norm, k_norm, batch, tables, cache, weights.vector(at + "sinks")
+        )
         return self._ops.attention(args, weights.matrix(at + "attention_out"))
 
     def _delta_net(self, index: int, mixer: layers.DeltaNet, qkv: Value, gates: Value) -> Value:
@@ -148,11 +150,14 @@ class DecoderLayers:
     ) -> Value:
         ops, weights = self._ops, self._weights
         before_router, before = ("router_norm", "experts_norm") if own_norms else ["mlp_norm"] * 2
-        scores = ops.linear(x, weights.matrix(at + "router"), norm=weights.norm(at + before_router))
+        router, bias = weights.matrix(at + "router"), weights.vector(at + "router_bias")
+        scores = ops.linear(x, router, norm=weights.norm(at + before_router), bias=bias)
         mixture = Mixture(feed.count, feed.chosen, feed.shared, feed.normalized, feed.activation)
         norm = weights.norm(at + before)
         gate_up, down = weights.matrix(at + "experts_gate_up"), weights.matrix(at + "experts_down")
-        extras = {"scales": weights.vector(at + "experts_scales"), "residual": residual}
+        biases = tuple(weights.vector(f"{at}experts_{name}_bias") for name in ("gate_up", "down"))
+        scales = weights.vector(at + "experts_scales")
+        extras: dict[str, Value] = {"scales": scales, "biases": biases, "residual": residual}
         return ops.experts(x, norm, scores, mixture, gate_up, down, **extras)
 
     def _token_branch(self, index: int, x: Value, embedded: Value) -> Value:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
+from mlcspec.spec.layers import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 Function = Callable[[Expr], Expr]
 HALF_MAX = 65504.0
@@ -63,6 +64,10 @@ class Gated:
     activation: str
 
     def __call__(self, exp: Function, gate: Expr, x: Expr) -> Expr:
+        if self.activation == "clamped_swiglu":
+            limit = like(x, SWIGLU_LIMIT)
+            gate, x = let(tirx.Min(gate, limit)), tirx.Max(tirx.Min(x, limit), -limit)
+            return gate / (like(x, 1) + exp(gate * like(x, -SWIGLU_ALPHA))) * (x + like(x, 1))
         return ACTIVATIONS[self.activation](exp, gate) * x
 
 

@@ -326,11 +326,13 @@ class Ops(ABC):
         down: Matrix,
         *,
         scales: Value | None = None,
+        biases: tuple[Value | None, Value | None] = (None, None),
         residual: Value | None = None,
     ) -> Value:
         """The weighted sum, best first, of what each row's experts make of norm(x), + residual.
 
-        `scales` has a further factor for each expert that is not shared.
+        `scales` has a further factor for each expert that is not shared. `biases` are those of
+        gate_up and down, in the order of their output tiles.
         """
 
     def delta_net(

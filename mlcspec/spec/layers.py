@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+# gpt-oss's is g * sigmoid(alpha * g) * (u + 1), with g at most the limit and u within it.
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,9 @@ class TensorSpec:
     role: Literal["matrix", "vector", "ids"]
     shape: tuple[int, ...]
     blocks: int = 1  # the last axis joins this many equal activations, each padded on its own
-    gated: bool = False  # the rows are a gate matrix, then an up matrix
+    gated: bool = (
+        False  # the rows are a gate matrix, then an up matrix. A vector's blocks alternate
+    )
     stack: int = 1  # the rows are this many equal matrices, each padded on its own
 
 
@@ -168,9 +172,11 @@ class Experts:
     normalized: bool = True  # the weights of the chosen add up to 1
     shared_size: int = 0  # of one more, which serves every row, weighted by its score's sigmoid
     scaled: bool = False  # each has a factor of its own
+    biased: bool = False  # so are the router and both matrices of each
 
     def __post_init__(self) -> None:
         assert 0 < self.chosen <= self.count and self.size > 0 <= self.shared_size
+        assert not (self.biased and self.shared_size)
 
     @property
     def shared(self) -> int:
@@ -180,8 +186,14 @@ class Experts:
     def tensors(self, hidden: int) -> Listing:
         stack = self.count + self.shared
         gate_up, down = matrix(stack * 2 * self.size, hidden), matrix(stack * hidden, self.size)
+        biases: Listing = {
+            "router_bias": vector(self.count),
+            "experts_gate_up_bias": replace(vector(gate_up.shape[0], 2 * stack), gated=True),
+            "experts_down_bias": vector(down.shape[0], stack),
+        }
         return {
             "router": matrix(self.count + bool(self.shared), hidden),
+            **(biases if self.biased else {}),
             "experts_scales": vector(self.count) if self.scaled else None,
             "experts_gate_up": replace(gate_up, gated=True, stack=stack),
             "experts_down": replace(down, stack=stack),

@@ -13,10 +13,14 @@ CASES = {
     "q4": (Mixture(20, 3, shared=1), False, True),
     "q8f16_1": (Mixture(32, 2, shared=2, activation="gelu_tanh"), True, False),
     "q0f16": (Mixture(5, 2, normalized=False), True, True),
+    "mxfp4": (Mixture(6, 4, activation="clamped_swiglu"), False, True),  # with biases, as gpt-oss
 }
-ACTIVATIONS = {
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+GATINGS = {
+    "silu": lambda g, u: g / (1 + np.exp(-g)) * u,
+    "gelu_tanh": lambda g, u: g / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) * u,
+    "clamped_swiglu": lambda g, u: (
+        GATINGS["silu"](1.702 * g.clip(max=7), u.clip(-7, 7) + 1) / 1.702
+    ),
 }
 
 
@@ -44,9 +48,10 @@ def check_experts(build, device, quantization, arch=()):
     input_scales = [rng.choice(np.float32([-1 / 4, 1 / 8]), n) for n in (WIDTH, INNER)]
     cut = 10 if device != "cpu" else None  # a GPU's buffer may end within an expert
     pieces = [np.split(tiles, [cut] if cut else []) for tiles in (gate_up_tiles, down_tiles)]
-    fixed = [gain, scales, *input_scales, *pieces[0], *pieces[1]]
+    biases = [kind.fp4 * 3 * rng.standard_normal(len(w), np.float32) for w in (gate_up, down)]
+    fixed = [gain, scales, *biases, *input_scales, *pieces[0], *pieces[1]]
 
-    def body(ops, x, scores, residual, gain, scales, *given):
+    def body(ops, x, scores, residual, gain, scales, first_bias, second_bias, *given):
         def matrix(i, out_tiles, inputs):
             ends = [0, cut, out_tiles] if cut else [0, out_tiles]
             tiles = given[2 + i * len(pieces[0]) :]
@@ -58,6 +63,7 @@ def check_experts(build, device, quantization, arch=()):
         matrices = matrix(0, len(gate_up_tiles), WIDTH), matrix(1, len(down_tiles), INNER)
         extras = {
             "scales": scales if scaled else None,
+            "biases": (first_bias, second_bias) if kind.fp4 else (None, None),
             "residual": residual if with_residual else None,
         }
         return ops.experts(x, Norm(gain, WIDTH, EPS), scores, mixture, *matrices, **extras)
@@ -70,12 +76,13 @@ def check_experts(build, device, quantization, arch=()):
         return call("experts", x[pick], scores[pick], residual[pick], *fixed, **way)
 
     normed = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + EPS) * gain
-    both = as_read(normed, kind, input_scales[0], device) @ gate_up.T
+    both = as_read(normed, kind, input_scales[0], device) @ gate_up.T + biases[0]
     gate, up = both.reshape(ROWS, -1, 2, 32).transpose(2, 0, 1, 3)
-    gated = (ACTIVATIONS[mixture.activation](gate) * up).reshape(-1, INNER)
+    gated = GATINGS[mixture.activation](gate, up).reshape(-1, INNER)
     gated = as_read(gated, kind, input_scales[1], device).reshape(ROWS, -1, INNER)
     taken = shares(mixture, scores, scales[: mixture.experts] if scaled else 1)
     expected = np.einsum("re,rei,eoi->ro", taken, gated, down.reshape(-1, WIDTH, INNER))
+    expected += taken @ biases[1].reshape(-1, WIDTH)
     whole = run(range(ROWS))
     # A value on the edge of an int8 step may round either way, which touches a few rows.
     errors = np.abs(whole - residual * with_residual - expected).max(1) / np.abs(expected).max(1)

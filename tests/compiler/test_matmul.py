@@ -15,8 +15,9 @@ from mlcspec.host.cpu import host_features
 
 N, ROWS, EPS = 192, 140, 1e-5  # wide tiles then run past the last output tile and the last row
 ROTATED = [("q4", 68 * 32), ("q5", 36 * 32), ("q6", 30 * 32)]
-# Formats that keep a checkpoint's codes. The first three have every kind of factor among them.
-KEPT = ["q4_k", "q6_k", "q8g64zp", "q5_k", "q5_0", "q4_1", "q5_1", "q4g128z", "q4g256", "q6g32s16m"]
+# Formats that keep a checkpoint's codes. The first four have every kind of code and factor.
+KEPT = ["q4_k", "q6_k", "q8g64zp", "mxfp4"]
+KEPT += ["q5_k", "q5_0", "q4_1", "q5_1", "q4g128z", "q4g256", "q6g32s16m"]
 
 
 def check_products(build, device, quantization, arch=(), width=1056):
@@ -159,7 +160,7 @@ def check_segments(build, device, names, arch=(), width=40 * 32):
 
 
 def test_kept_codes_equal_numpy_and_ignore_the_other_rows(build, device):
-    check_segments(build, device, KEPT if device == "cpu" else KEPT[:3])
+    check_segments(build, device, KEPT if device == "cpu" else KEPT[:4])
 
 
 @SLOW
@@ -201,7 +202,7 @@ def test_avxvnni_gives_the_right_products(build, monkeypatch):
         (path,) = cpu_path("avx2")
         monkeypatch.setitem(ISAS, path, replace(ISAS["avxvnni"], dot=ISAS[path].dot))
     check_products(build, "cpu", "q5", [path], 36 * 32)
-    check_segments(build, "cpu", KEPT[:2], [path])
+    check_segments(build, "cpu", [*KEPT[:2], "mxfp4"], [path])
 
 
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])

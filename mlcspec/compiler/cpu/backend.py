@@ -144,6 +144,7 @@ class CpuOps(Ops):
         down: Matrix,
         *,
         scales: Value | None = None,
+        biases: tuple[Value | None, Value | None] = (None, None),
         residual: Value | None = None,
     ) -> Value:
         rows, width = shape_of(x)
@@ -153,10 +154,11 @@ class CpuOps(Ops):
         routes = (weights, places, sources, *groups)
         self.launch(experts.route, (mixture, scales is not None), scores, scales, *routes)
 
-        shape, extras = (pairs, down.in_tiles * TILE), (*groups, sources)
-        gated = self._multiply(experts.gate_up, (mixture,), (x, norm), gate_up, extras, shape)
-        shape = (pairs, width)
-        outputs = self._multiply(experts.down, (mixture,), (gated, None), down, groups, shape)
+        shape, extras = (pairs, down.in_tiles * TILE), (*groups, sources, biases[0])
+        kind = (mixture, biases[0] is not None)
+        gated = self._multiply(experts.gate_up, kind, (x, norm), gate_up, extras, shape)
+        shape, extras = (pairs, width), (*groups, biases[1])
+        outputs = self._multiply(experts.down, kind, (gated, None), down, extras, shape)
         settings = (mixture, width, residual is not None)
         return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
 

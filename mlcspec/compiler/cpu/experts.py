@@ -6,7 +6,6 @@ groups that one pass over that expert's weights can take. No sum depends on that
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from tvm import tirx
 
@@ -132,26 +131,42 @@ class _Groups:
                 yield let(task % each), expert, *rest
 
 
-def gate_up(product: Product, mixture: Mixture) -> None:
-    """(x, tiles, *groups, each place's row, y by place)"""
+def _add_bias(gemm: MainLoop, bias: Buffer | None, first_out_tile: int) -> MainLoop:
+    if bias is not None:
+        own = let(load(bias, [(first_out_tile + gemm.out_tile) * TILE], TILE))
+        with loop(gemm.count) as r:
+            store(gemm.sums, [r * TILE], load(gemm.sums, [r * TILE], TILE) + own)
+    return gemm
+
+
+def gate_up(product: Product, mixture: Mixture, biased: bool) -> None:
+    """(x, tiles, *groups, each place's row, [bias], y by place)"""
     pairs, each = size("pairs"), product.all_out_tiles // mixture.stacked // 2
     x, tiles = product.arguments(size("rows"))
     groups, sources = _Groups(pairs), argument("sources", (pairs,), "int32")
+    bias = argument("bias", (product.all_out_tiles * TILE,)) if biased else None
     y = argument("y", (pairs, each * TILE))
+
+    def gemm(out_tile: Expr) -> MainLoop:
+        plain = MainLoop(product, x, tiles, lambda r: load(sources, [first + r]), count, out_tile)
+        return _add_bias(plain, bias, product.first_out_tile)
+
     with groups.tasks(each, product, mixture) as (own, expert, first, count):
-        gemm = partial(MainLoop, product, x, tiles, lambda r: load(sources, [first + r]), count)
         pair = expert * each + own
         with gated_outputs(gemm, pair, count, mixture.activation) as (r, outputs):
             store(y, [first + r, own * TILE], outputs)
 
 
-def down(product: Product, mixture: Mixture) -> None:
-    """(x by place, tiles, *groups, y by place)"""
+def down(product: Product, mixture: Mixture, biased: bool) -> None:
+    """(x by place, tiles, *groups, [bias], y by place)"""
     pairs, each = size("pairs"), product.all_out_tiles // mixture.stacked
     x, tiles = product.arguments(pairs)
-    groups, y = _Groups(pairs), argument("y", (pairs, each * TILE))
+    groups = _Groups(pairs)
+    bias = argument("bias", (product.all_out_tiles * TILE,)) if biased else None
+    y = argument("y", (pairs, each * TILE))
     with groups.tasks(each, product, mixture) as (own, expert, first, count):
-        sums = MainLoop(product, x, tiles, lambda r: first + r, count, expert * each + own).sums
+        gemm = MainLoop(product, x, tiles, lambda r: first + r, count, expert * each + own)
+        sums = _add_bias(gemm, bias, product.first_out_tile).sums
         with loop(count) as r:
             store(y, [first + r, own * TILE], load(sums, [r * TILE], TILE))
 

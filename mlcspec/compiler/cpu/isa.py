@@ -15,7 +15,9 @@ from tvm import tirx
 
 from mlcspec.artifact.layout import QUADS, Quantization
 from mlcspec.compiler.cpu.vector import as_parts, llvm, load, pick, splat
+from mlcspec.compiler.factors import fp4_codes
 from mlcspec.compiler.tir import Buffer, Expr, lanes_of, let, like
+from mlcspec.loaders.arrays import FP4_LEVELS
 
 Dot = Callable[[Sequence[Expr], Sequence[Expr], int, Expr], Expr]
 
@@ -38,6 +40,15 @@ def _high_bits(lines: list[Expr], count: int, quad: int) -> Expr:
     return moved & like(word, 0x10101010 * ((1 << count) - 1))
 
 
+def _looked_up(instruction: str, nibbles: Expr, zero: int) -> Expr:
+    """The codes of 4-bit floats, by a byte shuffle. The table repeats for each 16 bytes."""
+    count = 4 * lanes_of(nibbles)
+    levels = [tirx.const(zero + int(level), "uint8") for level in FP4_LEVELS]
+    table = pick(levels * (count // len(levels)), range(count))
+    codes = llvm(f"uint8x{count}", instruction, table, as_parts("uint8", 4, nibbles))
+    return tirx.reinterpret(str(nibbles.ty.dtype), codes)
+
+
 def _int16_sums(terms: Sequence[Expr], bits: int, products_each: int) -> list[Expr]:
     """As few as cannot overflow."""
     most = max(1, 2**15 // (products_each * 2**bits * 128))
@@ -55,15 +66,20 @@ class Isa:
     words_per_load: int = 1  # of inputs. More, where the dot product can name a register's lane
     blocks_rows: bool = False  # whether a dot product is one slow step that adds to its start
     pairs_rows: bool = False  # whether it has the instruction of row_pairs.py
+    shuffle: str | None = None  # its instruction that looks bytes up in a table of 16
 
     def unpack(self, lines: list[Expr], weights: Quantization) -> list[Expr]:
         """A byte for each code."""
         if weights.bits == 8:
             return lines
+        if weights.fp4 and not (self.shuffle and lanes_of(lines[0]) == self.lanes):
+            return [let(quad) for line in lines for quad in fp4_codes(line)]
         mask = like(lines[0], 0x0F0F0F0F)
         quads = [half for line in lines[:4] for half in (line & mask, self.high_nibbles(line))]
         if weights.high_bits:
             quads = [low | _high_bits(lines, weights.high_bits, j) for j, low in enumerate(quads)]
+        if weights.fp4 and self.shuffle:
+            quads = [_looked_up(self.shuffle, quad, weights.zero_code) for quad in quads]
         return [let(quad) for quad in quads]
 
     def read_inputs(self, x: Buffer, scale_group: Expr, row: Expr, tile: Expr) -> list[Expr]:
@@ -150,12 +166,20 @@ def _dot_sdot(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start:
     return start
 
 
-_SDOT = Isa(_dot_sdot, lanes=4, held=2, high_nibbles=_high_nibbles_by_byte, words_per_load=4)
+_SDOT = Isa(
+    _dot_sdot,
+    lanes=4,
+    held=2,
+    high_nibbles=_high_nibbles_by_byte,
+    words_per_load=4,
+    shuffle="aarch64.neon.tbl1",
+)
+_SHUFFLE_256, _SHUFFLE_512 = "x86.avx2.pshuf.b", "x86.avx512.pshuf.b.512"
 ISAS = {
-    "avx512vnni": Isa(_dot_vnni, lanes=16, held=2, blocks_rows=True),
-    "avx512": Isa(_dot_pairs, lanes=16, held=2),
-    "avxvnni": Isa(_dot_vnni, lanes=8, held=1, blocks_rows=True),
-    "avx2": Isa(_dot_pairs, lanes=8, held=1, tile_parts=2),
+    "avx512vnni": Isa(_dot_vnni, lanes=16, held=2, blocks_rows=True, shuffle=_SHUFFLE_512),
+    "avx512": Isa(_dot_pairs, lanes=16, held=2, shuffle=_SHUFFLE_512),
+    "avxvnni": Isa(_dot_vnni, lanes=8, held=1, blocks_rows=True, shuffle=_SHUFFLE_256),
+    "avx2": Isa(_dot_pairs, lanes=8, held=1, tile_parts=2, shuffle=_SHUFFLE_256),
     "aarch64-i8mm": replace(_SDOT, pairs_rows=True),
     "aarch64-dotprod": _SDOT,
     "portable": Isa(_dot_portable, lanes=4, held=1),

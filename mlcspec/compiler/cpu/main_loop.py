@@ -216,7 +216,7 @@ class MainLoop:
         store(self.sums, [at], v.fma(total, row_scale if rest else scale * row_scale, earlier))
 
     def _add_codes(self, scale_group: Expr, tile: Expr, last: bool) -> None:
-        isa, bits, parts = self.isa, self.weights.bits, self.isa.tile_parts
+        isa, bits, parts = self.isa, self.weights.unpacked_bits, self.isa.tile_parts
         begun = v.scratch(ROW_CHUNK * TILE, "int32") if parts > 1 else None
         for channels, part in itertools.product(self._held_channels(parts), range(parts)):
             quads = slice(part * QUADS // parts, (part + 1) * QUADS // parts)
@@ -271,7 +271,9 @@ class MainLoop:
                 inputs = isa.read_inputs(self.x, scale_group, let(self.row(first + r)), tile)
                 for quads, dot in zip(codes, dots, strict=True):
                     start = load(dot, [r * lanes], lanes)
-                    store(dot, [r * lanes], isa.dot(quads, inputs, self.weights.bits, start))
+                    store(
+                        dot, [r * lanes], isa.dot(quads, inputs, self.weights.unpacked_bits, start)
+                    )
         factors = [self._read_factors(scale_group, channel) for channel in channels]
         with loop(count) as r:
             row = self._row_factors(scale_group, self.row(first + r))
@@ -300,7 +302,7 @@ class MainLoop:
                     word = let(load(self.x, [scale_group, r, j]))
                     for quad, dot in zip(quads, held, strict=True):
                         start = load(dot, [0], lanes)
-                        store(dot, [0], isa.dot([quad], [word], self.weights.bits, start))
+                        store(dot, [0], isa.dot([quad], [word], self.weights.unpacked_bits, start))
             for r, source, held in zip(rows, sources, dots, strict=True):
                 row = self._row_factors(scale_group, source)
                 for channel, own, dot in zip(channels, factors, held, strict=True):

@@ -115,16 +115,19 @@ def arrange(mixture: Mixture) -> None:
             describe(needed + spare, 0, 0)
 
 
-def mix(mixture: Mixture, width: int, with_residual: bool) -> None:
-    """(outputs by place, weights, places, [residual], y)"""
+def mix(mixture: Mixture, width: int, biased: bool, with_residual: bool) -> None:
+    """(outputs by place, weights, places, experts, [down's bias], [residual], y)"""
     rows = extent("rows")
     outputs = tensor("outputs", (extent("place_count"), width))
     weights = tensor("weights", (rows, mixture.taken))
-    places = tensor("places", (rows, mixture.taken), "int32")
+    places, chosen = (tensor(name, (rows, mixture.taken), "int32") for name in ("places", "chosen"))
+    bias = tensor("bias", (mixture.stacked * width,)) if biased else None
     residual = tensor("residual", (rows, width)) if with_residual else None
     y = tensor("y", (rows, width))
     with simt.each(rows * width) as item:
         (row, column), total = divide(item, width), real(0)
         for j in range(mixture.taken):
-            total = fma(weights[row, j], outputs[places[row, j], column], total)
+            output = outputs[places[row, j], column]
+            output = output + bias[chosen[row, j] * width + column] if bias else output
+            total = fma(weights[row, j], output, total)
         y[row, column] = total + residual[row, column] if residual else total

@@ -8,7 +8,7 @@ from functools import partial
 from tvm import tirx
 
 from mlcspec.artifact.layout import QUADS, TILE
-from mlcspec.compiler.formulas import ACTIVATIONS
+from mlcspec.compiler.formulas import Gated
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import ActivationFormat, Destination, Quantizer
 from mlcspec.compiler.gpu.dialect import exp, inverse_root_mean
@@ -158,10 +158,11 @@ def matmul(
     _for_each_block(product, x, (tiles, first_out_tile), out_tiles, work)
 
 
-def gated_matmul(product: Product, activation: str, form: ActivationFormat) -> None:
-    """(x, tiles, first output tile, *destination, ...). Two output tiles make one input tile."""
+def gated_matmul(product: Product, activation: str, biased: bool, form: ActivationFormat) -> None:
+    """(x, tiles, first output tile, [bias], *destination, ...). Two tiles make one input tile."""
     x = product.inputs.argument("x")
     tiles, first_out_tile = product.tiles_argument()
+    bias = tensor("bias", (extent("columns"),)) if biased else None
     to = Destination.arguments(form)
 
     def work(gemm: MainLoop, out_tile: Expr, place: Expr, here: Expr) -> None:
@@ -170,8 +171,12 @@ def gated_matmul(product: Product, activation: str, form: ActivationFormat) -> N
             values = simt.zeros(QUAD)
             with when(output.exists):
                 gates, ups = output.total(output.side), output.total(output.side + 1)
+                if bias:
+                    at = let((first_out_tile + out_tile + output.side) * TILE + output.column)
+                    gates = [let(a + b) for a, b in zip(gates, bias.run(at), strict=True)]
+                    ups = [let(a + b) for a, b in zip(ups, bias.run(at + TILE), strict=True)]
                 for i in range(QUAD):
-                    values[i] = ACTIVATIONS[activation](exp, gates[i]) * ups[i]
+                    values[i] = Gated(activation)(exp, gates[i], ups[i])
             in_tile = (place + output.side) >> 1
             quantizer.store(output.exists, output.row, let(in_tile * TILE + output.column), values)
 

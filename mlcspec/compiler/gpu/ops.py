@@ -151,6 +151,7 @@ class GpuOps(Ops):
         activation: str,
         down: Matrix,
         groups: Value | None = None,
+        bias: Value | None = None,
     ) -> Operands:
         """Those of `down`. If its segments read different activations, they are made of floats."""
         segments = [*down.segments()]
@@ -159,7 +160,9 @@ class GpuOps(Ops):
         form = self._form(down) if is_direct else self._floats(down)
         gated = self.new(form.shape(rows), form.dtype)
         arguments = (down.input_scales if is_direct else None, gated, groups, rows, self.fast)
-        self._multiply(matmul.gated_matmul, (activation, form), operands, *arguments)
+        self._multiply(
+            matmul.gated_matmul, (activation, bias is not None, form), operands, bias, *arguments
+        )
         if not is_direct:
             return self._operands(gated, None, down)
         return [_Operand(self._product(s), gated, s, first) for first, s in segments]
@@ -174,6 +177,7 @@ class GpuOps(Ops):
         down: Matrix,
         *,
         scales: Value | None = None,
+        biases: tuple[Value | None, Value | None] = (None, None),
         residual: Value | None = None,
     ) -> Value:
         def of_stack(operands: Operands, matrix: Matrix) -> Operands:
@@ -190,10 +194,11 @@ class GpuOps(Ops):
 
         first = of_stack(self._operands(self.take(x, sources), norm, gate_up, gated=True), gate_up)
         count = most * ACT_ROWS
-        second = of_stack(self._gated(first, count, mixture.activation, down, groups), down)
-        outputs = self._matmul(second, count, (None,) * 3, None, groups)
-        settings = (mixture, width, residual is not None)
-        return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
+        gated = self._gated(first, count, mixture.activation, down, groups, biases[0])
+        outputs = self._matmul(of_stack(gated, down), count, (None,) * 3, None, groups)
+        settings = (mixture, width, biases[1] is not None, residual is not None)
+        inputs = [outputs, weights, places, chosen, biases[1], residual]
+        return self._emit(experts.mix, settings, inputs, shape_of(x))
 
     def attention(self, args: AttentionArgs, read_by: Matrix) -> Value:
         qkv, shape, q_norm, k_norm, batch, tables, cache, sinks = args

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
-from mlcspec.compiler.factors import group_factors, run_factors
+from mlcspec.compiler.factors import fp4_codes, group_factors, run_factors
 from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import hadamard_sign
@@ -39,6 +39,7 @@ def embed(product: Product) -> None:
     def level(j: Expr) -> Expr:
         code = field(0, kind.bits - kind.high_bits, j)
         code = code | (field(4, kind.high_bits, j) << 4) if kind.high_bits else code
+        code = fp4_codes(code)[0] & 0xFF if kind.fp4 else code
         return cast(code - kind.code_origin, "float32")
 
     def byte(start: Expr) -> Expr:

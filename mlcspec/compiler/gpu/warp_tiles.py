@@ -17,7 +17,7 @@ from typing import ClassVar
 from tvm import tirx
 
 from mlcspec.artifact.layout import BYTE_WORDS, HALF_WORDS, QUADS, TILE
-from mlcspec.compiler.factors import group_factors, run_factors
+from mlcspec.compiler.factors import fp4_codes, group_factors, run_factors
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import ACT_ROWS, SCALES
 from mlcspec.compiler.gpu.dialect import fma, instruction, real, signed_byte
@@ -128,6 +128,8 @@ class WarpTile(ABC):
         bits, high = self.product.weights.bits, self.product.weights.high_bits
         if bits == 8:
             return [let(line ^ _SIGNS) for line in lines]
+        if self.product.weights.fp4:
+            return [let((quad << 3) ^ _SIGNS) for line in lines for quad in fp4_codes(line)]
         if not high:
             flipped = [let(line ^ _each_byte(0x88)) for line in lines]
             return [let((line << by) & _each_byte(0xF0)) for line in flipped for by in (4, 0)]
@@ -140,7 +142,7 @@ class WarpTile(ABC):
 
     @property
     def _unit(self) -> float:
-        return 2.0 ** (self.product.weights.bits - 8)
+        return 2.0 ** (self.product.weights.unpacked_bits - 8)
 
 
 class Eight(WarpTile):

@@ -107,7 +107,10 @@ class Encoder:
         return np.pad(ids, (0, padded(len(ids)) - len(ids)), constant_values=PADDING_ID)
 
     def vector(self) -> NDArray[np.float32]:
-        return _pad(self._finite(self.tensor.floats())[None], self.spec.blocks, rows=1).ravel()
+        values = _pad(self._finite(self.tensor.floats())[None], self.spec.blocks, rows=1)
+        if self.spec.gated:  # in the order of its matrix's output tiles
+            values = values.reshape(self.spec.blocks // 2, 2, -1, TILE).swapaxes(1, 2)
+        return values.ravel()
 
     def _interleaved(self, spans: list[tuple[int, int]]) -> NDArray[np.int32]:
         return np.stack([self._out_tiles(*span) for span in spans], axis=1)

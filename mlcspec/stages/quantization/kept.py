@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import (
     CODE_BITS,
+    FP4,
     QUANTIZATIONS,
     TILE,
     Quantization,
@@ -16,7 +17,16 @@ from mlcspec.artifact.layout import (
     padded,
 )
 from mlcspec.artifact.quant_config import QuantConfig
-from mlcspec.loaders.arrays import CodedMatrix, Codes, Coding, FloatArray, LazyArray, Offsets, Recut
+from mlcspec.loaders.arrays import (
+    FP4_LEVELS,
+    CodedMatrix,
+    Codes,
+    Coding,
+    FloatArray,
+    LazyArray,
+    Offsets,
+    Recut,
+)
 from mlcspec.loaders.checkpoint import Tensor
 from mlcspec.spec.layers import TensorSpec
 
@@ -44,6 +54,8 @@ def exact_format(part: LazyArray, matrix: TensorSpec) -> Quantization | None:
     if inputs // matrix.blocks % TILE and (matrix.blocks > 1 or coding.offsets != "none"):
         return F32  # padding would move the groups, or would not be zero
     permuted = part.input_order is not None
+    if coding.fp4:
+        return _format(FP4.unpacked_bits, group, "none", 0, permuted) if permuted else FP4
     return _format(coding.bits, group, coding.offsets, coding.sub_group, permuted)
 
 
@@ -62,7 +74,7 @@ def common_format(formats: Iterable[Quantization]) -> Quantization:
     ):
         return F32
     return _format(
-        max(kind.bits for kind in kinds),
+        max(kind.unpacked_bits for kind in kinds),
         min(kind.group for kind in kinds),
         min(offsets, default="none"),
         min(sub_groups, default=0),
@@ -89,6 +101,10 @@ def recoded(given: Codes, coding: Coding, kind: Quantization) -> Codes:
     """The same weights in a format that holds them, with padded columns and float32 factors."""
     codes, zero = given.codes, 1 << (coding.bits - 1)
     rows, width = len(codes), padded(codes.shape[1])
+    if kind.fp4:  # its rows are whole groups
+        return Codes(codes, given.scales.astype(np.float32))
+    if coding.fp4:
+        codes, zero = (FP4_LEVELS[codes] + FP4.zero_code).view(np.uint8), FP4.zero_code
     if width > codes.shape[1]:
         codes = np.pad(codes, ((0, 0), (0, width - codes.shape[1])), constant_values=zero)
     if not kind.has_offsets and kind.zero_code != zero:
