@@ -2,8 +2,10 @@
 
 M, R and P are counts that vary from call to call; M and R are at most `max_rows`. H is the padded
 hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`.
-`caches` has an int32 [2 * kv_heads, slots, padded head_dim / 2] tensor of float16 pairs for each of
-`cached_layers`, keys first, and then the states and the replay buffer of each recurrent layer.
+`caches` has an int32 [2 * kv_heads, slots, words] tensor for each of `cached_layers`, keys first,
+where the words hold a padded head as the manifest's `kv_cache_dtype`. If that is int8, a
+[2 * kv_heads, slots, 1] tensor for each follows them all, with the bits of float32 scales. Last are
+the states and the replay buffer of each recurrent layer.
 
 `batch` stands for (rows [M, ROW_FIELDS], table, rotations [M, 2 T]), where a row of `rotations` has
 the cosines of all T pairs of `rotary_tables`, and then their sines. These follow, where they apply:
@@ -44,7 +46,7 @@ import zlib
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
@@ -75,6 +77,7 @@ _MARK = b"mlcspec\n"
 _CHECKSUM_BYTES = 4  # between the manifest and the trailer, of all that comes before
 
 Shape = tuple[int, int, int]
+KvDtype = Literal["float16", "int8"]
 
 
 def function_name(spec: ModelSpec, name: str) -> str:
@@ -139,13 +142,20 @@ def lent_caches(lender: ModelSpec, borrower: ModelSpec) -> list[int] | None:
     return lent
 
 
-def cache_shapes(spec: ModelSpec, slots: int, window_slots: int | None = None) -> list[Shape]:
+def cache_words(head_dim: int, dtype: KvDtype) -> int:
+    return padded(head_dim) // (4 if dtype == "int8" else 2)
+
+
+def cache_shapes(
+    spec: ModelSpec, slots: int, window_slots: int | None = None, dtype: KvDtype = "float16"
+) -> list[Shape]:
     """Of the KV in `caches`. Layers in the sliding-window pool have `window_slots`, if given."""
     window_slots = window_slots if spec.has_window_pool and window_slots is not None else slots
-    return [
-        (2 * mixer.kv_heads, window_slots if mixer.window else slots, padded(mixer.head_dim) // 2)
-        for mixer in cached_layers(spec).values()
+    shapes = [
+        (2 * m.kv_heads, window_slots if m.window else slots, cache_words(m.head_dim, dtype))
+        for m in cached_layers(spec).values()
     ]
+    return shapes + [(heads, count, 1) for heads, count, _ in shapes if dtype == "int8"]
 
 
 def state_shapes(spec: ModelSpec, states: int, entries: int) -> list[Shape]:
@@ -190,6 +200,7 @@ class Manifest:
     kernels: tuple[Kernel, ...] = ()
     workspace: dict[str, int] = field(default_factory=dict)  # bytes that each function allocates
     exceptions: dict[str, str] = field(default_factory=dict)  # to `quantization`, by matrix
+    kv_cache_dtype: KvDtype = "float16"
 
     @property
     def quant_config(self) -> QuantConfig:

@@ -50,7 +50,8 @@ class DecoderLayers:
             self._token_inputs = floats("token_inputs", rows, spec.token_width)
             self.batch.append(self._token_inputs)
 
-        kv = library.cache_shapes(spec, size("cached"), size("window_slots"))
+        kv = library.cache_shapes(spec, size("cached"), size("window_slots"), ops.kv_cache_dtype)
+        self._first_state = len(kv)
         states = library.state_shapes(spec, size("states"), size("replayed"))
         types = [tensor_type(s, "int32") for s in kv] + [tensor_type(s, "float32") for s in states]
         self.caches = relax.Var("caches", relax.TupleType(types))
@@ -107,22 +108,23 @@ class DecoderLayers:
             value_norm=mixer.value_norm,
             projected=mixer.projected,
             sinks=mixer.sinks,
+            cache_dtype=self._ops.kv_cache_dtype,
         )
         tables = Tables(self._pairs, *(self._tables[table] for table in library.tables_of(mixer)))
-        owner = library.cache_owners(self._spec)[index]
-        cache = self._cache([*library.cached_layers(self._spec)].index(owner))
+        cached = [*library.cached_layers(self._spec)]
+        place = cached.index(library.cache_owners(self._spec)[index])
+        cache, scales = self._cache(place), self._cache(len(cached) + place) if shape.int8 else None
         q_norm, k_norm = weights.vector(at + "q_norm"), weights.vector(at + "k_norm")
         batch = self._windowed if mixer.window else self._full
-        args = AttentionArgs(
-            qkv, shape, q_norm, k_norm, batch, tables, cache, weights.vector(at + "sinks")
-        )
+        sinks = weights.vector(at + "sinks")
+        args = AttentionArgs(qkv, shape, q_norm, k_norm, batch, tables, cache, sinks, scales)
         return self._ops.attention(args, weights.matrix(at + "attention_out"))
 
     def _delta_net(self, index: int, mixer: layers.DeltaNet, qkv: Value, gates: Value) -> Value:
         names = ("convolution", "decay", "decay_bias", "state_norm")
         weights = DeltaWeights(*(self._weights.vector(f"layers.{index}.{name}") for name in names))
         earlier = sum(isinstance(each.mixer, layers.DeltaNet) for each in self._spec.layers[:index])
-        first = len(library.cached_layers(self._spec)) + 2 * earlier
+        first = self._first_state + 2 * earlier
         # The kernels scale q and take the norm's mean by the padded sizes, which the norm undoes.
         stored = mixer.stored
         eps = self._eps * (mixer.key_dim * mixer.value_dim / (stored.key_dim * stored.value_dim))

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.library import KvDtype, Manifest
 from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.compiler.backend import Backend, link
 from mlcspec.compiler.cpu.backend import cpu_backend
@@ -41,9 +41,11 @@ def compile_model(
     arch: Sequence[str] = (),
     debug_dump: Path | None = None,
     observed: bool = False,
+    kv_cache_dtype: KvDtype = "float16",
 ) -> None:
     quant_config, backend = QuantConfig.find(quantization), BACKENDS[device](arch)
     quant_config.check(spec)
+    backend.ops.kv_cache_dtype = kv_cache_dtype
     graph = (ObservedLayer if observed else part(spec.method.graph))(
         spec, quant_config, backend.ops
     )
@@ -64,6 +66,7 @@ def compile_model(
         kernel_needs(module),
         workspace(plan_memory()(module)),
         quant_config.override_names,
+        kv_cache_dtype,
     )
     with replacing(output) as library:
         # LLVM ends the process when it cannot write, so meet a full disk first.

@@ -4,6 +4,7 @@ Every one is row-invariant: a row's bits do not depend on the other rows, or on 
 Activations are float32 [rows, width], with the width padded to a multiple of 32 by zeros.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from tvm import relax, tirx
 
 from mlcspec.artifact.layout import Quantization, padded
-from mlcspec.artifact.library import TensorSlice
+from mlcspec.artifact.library import KvDtype, TensorSlice, cache_words
 from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.artifact.recurrence import recurrent_shapes
 from mlcspec.compiler.tir import Expr, build_kernel, i64
@@ -73,6 +74,7 @@ class AttentionShape:
     # With "qk", the values are the keys as projected. With "q", the cache is only read.
     projected: Literal["qkv", "qk", "q"] = "qkv"
     sinks: bool = False  # each head's softmax has one more logit, which has no value
+    cache_dtype: KvDtype = "float16"
 
     @property
     def first_value(self) -> int:
@@ -99,6 +101,19 @@ class AttentionShape:
     @property
     def cache_dim(self) -> int:
         return padded(self.head_dim)
+
+    @property
+    def int8(self) -> bool:
+        return self.cache_dtype == "int8"
+
+    @property
+    def cache_words(self) -> int:
+        return cache_words(self.head_dim, self.cache_dtype)
+
+    @property
+    def hadamard(self) -> int:
+        """An int8 cache's heads are rotated in runs of so many values, which spreads outliers."""
+        return math.gcd(self.cache_dim, 128)
 
     def queries_shape(self, rows: Expr) -> tuple[Expr, ...]:
         return rows, self.heads, self.cache_dim
@@ -131,6 +146,7 @@ class AttentionArgs(NamedTuple):
     tables: Tables
     cache: Value
     sinks: Value | None = None  # float32 [padded(heads)], neither scaled nor capped
+    scales: Value | None = None  # of an int8 cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +229,7 @@ class Ops(ABC):
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.fast: Value = i64(1)  # whether the function being built may take the fast kernels
+        self.kv_cache_dtype: KvDtype = "float16"  # of the library being built
         self._kernels: dict[Hashable, Any] = {}
 
     def fast_paths(self, quant_config: QuantConfig) -> tuple[str, ...]:

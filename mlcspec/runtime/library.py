@@ -26,7 +26,7 @@ class Library:
         manifest = Manifest.read(path)
         device.check_library(manifest)
         self.spec = spec = manifest.spec.own_draft() if own_draft else manifest.spec
-        self.max_rows = manifest.max_rows
+        self.max_rows, self.kv_cache_dtype = manifest.max_rows, manifest.kv_cache_dtype
         self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(path).__getitem__)
         self._takes_fast = bool(manifest.fast_paths)

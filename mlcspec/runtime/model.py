@@ -33,7 +33,7 @@ class Model:
         if target and self.spec.method.kv == "target":
             self.caches: Caches = target.caches.shared_with(self.spec)
         else:
-            self.caches = Caches(self.device, self.spec, slots, taps, sizes or CacheSizes())
+            self.caches = Caches(library, slots, taps, sizes or CacheSizes())
         self._rotations = Rotations(rotary_tables(self.spec))
         # A draft changes longrope's factors when its target does, or else keeps to the long ones.
         self._changes_rope = bool((target or self).spec.short_rope_context)

@@ -163,7 +163,7 @@ class CpuOps(Ops):
         return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
 
     def attention(self, args: AttentionArgs, read_by: Matrix) -> Value:
-        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks = args
+        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks, _ = args
         rows = shape_of(qkv)[0]
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
         by_head = shape.queries_shape(rows)

@@ -201,7 +201,8 @@ class GpuOps(Ops):
         return self._emit(experts.mix, settings, inputs, shape_of(x))
 
     def attention(self, args: AttentionArgs, read_by: Matrix) -> Value:
-        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks = args
+        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks, scales = args
+        assert scales is None, "GPUs keep a float16 cache"
         assert sinks is None
         rows, plan = shape_of(qkv)[0], attention.SplitKv(self.dialect, shape, self.max_rows)
         inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]

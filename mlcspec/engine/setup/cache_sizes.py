@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlcspec.artifact.library import Shape, cache_shapes, state_shapes
+from mlcspec.artifact.library import Manifest, Shape, cache_shapes, state_shapes
 from mlcspec.runtime.caches.base import CacheSizes
 from mlcspec.runtime.caches.recurrent import state_count
 from mlcspec.runtime.caches.sliding_window import window_span
@@ -39,9 +39,10 @@ class KvPool:
     window_slots: int = 0  # layers with rolling windows stop at so many
     window_bytes: int = 0  # their part of a slot
 
-    def with_windows(self, spec: ModelSpec, requests: int, max_rows: int) -> "KvPool":
-        window_slots = requests * window_span(spec) + max_rows + SPARE_WINDOW_SLOTS
-        return KvPool(self.slot_bytes, window_slots, _bytes(cache_shapes(spec, 0, window_slots=1)))
+    def with_windows(self, library: Manifest, requests: int) -> "KvPool":
+        window_slots = requests * window_span(library.spec) + library.max_rows + SPARE_WINDOW_SLOTS
+        window_bytes = _bytes(cache_shapes(library.spec, 0, 1, library.kv_cache_dtype))
+        return KvPool(self.slot_bytes, window_slots, window_bytes)
 
     def size(self, slots: int) -> int:
         return slots * self.slot_bytes - max(slots - self.window_slots, 0) * self.window_bytes

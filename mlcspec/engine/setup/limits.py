@@ -53,9 +53,14 @@ class Footprint:
         tensors = (item for model in files for item in model.weights.tensors.items())
         weights = sum(tensor.nbytes for name, tensor in tensors if name != TOKEN_TABLE)
         workspace = RESERVE_BYTES + sum(device.workspace_bytes(model.manifest) for model in files)
-        specs = [model.config.spec for model in models if model.config.spec.method.kv == "own"]
-        caches = [4 * math.prod(shape) for spec in specs for shape in cache_shapes(spec, 1)]
-        return Footprint(weights, workspace, (*caches, 4 * taps * padded(specs[0].hidden_size)))
+        caches = [
+            4 * math.prod(shape)
+            for model in models
+            if model.config.spec.method.kv == "own"
+            for shape in cache_shapes(model.config.spec, 1, dtype=model.manifest.kv_cache_dtype)
+        ]
+        tapped = 4 * taps * padded(models[0].config.spec.hidden_size)
+        return Footprint(weights, workspace, (*caches, tapped))
 
 
 def plan_limits(
@@ -89,7 +94,7 @@ def plan_limits(
         left, fixed = max(0, left - states), fixed + states
         taken += f", and {_size(states)} of recurrent states for max_num_sequence={requests}"
     if config.spec.has_window_pool and not options.prefix_cache_dir:  # which saves every slot
-        pool = pool.with_windows(config.spec, requests, models[0].manifest.max_rows)
+        pool = pool.with_windows(models[0].manifest, requests)
     fitting = pool.fitting(left)
     budget = (
         f"{utilization:.0%} of {_size(free_bytes)} free, less {taken}, leaves {_size(left)}: "

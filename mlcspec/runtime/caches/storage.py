@@ -6,20 +6,22 @@ from copy import copy
 import tvm_ffi
 
 from mlcspec.artifact.layout import TILE, padded
-from mlcspec.artifact.library import cache_shapes, lent_caches, state_shapes
+from mlcspec.artifact.library import cache_shapes, cached_layers, lent_caches, state_shapes
 from mlcspec.runtime.caches.base import CacheList, CacheSizes
 from mlcspec.runtime.caches.recurrent import RecurrentStates, state_count
 from mlcspec.runtime.caches.sliding_window import FullWindowPool, WindowPool, window_span
-from mlcspec.runtime.device import Device
+from mlcspec.runtime.library import Library
 from mlcspec.spec.model import ModelSpec
 
 
 class Caches:
     def __init__(
-        self, device: Device, spec: ModelSpec, slots: int, taps: Sequence[int], sizes: CacheSizes
+        self, library: Library, slots: int, taps: Sequence[int], sizes: CacheSizes
     ) -> None:
+        device, spec, self._dtype = library.device, library.spec, library.kv_cache_dtype
         self._device, self._spec, allocate = device, spec, device.allocate
-        kv = [allocate(shape, "int32") for shape in cache_shapes(spec, slots, sizes.window_slots)]
+        shapes = cache_shapes(spec, slots, sizes.window_slots, self._dtype)
+        kv = [allocate(shape, "int32") for shape in shapes]
         shapes = state_shapes(spec, state_count(sizes), sizes.draft_tokens)
         recurrent = [allocate(shape, "float32") for shape in shapes]
         self.tensors = tvm_ffi.Array(kv + recurrent)
@@ -46,5 +48,7 @@ class Caches:
         """As a draft that has no KV of its own reads them."""
         lent, shared = lent_caches(self._spec, draft), copy(self)
         assert lent is not None
+        if self._dtype == "int8":  # and their scales
+            lent += [len(cached_layers(self._spec)) + index for index in lent]
         shared.tensors = tvm_ffi.Array([self.tensors[index] for index in lent])
         return shared
