@@ -30,6 +30,14 @@ the cosines of all T pairs of `rotary_tables`, and then their sines. These follo
     medusa  forward(features, slots [M], weights) -> an [M, H] for each head
             project_0, project_1, ... if each head has its own output matrix
 
+An encoder has other functions. Its layers share one cache, so each needs only the rows of its own
+window in `batch`.
+
+    embed(tokens [M], positions [M], segments [M], weights) -> [M, H], less the tables it lacks
+    layer_0, layer_1, ...(x, *batch, caches, weights) -> [M, H]. The last ends with any final norm
+    keys_0, keys_1, ...   likewise, but only fill the cache. A causal one has none
+    head(pooled states [M, padded], weights) -> [M, padded], if it has a head
+
 If the manifest lists fast paths, an integer follows `weights`: 0 for the plain kernels, and 1 for
 those with tensor cores or wide tiles.
 
@@ -106,6 +114,8 @@ def cache_owners(spec: ModelSpec) -> dict[int, int]:
 
     One that has no keys, and none before it to read, is given a cache that another model filled.
     """
+    if spec.encoder:
+        return dict.fromkeys(range(len(spec.layers)), 0)
     owners: dict[int, int] = {}
     latest: dict[bool, int] = {}
     for index, layer in enumerate(spec.layers):

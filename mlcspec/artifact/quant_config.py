@@ -24,6 +24,7 @@ DEFAULT_QUANTIZATION = "q4"
 # Whatever the rest is quantized to. The first two are tiny, and a choice or an exponential hangs on
 # them. Of the third a token reads only its own output tile.
 _FIXED = {"router": "q0f16", "state_gates": "q0f16", TOKEN_TABLE: "q8f16_1"}
+_FIXED["dense"] = "q0f32"  # an encoder's head, which takes one row for a whole text
 _LOOKED_UP = ("embedding", TOKEN_TABLE)  # by row
 _SCORING = ("output", "clusters")  # read by a list of output tiles
 _INPUT_ORDER = "_input_order"

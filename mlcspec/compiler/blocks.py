@@ -13,6 +13,7 @@ from mlcspec.compiler.ops import (
     DeltaNetShape,
     DeltaWeights,
     Mixture,
+    Norm,
     Ops,
     Reader,
     RowInputs,
@@ -65,13 +66,17 @@ class DecoderLayers:
         """
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
         layer = self._spec.layers[index]
-        mixed = self._mix(index, x, attended)
+        mixed = self.mix(index, x, attended)
         out, bias = weights.matrix(at + "attention_out"), weights.vector(at + "attention_out_bias")
 
         # A matmul adds the residual itself, unless a norm stands between them.
         if layer.out_norms:
             x = self._added(x, ops.linear(mixed, out, bias=bias), at + "attention_out_norm")
             x = self._added(x, self._feed(index, x, residual=None), at + "down_norm")
+        elif layer.norms_last:
+            x = ops.linear(mixed, out, bias=bias, residual=x)
+            x = ops.norm(x, weights.norm(at + "attention_out_norm"))
+            x = ops.norm(self._feed(index, x, residual=x), weights.norm(at + "down_norm"))
         else:
             reader = self._reader(at + "mlp_norm", at + "gate_up")
             x = ops.linear(mixed, out, bias=bias, residual=x, reader=reader)
@@ -82,11 +87,10 @@ class DecoderLayers:
             x = ops.pointwise(formulas.multiply, x, weights.vector(at + "scale"))
         return x
 
-    def _mix(self, index: int, x: Value, attended: Value | None) -> Value:
+    def mix(self, index: int, x: Value, attended: Value | None = None) -> Value:
+        """A layer as far as its mixer, which fills its cache."""
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
-        is_normed = attended is None and at + "attention_norm" in weights
-        norm = weights.norm(at + "attention_norm") if is_normed else None
-        x = x if attended is None else attended
+        x, norm = self._read(x, at + "attention_norm") if attended is None else (attended, None)
         bias = weights.vector(at + "qkv_bias")
         qkv = ops.linear(x, weights.matrix(at + "qkv"), norm=norm, bias=bias)
         if isinstance(mixer := self._spec.layers[index].mixer, layers.Attention):
@@ -133,14 +137,21 @@ class DecoderLayers:
 
     def _feed(self, index: int, x: Value, residual: Value | None) -> Value:
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
-        layer, norm = self._spec.layers[index], weights.norm(at + "mlp_norm")
+        layer = self._spec.layers[index]
         if isinstance(feed := layer.feed, layers.Experts):
             return self._experts(at, feed, x, residual, own_norms=False)
         after, reader = f"layers.{index + 1}.", None
         if residual is not None:
             reader = self._reader(after + "attention_norm", after + "qkv")
-        gate_up, down = weights.matrix(at + "gate_up"), weights.matrix(at + "down")
-        y = ops.mlp(x, norm, gate_up, feed.activation, down, residual, reader)
+        (read, norm), down = self._read(x, at + "mlp_norm"), weights.matrix(at + "down")
+        if feed.gated:
+            gate_up = weights.matrix(at + "gate_up")
+            y = ops.mlp(read, norm, gate_up, feed.activation, down, residual, reader)
+        else:
+            up_bias, down_bias = weights.vector(at + "up_bias"), weights.vector(at + "down_bias")
+            y = ops.linear(read, weights.matrix(at + "up"), norm=norm, bias=up_bias)
+            y = ops.pointwise(formulas.ACTIVATIONS[feed.activation], y)
+            y = ops.linear(y, down, bias=down_bias, residual=residual, reader=reader)
         if not layer.experts:
             return y
         y = ops.norm(y, weights.norm(at + "mlp_out_norm", unit=1))
@@ -179,10 +190,15 @@ class DecoderLayers:
         normed = self._ops.norm(branch, self._weights.norm(norm, unit=1))
         return self._ops.pointwise(formulas.add, x, normed)
 
+    def _read(self, x: Value, name: str) -> tuple[Value, Norm | None]:
+        """What a branch reads, and the norm that its matmul is still to apply."""
+        norm = self._weights.norm(name) if name in self._weights else None
+        return (self._ops.norm(x, norm), None) if norm and norm.bias is not None else (x, norm)
+
     def _reader(self, norm: str, matrix: str) -> Reader | None:
         weights = self._weights
-        exists = norm in weights and matrix in weights
-        return (weights.norm(norm), weights.matrix(matrix)) if exists else None
+        fuses = norm in weights and matrix in weights and f"{norm}_bias" not in weights
+        return (weights.norm(norm), weights.matrix(matrix)) if fuses else None
 
     def _cache(self, index: int) -> Value:
         return self._ops.builder.emit(self.caches[index])

@@ -14,6 +14,7 @@ from mlcspec.artifact.library import KvDtype, Manifest
 from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.compiler.backend import Backend, link
 from mlcspec.compiler.cpu.backend import cpu_backend
+from mlcspec.compiler.encoder import EncoderGraph
 from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
 from mlcspec.compiler.gpu.cuda import cuda_backend, kernel_source
 from mlcspec.compiler.memory import plan_memory
@@ -46,9 +47,8 @@ def compile_model(
     quant_config, backend = QuantConfig.find(quantization), BACKENDS[device](arch)
     quant_config.check(spec)
     backend.ops.kv_cache_dtype = kv_cache_dtype
-    graph = (ObservedLayer if observed else part(spec.method.graph))(
-        spec, quant_config, backend.ops
-    )
+    graph_type = EncoderGraph if spec.encoder else part(spec.method.graph)
+    graph = (ObservedLayer if observed else graph_type)(spec, quant_config, backend.ops)
     module = graph.module()
     executable = lower(module, backend)
     if debug_dump:

@@ -32,7 +32,22 @@ def gelu_tanh(exp: Function, x: Expr) -> Expr:
     return x / (like(x, 1) + exp(-twice_z))
 
 
-ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh}
+def gelu(exp: Function, x: Expr) -> Expr:
+    """With erf, to 1.5e-7 (Abramowitz and Stegun, 7.1.26)."""
+    size = let(tirx.Max(x, -x))
+    t = let(like(x, 1) / (like(x, 1) + size * like(x, 0.3275911 / math.sqrt(2))))
+    tail = like(x, 0)  # the chance of a normal value beyond `size`, but for the exponential
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        tail = (tail + like(x, coefficient / 2)) * t
+    return tirx.Max(x, like(x, 0)) - size * tail * exp(x * x * like(x, -0.5))
+
+
+def tanh(exp: Function, x: Expr) -> Expr:
+    return SoftCap(1.0)(exp, x)
+
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
+DENSE_ACTIVATIONS = ACTIVATIONS | {"tanh": tanh, "sigmoid": sigmoid}
 
 
 def add(exp: Function, a: Expr, b: Expr) -> Expr:

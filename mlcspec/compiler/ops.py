@@ -50,11 +50,15 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm. The mean is over `size` values, since the rest are padding."""
+    """RMS norm. The mean is over `size` values, since the rest are padding.
+
+    With a bias it is a LayerNorm, which no other operation can take as its `norm`.
+    """
 
     weight: Value
     size: int
     eps: float
+    bias: Value | None = None
 
 
 Reader: TypeAlias = tuple[Norm, Matrix]  # a later product, and the norm before it
@@ -300,7 +304,8 @@ class Ops(ABC):
 
     def norm(self, x: Value, norm: Norm) -> Value:
         settings = (shape_of(x)[1], norm.size, norm.eps)
-        return self._emit(self.rowwise.norm, settings, [x, norm.weight], shape_of(x))
+        kernel = self.rowwise.norm if norm.bias is None else self.rowwise.layer_norm
+        return self._emit(kernel, settings, [x, norm.weight, norm.bias], shape_of(x))
 
     @abstractmethod
     def linear(
@@ -323,7 +328,7 @@ class Ops(ABC):
     def mlp(
         self,
         x: Value,
-        norm: Norm,
+        norm: Norm | None,
         gate_up: Matrix,
         activation: str,
         down: Matrix,

@@ -70,7 +70,8 @@ class Parameters:
         """Of the residual, unless its input has another `unit`."""
         assert self.spec.decoder and name in self
         eps = self.spec.decoder.norm_eps / (unit or self.unit) ** 2
-        return Norm(self.vector(name), true_size or self.spec.hidden_size, eps)
+        size = true_size or self.spec.hidden_size
+        return Norm(self.vector(name), size, eps, self.vector(f"{name}_bias"))
 
     def _split(self, name: str) -> list[TensorSlice]:
         length, *tile_shape = self.shapes[name]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
 # gpt-oss's is g * sigmoid(alpha * g) * (u + 1), with g at most the limit and u within it.
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
@@ -155,8 +155,12 @@ class DeltaNet:
 class Mlp:
     size: int
     activation: Activation = "silu"
+    gated: bool = True  # otherwise it is down(activation(up)), and both have biases
 
     def tensors(self, hidden: int) -> Listing:
+        if not self.gated:
+            up: Listing = {"up": matrix(self.size, hidden), "up_bias": vector(self.size)}
+            return up | {"down": matrix(hidden, self.size), "down_bias": vector(hidden)}
         gate_up = TensorSpec("matrix", (2 * self.size, hidden), gated=True)
         return {"gate_up": gate_up, "down": matrix(hidden, self.size)}
 
@@ -230,24 +234,28 @@ class Layer:
     experts: Experts | None = None  # beside the feed. Each has its own norms, before their sum's
     token_size: int = 0  # a third branch reads an embedding of this size, which is the layer's own
     scaled: bool = False  # it ends by multiplying the residual by a stored factor
+    norms_last: bool = False  # each branch reads the residual as it is, and their sum is normed
 
     def __post_init__(self) -> None:
         assert self.out_norms or not (self.experts or self.token_size or self.scaled)
         assert isinstance(self.feed, Mlp) or not self.experts
+        assert not (self.norms_last and self.out_norms)
 
     def tensors(self, hidden: int) -> dict[str, TensorSpec]:
         norm, size = vector(hidden), self.token_size
+        before = None if self.norms_last else norm
+        after = norm if self.out_norms or self.norms_last else None
         listing: Listing = {
-            "attention_norm": norm,
+            "attention_norm": before,
             **self.mixer.tensors(hidden),
-            "attention_out_norm": norm if self.out_norms else None,
-            "mlp_norm": norm,
+            "attention_out_norm": after,
+            "mlp_norm": before,
             **self.feed.tensors(hidden),
         }
         if self.experts:
             listing |= dict.fromkeys(("mlp_out_norm", "router_norm", "experts_norm"), norm)
             listing |= self.experts.tensors(hidden) | {"experts_out_norm": norm}
-        listing["down_norm"] = norm if self.out_norms else None
+        listing["down_norm"] = after
         if size:
             listing |= {
                 "token_in": matrix(size, hidden),

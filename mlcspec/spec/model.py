@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ConfigDict, WrapSerializer, with_config
 
 from mlcspec.spec.draft_methods import METHODS, WHOLE_MODEL, DraftMethod, part
+from mlcspec.spec.encoder import Encoder, Task
 from mlcspec.spec.layers import Attention, Layer, Listing, TensorSpec, whole_tiles
 from mlcspec.spec.stored_layers import fold, unfold
 
@@ -26,6 +27,7 @@ class Decoder:
     norm_eps: float
     branch_scale: float = 1.0  # multiplies what each branch adds
     rolling: bool = False  # layers with a window number their KV apart, and can keep less of it
+    layer_norm: bool = False  # the residual's norms are LayerNorms, each with a bias
 
     def __post_init__(self) -> None:
         assert self.layers and self.branch_scale > 0
@@ -86,6 +88,7 @@ class ModelSpec:
     logit_cap: float | None = None
     draft_vocab_size: int | None = None  # a head's output rows, if `token_map` names them
     mtp: Layer | None = None  # the layer of a draft that comes with the model
+    encoder: Encoder | None = None
 
     def __post_init__(self) -> None:
         assert self.kind in METHODS
@@ -93,6 +96,13 @@ class ModelSpec:
         assert (self.eagle is not None) == (self.is_head and not self.medusa)
         assert not (self.is_head and (self.mtp or self.is_recurrent))
         assert not (self.eagle and self.decoder and self.decoder.branch_scale != 1)
+        if self.encoder:  # its layers use one cache in turn
+            caches = {(m.kv_heads, m.head_dim, m.projected) for m in self.attentions}
+            assert len(caches) == 1 and not (self.is_head or self.mtp or self.is_recurrent)
+
+    @property
+    def task(self) -> Task:
+        return ("rerank" if self.encoder.reranks else "embed") if self.encoder else "generate"
 
     @property
     def method(self) -> DraftMethod:

@@ -5,6 +5,8 @@ from mlcspec.spec.model import MTP, TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 
 
 def language_model(spec: ModelSpec) -> Listing:
+    if spec.encoder:
+        return _encoder(spec)
     listing: Listing = {"embedding": _embedding(spec)}
     if spec.token_width:
         rows = TOKEN_ROWS * (spec.vocab_size or 0)
@@ -72,6 +74,27 @@ def medusa(spec: ModelSpec) -> Listing:
             listing[f"heads.{head}.{layer}_bias"] = vector(hidden) if spec.medusa.bias else None
         listing[f"heads.{head}.output"] = _output(spec) if output == "per_head" else None
     return listing | {"output": _output(spec) if output == "shared" else None}
+
+
+def _encoder(spec: ModelSpec) -> Listing:
+    assert spec.encoder and spec.decoder
+    encoder, hidden, norm = spec.encoder, spec.hidden_size, vector(spec.hidden_size)
+    listing: Listing = {
+        "embedding": _embedding(spec),
+        "position_embedding": matrix(encoder.positions, hidden) if encoder.positions else None,
+        "segment_embedding": matrix(encoder.segments, hidden) if encoder.segments else None,
+        "embedding_norm": norm if encoder.embedding_norm else None,
+        **_layers(spec),
+        "final_norm": None if spec.layers[-1].norms_last else norm,
+        **encoder.head_tensors(hidden),
+    }
+    if encoder.embedding_norm:
+        listing["layers.0.attention_norm"] = None
+    with_biases: Listing = {}
+    for name, tensor in listing.items():
+        is_biased = spec.decoder.layer_norm and name.endswith("norm")
+        with_biases |= dict.fromkeys([name, f"{name}_bias"] if is_biased else [name], tensor)
+    return with_biases
 
 
 def _embedding(spec: ModelSpec) -> TensorSpec:

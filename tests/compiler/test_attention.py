@@ -97,7 +97,9 @@ def compiled(build, device, name):
     def body(ops, qkv, q_norm, k_norm, rows, table, rotations, cache):
         norms = (q_norm, k_norm) if shape.norm_eps else (None, None)
         batch = RowInputs(rows, table, rotations)
-        args = AttentionArgs(qkv, shape, *norms, batch, tables, cache, q_norm if shape.sinks else None)
+        args = AttentionArgs(
+            qkv, shape, *norms, batch, tables, cache, q_norm if shape.sinks else None
+        )
         return ops.attention(args, FLOATS)
 
     return shape, tables, build(device, {"attention": (signature, body)})

@@ -123,7 +123,7 @@ class CpuOps(Ops):
     def mlp(
         self,
         x: Value,
-        norm: Norm,
+        norm: Norm | None,
         gate_up: Matrix,
         activation: str,
         down: Matrix,

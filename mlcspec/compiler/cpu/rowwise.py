@@ -38,6 +38,28 @@ def norm(width: int, count: int, eps: float) -> None:
             store(y, at, load(x, at, TILE) * scale * load(weight, at[1:], TILE))
 
 
+def layer_norm(width: int, count: int, eps: float) -> None:
+    rows = size("rows")
+    x, weight = argument("x", (rows, width)), argument("weight", (width,))
+    bias, y = argument("bias", (width,)), argument("y", (rows, width))
+    with v.each_row(rows) as row:
+        sums = v.scratch(TILE)
+        store(sums, [0], splat(0.0, TILE))
+        with loop(width // TILE) as tile:
+            store(sums, [0], load(sums, [0], TILE) + load(x, [row, tile * TILE], TILE))
+        mean = splat(let(scaled(v.lane_sum(load(sums, [0], TILE)), 1 / count)), TILE)
+        with loop(width // TILE) as tile:
+            at = [row, tile * TILE]
+            store(y, at, load(x, at, TILE) - mean)
+        if count < width:
+            store(y, [row, count], splat(0.0, width - count))
+        scale = splat(inverse_rms(y, row, width // TILE, count, eps), TILE)
+        with loop(width // TILE) as tile:
+            at = [row, tile * TILE]
+            gain, shift = (load(vector, at[1:], TILE) for vector in (weight, bias))
+            store(y, at, v.fma(load(y, at, TILE) * scale, gain, shift))
+
+
 def _copy(source: Buffer, row: Expr, to: Buffer, at: list[Expr], scale: float = 1.0) -> None:
     with loop(int(source.shape[1]) // TILE) as tile:
         values = load(source, [row, tile * TILE], TILE)

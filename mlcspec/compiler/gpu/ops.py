@@ -133,7 +133,7 @@ class GpuOps(Ops):
     def mlp(
         self,
         x: Value,
-        norm: Norm,
+        norm: Norm | None,
         gate_up: Matrix,
         activation: str,
         down: Matrix,

@@ -10,7 +10,7 @@ from mlcspec.compiler.factors import fp4_codes, group_factors, run_factors
 from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import hadamard_sign
-from mlcspec.compiler.gpu.dialect import exp, fma, inverse_root_mean, signed_byte
+from mlcspec.compiler.gpu.dialect import exp, fma, inverse_root_mean, real, signed_byte
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import QUAD, divide, each, extent, loop, scalar, tensor
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, when
@@ -141,3 +141,28 @@ def norm(width: int, count: int, eps: float) -> None:
         with block.spread(quads) as quad:
             pairs = zip(x.run(row, quad * QUAD), gain.run(quad * QUAD), strict=True)
             y.store_run(row, quad * QUAD, values=[value * scale * by for value, by in pairs])
+
+
+def layer_norm(width: int, count: int, eps: float) -> None:
+    """(x, gain, bias, y). A block takes a row."""
+    rows, quads = extent("rows"), width // QUAD
+    x, gain, bias = tensor("x", (rows, width)), tensor("gain", (width,)), tensor("bias", (width,))
+    y = tensor("y", (rows, width))
+
+    def centred(quad: Expr) -> list[Expr]:
+        values = enumerate(x.run(row, quad * QUAD))
+        return [let(tirx.Select(quad * QUAD + i < count, x - mean, real(0))) for i, x in values]
+
+    with simt.launch(rows, min(quads, 256)) as block:
+        row, sums = block.index, simt.zeros(2)
+        with block.spread(quads) as quad:
+            for value in x.run(row, quad * QUAD):
+                sums[0] = sums[0] + value
+        mean = let(simt.summing(block)(sums[0])[0] / real(count))
+        with block.spread(quads) as quad:
+            for value in centred(quad):
+                sums[1] = fma(value, value, sums[1])
+        scale = inverse_root_mean(simt.summing(block)(sums[1])[0], count, eps)
+        with block.spread(quads) as quad:
+            terms = zip(centred(quad), gain.run(quad * QUAD), bias.run(quad * QUAD), strict=True)
+            y.store_run(row, quad * QUAD, values=[fma(x * scale, by, add) for x, by, add in terms])
