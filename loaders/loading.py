@@ -17,7 +17,7 @@ from mlcspec.loaders.quantized.methods import UNSTATED, read_scheme
 from mlcspec.loaders.quantized.scheme import Scheme, float_name
 from mlcspec.spec.draft_methods import METHODS, WHOLE_MODEL, part
 
-_HEAD_TYPES = (*HEAD_TYPES, "gemma4_assistant")
+_HEAD_TYPES = (*HEAD_TYPES, "gemma4_assistant", "gemma4_unified_assistant")
 
 
 def load(source: Source, model_type: str = "auto") -> Checkpoint:

@@ -70,6 +70,22 @@ CASES = {
         | {"embedding_length_per_layer_input": 8},
         {"rope_parameters": None},
     ),
+    "qwen2_5_vl": ("qwen2vl", {}, {}),
+    "qwen3_vl": ("qwen3vl", {}, {}),
+    "qwen3_next": (
+        "qwen3next",
+        {"rope.dimension_count": 4, "expert_count": 5, "expert_used_count": 2}
+        | {"expert_feed_forward_length": 32, "expert_shared_feed_forward_length": 32},
+        {},
+    ),
+    "gpt_oss": (
+        "gpt-oss",
+        YARN
+        | {"rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 32}
+        | {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 64}
+        | {"attention.sliding_window": 12},
+        {},
+    ),
 }
 
 
@@ -84,6 +100,9 @@ def original(folder, name):
         text[key] = text[key] | value if isinstance(value, dict) else value
     tensors = {key: tensor.astype(np.float32) for key, tensor in tensors.items()}
     config.pop("quantization_config", None)
+    if name == "gpt_oss":  # in floats, it has its experts' inputs first
+        stacks = {key: tensor for key, tensor in tensors.items() if key.endswith("_proj")}
+        tensors |= {key: t.reshape(5, -1, t.shape[1]).mT.copy() for key, t in stacks.items()}
     if name == "qwen3_5_moe":  # with two value heads to each of two key heads
         shapes = {"in_proj_a.weight": (4, 32), "in_proj_b.weight": (4, 32), "norm.weight": (16,)}
         for seed, (key, shape) in enumerate((shapes | {"A_log": (4,), "dt_bias": (4,)}).items()):

@@ -22,12 +22,15 @@ TARGET = VECTORS / "target"
 ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
 _RENAMED = {
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.in_proj_qkvz.weight": "ssm_in.weight",
+    "self_attn.sinks": "attn_sinks.weight",
     "layer_scalar": "layer_output_scale.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.down_proj": "ffn_down_exps.weight",
 }
+_NORMS_FROM_ONE = ("gemma2", "gemma3", "qwen35", "qwen3next")
 _MTP = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -61,10 +64,10 @@ def write(path, metadata, tensors, **options):
 
 
 def quantized(tensors, kind=Type.Q8_0):
-    def fits(tensor):
-        return tensor.ndim > 1 and tensor.shape[-1] % 32 == 0
+    def fits(name, tensor):
+        return tensor.ndim > 1 and tensor.shape[-1] % 32 == 0 and not name.endswith(".bias")
 
-    return {n: (kind, gguf.quantize(t, kind)) if fits(t) else t for n, t in tensors.items()}
+    return {n: (kind, gguf.quantize(t, kind)) if fits(n, t) else t for n, t in tensors.items()}
 
 
 def vocabulary(size=288):
@@ -142,13 +145,15 @@ def converted(folder, architecture, keys=None):
             halves = tensor.reshape(-1, 2, attention.head_dim // 2, *tensor.shape[1:])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
         if "linear_attn" in name:
-            tensor = _delta_net(name, tensor, net)
-        elif "norm" in name and architecture.startswith(("gemma2", "gemma3", "qwen35")):
+            tensor = _delta_net(name, tensor, net, is_tiled=architecture != "qwen3next")
+        elif "norm" in name and architecture.startswith(_NORMS_FROM_ONE):
             tensor = tensor + 1
         name = name.replace("mtp.layers.0.", f"model.layers.{len(mixers)}.")
         layer = re.fullmatch(r"model\.layers\.(\d+)\.(?:mlp\.(?=experts))?(.*)", name)
         if name.startswith("mtp."):
             tensors[f"blk.{len(mixers)}.nextn.{_MTP[name.split('.')[1]]}.weight"] = tensor
+        elif layer and architecture == "gpt-oss" and layer[2].startswith("experts."):
+            tensors |= _gpt_oss_experts(layer[1], layer[2].removeprefix("experts."), tensor)
         elif layer and (expert := re.fullmatch(r"experts\.(\d+)\.(\w+)_proj.weight", layer[2])):
             stack = stacks.setdefault(f"blk.{layer[1]}.ffn_{expert[2]}_exps.weight", {})
             stack[int(expert[1])] = tensor
@@ -163,11 +168,21 @@ def converted(folder, architecture, keys=None):
     return metadata, tensors
 
 
-def _delta_net(name, tensor, net):
+def _gpt_oss_experts(block, name, tensor):
+    matrix, is_bias = name.removesuffix("_bias").removesuffix("_proj"), name.endswith("_bias")
+    halves, rows = matrix.split("_"), tensor if is_bias else tensor.mT
+    for index, half in enumerate(halves):
+        suffix = "bias" if is_bias else "weight"
+        yield f"blk.{block}.ffn_{half}_exps.{suffix}", rows[:, index :: len(halves)]
+
+
+def _delta_net(name, tensor, net, is_tiled):
     def tiled(rows):
-        each = net.value_heads // net.key_heads
+        each = net.value_heads // net.key_heads if is_tiled else 1
         return rows.reshape(net.key_heads, each, -1).swapaxes(0, 1).reshape(rows.shape)
 
+    if "qkvz" in name:  # as in early files. The converter now splits it
+        return tensor
     if "out_proj" in name:
         return tiled(tensor.T).T
     if "qkv" in name or "conv1d" in name:

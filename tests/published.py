@@ -25,10 +25,11 @@ def checkpoint(tmp_path_factory):
     @cache
     def find(name):
         folder = tmp_path_factory.mktemp(name)
-        if name != "gemma4_assistant":
+        if not name.endswith("_assistant"):
             return with_tokenizer(FAMILIES / name, folder)
         convert_weight(FAMILIES / name, "q0f32", folder)
-        gen_config(FAMILIES / name, "q0f32", folder, base_model=str(find("gemma4")))
+        target = find(name.removesuffix("_assistant"))
+        gen_config(FAMILIES / name, "q0f32", folder, base_model=str(target))
         return folder
 
     return find
@@ -39,8 +40,8 @@ def serve(checkpoint):
     """Each with the draft that it is published with."""
 
     def start(name, device="cpu", overrides=TREE, **settings):
-        if name == "gemma4":
-            settings.setdefault("additional_models", [checkpoint("gemma4_assistant")])
+        if (FAMILIES / f"{name}_assistant").exists():
+            settings.setdefault("additional_models", [checkpoint(f"{name}_assistant")])
         settings.setdefault("quantization", "q0f32")
         return Engine(checkpoint(name), device, overrides=overrides, **settings)
 

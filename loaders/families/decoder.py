@@ -1,13 +1,14 @@
 """A decoder layer's tensors, under their published names."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.checkpoint import Tensor, Tensors, stacked
+from mlcspec.loaders.families.gpt_oss import take_stack
 from mlcspec.loaders.families.llama import Llama
 from mlcspec.spec.layers import Attention, DeltaNet, Experts, Layer, Mlp, whole_tiles
 from mlcspec.spec.model import ModelSpec
@@ -57,7 +58,10 @@ class _LayerReader:
     def layer(self, layer: Layer) -> Taken:
         mixer, feed, hidden = layer.mixer, layer.feed, self._hidden
         taken = self._attention(mixer) if isinstance(mixer, Attention) else self._delta_net(mixer)
-        taken |= self._mlp(feed) if isinstance(feed, Mlp) else self._qwen_experts(feed)
+        if isinstance(feed, Mlp):
+            taken |= self._mlp(feed)
+        else:
+            taken |= self._gpt_oss_experts(feed) if feed.biased else self._qwen_experts(feed)
         taken |= self._norms(_NORMS | (_WITH_OUT_NORMS if layer.out_norms else {}))
         if layer.experts:
             taken |= self._gemma_experts(layer.experts)
@@ -81,13 +85,15 @@ class _LayerReader:
         taken = {name: _pair_up(tensor, attention, turned) for name, tensor in taken.items()}
         norms = self._norms({name: f"self_attn.{name}" for name in ("q_norm", "k_norm")})
         taken |= {name: _pair_up(norm, attention, 1) for name, norm in norms.items()}
+        if attention.sinks:
+            taken["sinks"] = self._take("self_attn.sinks", attention.heads)
         if not attention.has_keys:  # some checkpoints keep them all the same
             self._tensors.ignore(rf"{self._prefix}self_attn\.[kv]_(proj|norm)\.\w+")
         return taken | self._linear("attention_out", {"self_attn.o_proj": self._hidden})
 
     def _delta_net(self, net: DeltaNet) -> Taken:
         at, heads = "linear_attn.", net.value_heads
-        qkv = {f"{at}in_proj_qkv": net.channels, f"{at}in_proj_z": net.value_width}
+        qkvz, gates = self._delta_net_inputs(net)
         dims = [net.key_dim] * 2 * net.key_heads + [net.value_dim] * heads
         taps = self._tensors.take_as(
             f"{self._prefix}{at}conv1d.weight", (net.channels, 1, net.taps), net.taps
@@ -96,14 +102,35 @@ class _LayerReader:
         norm = self._take(f"{at}norm.weight", net.value_dim)
         share = net.value_dim / net.stored.value_dim
         return {
-            "qkv": _pad_heads(self._linear("qkv", qkv)["qkv"], dims + [net.value_dim] * heads),
-            **self._linear("state_gates", {f"{at}in_proj_a": heads, f"{at}in_proj_b": heads}),
+            "qkv": _pad_heads(qkvz, dims + [net.value_dim] * heads),
+            "state_gates": gates,
             "convolution": _pad_heads(taps, dims).changed(lambda by_channel: by_channel.T.ravel()),
             "decay": self._take(f"{at}A_log", heads).changed(lambda logs: -np.exp(logs)),
             "decay_bias": self._take(f"{at}dt_bias", heads),
             "state_norm": norm.changed(lambda weight: weight * share**0.5),
             **self._linear("attention_out", {f"{at}out_proj": self._hidden}),
         }
+
+    def _delta_net_inputs(self, net: DeltaNet) -> tuple[Tensor, Tensor]:
+        """All of q, k, v and z in turn, and all of a and b. Qwen3-Next groups them by key head."""
+        each = net.value_heads // net.key_heads
+
+        def matrix(name: str, rows: int) -> Tensor:
+            return self._take(f"linear_attn.in_proj_{name}.weight", rows, self._hidden)
+
+        def ungrouped(name: str, *sizes: int) -> list[Tensor]:
+            grouped, step = matrix(name, net.key_heads * sum(sizes)), sum(sizes)
+            starts = range(0, net.key_heads * step, step)
+            pieces = pairwise([0, *accumulate(sizes)])
+            return [grouped.spans((at + low, at + high) for at in starts) for low, high in pieces]
+
+        if self._has("linear_attn.in_proj_qkvz.weight"):
+            qkvz = ungrouped("qkvz", *[net.key_dim] * 2, *[each * net.value_dim] * 2)
+        else:
+            qkvz = [matrix("qkv", net.channels), matrix("z", net.value_width)]
+        if self._has("linear_attn.in_proj_ba.weight"):
+            return stacked(qkvz), stacked(ungrouped("ba", each, each)[::-1])
+        return stacked(qkvz), stacked([matrix(name, net.value_heads) for name in "ab"])
 
     def _mlp(self, mlp: Mlp) -> Taken:
         gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), mlp.size)
@@ -118,6 +145,20 @@ class _LayerReader:
             router["mlp.shared_expert_gate"] = 1
             stack.append(_cut_up(*self._expert("mlp.shared_expert.", experts.shared_size), experts))
         return self._linear("router", router) | _joined(stack)
+
+    def _gpt_oss_experts(self, experts: Experts) -> Taken:
+        """A GGUF file gives them one by one."""
+        taken, at = self._linear("router", {"mlp.router": experts.count}), "mlp.experts."
+        for name, outputs in (("gate_up", experts.size), ("down", self._hidden)):
+            halves, inputs = name.split("_"), self._shapes[f"experts_{name}"][1]
+            if self._has(f"{at}0.down_proj.weight"):
+                each = (f"{at}{i}.{half}_proj" for i in range(experts.count) for half in halves)
+                taken |= self._linear(f"experts_{name}", dict.fromkeys(each, outputs))
+            else:
+                shape = experts.count, len(halves) * outputs, inputs, len(halves)
+                stack = take_stack(self._tensors, f"{self._prefix}{at}{name}_proj", *shape)
+                taken[f"experts_{name}"], taken[f"experts_{name}_bias"] = stack
+        return taken
 
     def _gemma_experts(self, experts: Experts) -> Taken:
         norm = self._take("router.scale", self._hidden)

@@ -81,7 +81,7 @@ class Gemma4(_Gemma):
             "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
         },
     }
-    unread = (
+    unread: ClassVar[tuple[str, ...]] = (
         "mlp_bias",
         "query_pre_attn_scalar",
         "per_layer_config",
@@ -172,3 +172,12 @@ class Gemma4(_Gemma):
         if stated.text("rope_type") == "proportional":
             return read_proportional_rope(stated, theta, head_dim)
         return read_scaling(stated, theta, self.config)
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B. Its class in transformers has no per-layer embeddings and no experts."""
+
+    model_type = "gemma4_unified_text"
+    sizes = Gemma4.sizes | {"max_position_embeddings": 262144}
+    defaults = Gemma4.defaults | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+    unread = (*Gemma4.unread, "hidden_size_per_layer_input", "enable_moe_block")

@@ -24,12 +24,13 @@ from mlcspec.spec.model import MTP, TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 # Each version of transformers has nested a multimodal model's parts in its own way.
 _NESTING = r"((model|language_model)\.)*"
 _TOWERS = _NESTING + r"(vision_tower|multi_modal_projector|visual)\..*"
-_GEMMA4_TOWERS = _NESTING + r"(audio_tower|embed_audio|embed_vision)\..*"
+_GEMMA4_TOWERS = _NESTING + r"(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
 _MTP_NORMS = {
     "embedding_norm": "pre_fc_norm_embedding",
     "hidden_norm": "pre_fc_norm_hidden",
     "final_norm": "norm",
 }
+_TIED_BY_EITHER_LEVEL = ("qwen2_5_vl", "qwen3_vl")  # both default to false
 _ROWS_AT_ONCE = 256
 
 
@@ -38,6 +39,8 @@ def text_model(config: ConfigFields) -> tuple[str, ConfigFields]:
     name = _model_type(config)
     if name not in MULTIMODAL:
         return name, config
+    if name == "qwen2_5_vl" and not config.has("text_config"):  # as it is published
+        return MULTIMODAL[name], config
     text = config.section("text_config")
     name = text.text("model_type") or name
     if name == "mistral":  # transformers heeds this only in a Mistral that stands alone
@@ -54,7 +57,9 @@ def read_spec(config: ConfigFields) -> ModelSpec:
             f"load are {', '.join(LANGUAGE_MODEL_TYPES)}, and EAGLE, EAGLE-3 and Medusa heads."
         )
     spec = FAMILIES[name](replace(text, values=text.values | sizes_left_out(config))).spec()
-    if text is not config:
+    if _model_type(config) in _TIED_BY_EITHER_LEVEL:
+        spec = replace(spec, tied_embeddings=_may_tie(config))
+    elif text is not config:
         spec = replace(spec, tied_embeddings=spec.tied_embeddings and _may_tie(config))
     config.check()
     return spec
@@ -79,7 +84,7 @@ def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
         embedding = output  # of two tied tensors, safetensors keeps either
     is_multimodal = _model_type(config) in MULTIMODAL
     if is_multimodal or spec.family in TEXT_MODELS:  # a text config may lie beside the whole file
-        tensors.ignore(_TOWERS, *[_GEMMA4_TOWERS] * (family is Gemma4))
+        tensors.ignore(_TOWERS, *[_GEMMA4_TOWERS] * issubclass(family, Gemma4))
     if is_multimodal and output not in tensors and _may_tie(config):
         output = embedding
     taken = {"embedding": tensors.take(embedding, *table)}
@@ -162,4 +167,7 @@ def _may_tie(multimodal: ConfigFields) -> bool:
 
     So unless the text model's config agrees, the spec has two matrices, which may then be equal.
     """
+    if _model_type(multimodal) in _TIED_BY_EITHER_LEVEL:
+        places = (multimodal, multimodal.section("text_config"))
+        return any(place.flag("tie_word_embeddings") for place in places)
     return multimodal.flag("tie_word_embeddings", True)

@@ -89,14 +89,15 @@ class Llama:
     def feed(self, index: int) -> Mlp | Experts:
         return Mlp(self.config.size("intermediate_size"), self.mlp_activation)
 
-    def experts(self, count_key: str, chosen_key: str) -> Experts:
+    def experts(
+        self, count_key: str, chosen_key: str, size_key: str = "moe_intermediate_size"
+    ) -> Experts:
         """For families that have some."""
         config, known_problems = self.config, len(self.config.problems)
         count, chosen = config.size(count_key), config.size(chosen_key)
         if chosen > count and len(config.problems) == known_problems:
             config.reject(chosen_key, f"({chosen}) is more than the {count} experts")
-        size = config.size("moe_intermediate_size")
-        return Experts(count, min(chosen, count), size, self.mlp_activation)
+        return Experts(count, min(chosen, count), config.size(size_key), self.mlp_activation)
 
     def attention(self, index: int) -> Attention:
         biased = self.config.flag("attention_bias")

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import ClassVar
 
 from mlcspec.loaders.families.llama import Llama, usual_sizes
-from mlcspec.loaders.families.rope import read_partial_rope
+from mlcspec.loaders.families.rope import read_partial_rope, rope_key
+from mlcspec.loaders.fields import ConfigFields
 from mlcspec.spec.layers import Attention, DeltaNet, Experts, Layer, Mlp, Rope
 from mlcspec.spec.model import ModelSpec
 
@@ -42,6 +43,28 @@ class Qwen3(_Qwen):
         return replace(super().attention(index), qk_norm=True)
 
 
+class Qwen25Vl(Qwen2):
+    """For text, the three axes among which mrope deals its frequencies are all one."""
+
+    model_type = "qwen2_5_vl_text"
+    sizes = usual_sizes(
+        layers=80, hidden=8192, mlp=29568, heads=64, vocab=152064, context=32768, eps=1e-5
+    ) | {"num_key_value_heads": 8}
+    defaults = Qwen2.defaults | {"rope_theta": 1e6, "max_window_layers": 80}
+
+    def __init__(self, config: ConfigFields) -> None:
+        super().__init__(config)
+        stated = self.config.section(key := rope_key(self.config)).values
+        self.config.values[key] = {k: "default" if v == "mrope" else v for k, v in stated.items()}
+
+
+class Qwen3Vl(Qwen3):
+    model_type = "qwen3_vl_text"
+    sizes = Qwen3.sizes | {"max_position_embeddings": 128000}
+    defaults = {"rope_theta": 5e5}
+    unread = ("mlp_bias", "use_sliding_window")
+
+
 class Qwen3Moe(Llama):
     model_type = "qwen3_moe"
     sizes = usual_sizes(
@@ -61,23 +84,15 @@ class Qwen3Moe(Llama):
 
     def feed(self, index: int) -> Mlp | Experts:
         config = self.config
-        if index in self._dense_layers or (index + 1) % config.size("decoder_sparse_step", 1):
+        if _is_dense(config, index):
             return super().feed(index)
         count = "num_local_experts" if config.has("num_local_experts") else "num_experts"
         experts = self.experts(count, "num_experts_per_tok")
         return replace(experts, normalized=config.flag("norm_topk_prob"))
 
-    @cached_property
-    def _dense_layers(self) -> list[int]:
-        stated = self.config.values.get("mlp_only_layers", [])
-        if isinstance(stated, list) and all(type(index) is int for index in stated):
-            return stated
-        self.config.reject("mlp_only_layers", "must be a list of layer numbers")
-        return []
-
 
 class Qwen35(Llama):
-    """Qwen3.6 too."""
+    """Qwen3.6 and Qwen3.8 too."""
 
     model_type = "qwen3_5_text"
     sizes = usual_sizes(
@@ -96,6 +111,7 @@ class Qwen35(Llama):
 
     def spec(self) -> ModelSpec:
         """With an MTP layer, which only the tensors can show to be missing."""
+        self.config.refuse_variants({"attn_output_gate": True})
         wanted = self.config.size("mtp_num_hidden_layers", 1, least=0)
         mtp = Layer(self.attention(0), self.feed(0)) if wanted else None
         if not (spec := super().spec()).attentions and not self.config.problems:
@@ -125,6 +141,7 @@ class Qwen35(Llama):
             keys = values
         key_dim, value_dim = (config.size(f"linear_{kind}_head_dim") for kind in ("key", "value"))
         config.choice("hidden_act", ("silu", "swish"), "silu")  # it also follows the convolution
+        config.choice("output_gate_type", ("silu", "swish"), "silu")
         taps = max(config.size("linear_conv_kernel_dim", least=2), 2)
         return DeltaNet(keys, values, key_dim, value_dim, taps)
 
@@ -143,7 +160,7 @@ class Qwen35Moe(Qwen35):
         "shared_expert_intermediate_size": 512,
     }
 
-    def feed(self, index: int) -> Experts:
+    def feed(self, index: int) -> Mlp | Experts:
         experts = self.experts("num_experts", "num_experts_per_tok")
         key = "shared_expert_intermediate_size"
         if (
@@ -151,3 +168,30 @@ class Qwen35Moe(Qwen35):
         ) > _MOST_SHARED * experts.size and not self.config.problems:
             self.config.reject(key, f"is above the limit of {_MOST_SHARED} experts' size")
         return replace(experts, shared_size=size)
+
+
+class Qwen3Next(Qwen35Moe):
+    """Qwen3.5's forerunner, which chooses its dense layers and weighs its experts as Qwen3 does."""
+
+    model_type = "qwen3_next"
+    sizes = Qwen35Moe.sizes | {
+        "num_hidden_layers": 48,
+        "intermediate_size": 5632,
+        "vocab_size": 151936,
+    }
+    defaults = Qwen35Moe.defaults | {"num_experts": 512, "num_experts_per_tok": 10}
+
+    def feed(self, index: int) -> Mlp | Experts:
+        if _is_dense(self.config, index):
+            return Llama.feed(self, index)
+        experts = super().feed(index)
+        assert isinstance(experts, Experts)
+        return replace(experts, normalized=self.config.flag("norm_topk_prob", True))
+
+
+def _is_dense(config: ConfigFields, index: int) -> bool:
+    stated = config.values.get("mlp_only_layers", [])
+    if not (isinstance(stated, list) and all(type(each) is int for each in stated)):
+        config.reject("mlp_only_layers", "must be a list of layer numbers")
+        return False
+    return index in stated or (index + 1) % config.size("decoder_sparse_step", 1) > 0

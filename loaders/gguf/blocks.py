@@ -12,7 +12,7 @@ from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from mlcspec.loaders.arrays import CodedMatrix, Codes, Coding, Rows
+from mlcspec.loaders.arrays import MXFP4, CodedMatrix, Codes, Coding, Rows, mxfp4_codes
 from mlcspec.loaders.gguf.header import StoredTensor, unsupported_type
 
 Bytes = NDArray[np.uint8]  # [rows, blocks, bytes of a block]
@@ -182,4 +182,5 @@ _CODED: dict[Type, tuple[Coding, Callable[[Bytes], Codes]]] = {
     Type.Q4_K: (Coding(4, 256, "added", 32), _q4_k),
     Type.Q5_K: (Coding(5, 256, "added", 32), _q5_k),
     Type.Q6_K: (Coding(6, 256, "none", 16), _q6_k),
+    Type.MXFP4: (MXFP4, lambda b: mxfp4_codes(_nibbles(b), b[..., 0])),
 }

@@ -31,7 +31,7 @@ _OLLAMA_GEMMA3_KEYS = (
 )
 _EPSILON = "attention.layer_norm_rms_epsilon"
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
-_WITH_EXPERTS = ("qwen3moe", "qwen35moe", "gemma4")
+_WITH_EXPERTS = ("qwen3moe", "qwen3next", "qwen35moe", "gemma4", "gpt-oss", "gptoss")
 
 
 def read_config(model: GgufModel) -> Config:
@@ -46,11 +46,13 @@ class _Translator:
             keys.values.setdefault(new, keys.values.get(old))
         if self._name == "gemma3":
             self._complete_gemma3()
+        if model.is_gpt_oss:
+            self._complete_gpt_oss()
         blocks = keys.size("block_count")
         if blocks > LIMITS["num_hidden_layers"]:
             keys.reject("block_count", f"is {blocks}, above the limit")
-        is_qwen = self._name.startswith("qwen35")
-        self._layers = blocks - (keys.size("nextn_predict_layers", 0, least=0) if is_qwen else 0)
+        drafting = keys.size("nextn_predict_layers", 0, least=0) if model.is_recurrent else 0
+        self._layers = blocks - drafting
         if self._layers < 1:
             keys.reject("nextn_predict_layers", "leaves no other layers")
         self._hidden = keys.size("embedding_length")
@@ -80,11 +82,13 @@ class _Translator:
             config["intermediate_size"] = min(self._by_layer("feed_forward_length"))
         if name in _WITH_EXPERTS and self._blocks_with("ffn_gate_inp.weight"):
             config |= self._experts()
-        if name.startswith("gemma"):
+        if self._model.is_gpt_oss:
+            config |= self._gpt_oss(config.get("moe_intermediate_size"))
+        elif name.startswith("gemma"):
             config |= self._gemma4() if name.startswith("gemma4") else self._gemma()
         else:
             config["rope_parameters"] = self._phi_rope() if name == "phi3" else self._rope()
-            config |= self._qwen35() if name.startswith("qwen35") else self._llama()
+            config |= self._qwen35() if self._model.is_recurrent else self._llama()
         if name == "gemma4-assistant":  # the converter leaves out its clusters of tokens
             width = keys.size("embedding_length_out")
             config = {"model_type": ARCHITECTURES[name], "text_config": config}
@@ -163,6 +167,22 @@ class _Translator:
             "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
             "mtp_num_hidden_layers": int(has_mtp or "mtp.fc.weight" in tensors),
         }
+
+    def _gpt_oss(self, expert_size: int | None) -> Config:
+        return {
+            "intermediate_size": expert_size,
+            "attention_bias": True,
+            "sliding_window": self._keys.size("attention.sliding_window"),
+            "layer_types": self._window_pattern(2),
+            "rope_parameters": self._rope(150000),
+        }
+
+    def _complete_gpt_oss(self) -> None:
+        """Ollama's files leave out some of this, and all early ones the last."""
+        values = self._keys.values
+        values.setdefault("expert_feed_forward_length", values.get("feed_forward_length"))
+        values.setdefault("rope.scaling.type", "yarn")
+        values.setdefault("rope.scaling.yarn_truncate", False)
 
     def _gemma(self) -> Config:
         """The file has no scale for queries. The 27B models' is not that of their heads' size."""

@@ -20,7 +20,11 @@ ARCHITECTURES = {
     "granite": "granite",
     "phi3": "phi3",
     "qwen2": "qwen2",
+    "qwen2vl": "qwen2_5_vl_text",
+    "qwen25vl": "qwen2_5_vl_text",  # Ollama's
     "qwen3": "qwen3",
+    "qwen3vl": "qwen3_vl_text",
+    "qwen3next": "qwen3_next",
     "qwen3moe": "qwen3_moe",
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
@@ -28,6 +32,8 @@ ARCHITECTURES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4-assistant": "gemma4_assistant",
+    "gpt-oss": "gpt_oss",
+    "gptoss": "gpt_oss",  # Ollama's
 }
 _OTHER_TYPES = {
     "mmproj": "a multimodal projector (mmproj), not a language model. Give the model's own file",
@@ -64,6 +70,14 @@ class GgufModel:
     @property
     def architecture(self) -> str:
         return self.fields("general").text("architecture") or ""
+
+    @property
+    def is_gpt_oss(self) -> bool:
+        return ARCHITECTURES.get(self.architecture) == "gpt_oss"
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.architecture in ("qwen3next", "qwen35", "qwen35moe")
 
     def fields(self, prefix: str) -> ConfigFields:
         """The keys that begin so. Short arrays become lists."""

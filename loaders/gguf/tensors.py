@@ -3,6 +3,7 @@
 One that is unknown, or that does not fit, is passed on as it is, for the family's loader to name.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,6 +49,12 @@ _LAYER = {
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
 _PHI = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+_GPT_OSS = {
+    "ffn_gate_inp": "mlp.router",
+    "attn_sinks.weight": "self_attn.sinks",
+    "attn_sinks": "self_attn.sinks",  # Ollama's, like the next
+    "attn_out": "self_attn.o_proj",
+}
 _GEMMA = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -68,6 +75,8 @@ _DELTA_NET = {
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_in": "linear_attn.in_proj_qkvz",  # Qwen3-Next's, like the next
+    "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -88,10 +97,10 @@ _UNUSED = re.compile(
     r"|(mtp|blk\.\d+\.nextn)\.(embed_tokens|shared_head.head)\.weight"  # a draft borrows them
 )
 _IN_LAYER = re.compile(r"(blk|mtp\.layers)\.(\d{1,4})\.(.*)")
-_EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.weight")
+_EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
 _MAIN_NORM = re.compile(r"(blk\.\d+\.(attn|ffn)|output)_norm\.weight")
 _INTERLEAVED = ("llama", "mistral3", "smollm3", "granite")
-_NORMS_FROM_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
+_NORMS_FROM_ONE = ("gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe")
 
 
 def published_tensors(model: GgufModel, config: dict[str, Any]) -> dict[str, LazyArray]:
@@ -109,18 +118,19 @@ class _Restorer:
     def __init__(self, model: GgufModel, config: dict[str, Any]) -> None:
         self._model, self._config, self._name = model, config, model.architecture
         self._is_gemma = self._name.startswith("gemma")
-        self._is_hybrid = self._name.startswith("qwen35")
+        self._is_hybrid = model.is_recurrent
         self._names = _LAYER | (_GEMMA if self._is_gemma else _PHI if self._name == "phi3" else {})
-        self._names |= _DELTA_NET if self._is_hybrid else {}
+        self._names |= _DELTA_NET if self._is_hybrid else _GPT_OSS if model.is_gpt_oss else {}
         self._tiled = self._is_hybrid and model.fields(self._name).flag(
-            "ssm.v_head_reordered", True
+            "ssm.v_head_reordered", self._name != "qwen3next"
         )
 
     def restore(self, name: str) -> Iterator[tuple[str, LazyArray]]:
         stored = self._model.tensors[name]
         matrix = as_matrix(stored, name, self._model.origin)
-        if is_vector := len(stored.shape) == 1 and isinstance(matrix, FloatMatrix):
-            matrix = replace(matrix, data=matrix.data.reshape(stored.shape[0], -1))
+        is_vector = len(stored.shape) == 1 or name.endswith("_exps.bias")
+        if is_vector := is_vector and isinstance(matrix, FloatMatrix):
+            matrix = replace(matrix, data=matrix.data.reshape(math.prod(stored.shape), -1))
         for published, piece in self._pieces(name, matrix):
             if is_vector:
                 yield published, self._vector(name, published, piece)
@@ -162,23 +172,28 @@ class _Restorer:
         if self._is_hybrid and (published := _renamed(rest, _MTP)):
             yield from [(published, matrix)] * (index == layers)  # one layer is used
         elif experts := _EXPERTS.fullmatch(rest):
-            yield from self._experts(prefix, experts[1].split("_"), matrix)
+            yield from self._experts(prefix, experts[1].split("_"), experts[2], matrix)
         else:
             for part, piece in self._unfused(name.removesuffix(rest), rest, matrix):
                 published = _renamed(part, self._names) or part
                 yield prefix + published, self._reordered(published, piece)
 
-    def _experts(self, prefix: str, kinds: list[str], stack: Matrix) -> Named:
-        count = self._config.get("num_experts", 1) * len(kinds)
+    def _experts(self, prefix: str, kinds: list[str], suffix: str, stack: Matrix) -> Named:
+        count, halves = self._config.get("num_experts", 1), len(kinds)
         prefix, rows = prefix + ("" if self._is_gemma else "mlp."), stack.shape[0]
-        for index in range(count):
-            expert, kind = divmod(index, len(kinds))
-            piece = stack[index * rows // count : (index + 1) * rows // count]
-            yield f"{prefix}experts.{expert}.{kinds[kind]}_proj.weight", piece
+        for expert in range(count):
+            own = stack[expert * rows // count : (expert + 1) * rows // count]
+            size = own.shape[0]
+            for half, kind in enumerate(kinds):
+                piece = own[half * size // halves : (half + 1) * size // halves]
+                if self._model.is_gpt_oss:  # whose gate and up rows alternate where they are fused
+                    piece = own[half::halves]
+                yield f"{prefix}experts.{expert}.{kind}_proj.{suffix}", piece
 
     def _unfused(self, block: str, name: str, matrix: Matrix) -> Named:
         stem, dot, suffix = name.partition(".")
-        rows, output = matrix.shape[0], self._model.tensors.get(f"{block}attn_output.weight")
+        rows, find = matrix.shape[0], self._model.tensors.get
+        output = find(f"{block}attn_output.weight") or find(f"{block}attn_out.weight")
         if stem == "attn_qkv" and output and self._name != "phi3":
             queries = output.shape[-1] * (1 + self._is_hybrid)  # with their gates
             ends = {"attn_q": queries, "attn_k": (queries + rows) // 2, "attn_v": rows}

@@ -18,6 +18,7 @@ _ENDINGS = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "<turn|>", "<EOT>", "▁<EOT>", "<\uff5cend▁of▁sentence\uff5c>"),
 }
+_HARMONY_ENDINGS = {"<|return|>", "<|call|>", "<|endoftext|>"}  # after <|end|>, a reply goes on
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -45,13 +46,15 @@ class Vocabulary:
 
     @property
     def stop_ids(self) -> list[int]:
-        ids = [self.id_of(role) for role in ("eos", "eot", "eom")]
+        roles = ("eos",) if self.model.is_gpt_oss else ("eos", "eot", "eom")
+        ids = [self.id_of(role) for role in roles]
         if isinstance(listed := self.settings.values.get("eos_token_ids"), list):  # Ollama's
             ids += [each for each in listed if self._is_id(each)]
+        endings = _HARMONY_ENDINGS if self.model.is_gpt_oss else _ENDINGS
         ids += [
             index
             for index, text in enumerate(self.tokens)
-            if text in _ENDINGS or (text == "</s>" and self.types[index] == TokenType.CONTROL)
+            if text in endings or (text == "</s>" and self.types[index] == TokenType.CONTROL)
         ]
         return [index for index in dict.fromkeys(ids) if index is not None]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlcspec.loaders.checkpoint import Checkpoint, Tensors, token_map
 from mlcspec.loaders.families.decoder import take_layer
-from mlcspec.loaders.families.gemma import Gemma4
+from mlcspec.loaders.families.gemma import Gemma4, Gemma4Unified
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.spec.layers import Attention
 from mlcspec.spec.model import Eagle, ModelSpec
@@ -48,9 +48,11 @@ def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
 def _read_spec(config: ConfigFields) -> ModelSpec:
     text = config.section("text_config")
     text.refuse_variants({"enable_moe_block": False, "use_double_wide_mlp": False})
-    sizes = Gemma4.sizes_left_out(text) | {"hidden_size_per_layer_input": 0}
-    layers = _Layers(replace(text, values=text.values | sizes))
-    width = config.size("backbone_hidden_size", 1536)
+    is_unified = config.text("model_type") == "gemma4_unified_assistant"
+    family = Gemma4Unified if is_unified else Gemma4
+    sizes = family.sizes_left_out(text) | {"hidden_size_per_layer_input": 0}
+    layers = _Layers(replace(text, values=family.defaults | text.values | sizes))
+    width = config.size("backbone_hidden_size", 3840 if is_unified else 1536)
     vocab, eagle = layers.config.size("vocab_size"), Eagle(width, feed_back_normed=True)
     if config.flag("use_ordered_embeddings"):
         clusters = config.size("num_centroids", 2048)

@@ -8,6 +8,7 @@ from mlcspec.loaders.files.source import SUPPORTED_WEIGHTS, Source
 from mlcspec.loaders.quantized.awq_gptq import Awq, Gptq
 from mlcspec.loaders.quantized.compressed_tensors import CompressedTensors
 from mlcspec.loaders.quantized.floats import Fp8, ModelOpt
+from mlcspec.loaders.quantized.mxfp4 import Mxfp4
 from mlcspec.loaders.quantized.scheme import Scheme
 
 _SCHEMES: dict[str, type[Scheme]] = {
@@ -17,6 +18,7 @@ _SCHEMES: dict[str, type[Scheme]] = {
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 # Where some tools put their settings, in place of config.json.
 _FILES = {

@@ -17,6 +17,7 @@ from mlcspec.loaders.quantized.packed import PackedMatrix, Packing, fit_float16
 
 SCALE_TYPES = (*FLOAT_TYPES, "float8_e4m3fn", "float8_e8m0fnu")
 _PACKED = re.compile(r"\.(qweight|weight_packed)$")
+_BLOCKS = re.compile(r"(?<=_proj)_blocks$")
 # Activations and the KV cache are not rounded as the file's maker planned, so their scales go.
 _ACTIVATIONS = (
     r".*[._](input|output|activation|q|k|v|kv|prob)_(global_scale|scale|scale_ub|zero_point)"
@@ -25,7 +26,7 @@ _ACTIVATIONS = (
 
 def float_name(name: str) -> str:
     """What a stored tensor is called in the checkpoint that was quantized."""
-    return _PACKED.sub(".weight", name)
+    return _BLOCKS.sub("", _PACKED.sub(".weight", name))
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ DELTA_NET = {
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA4 = {"vocab_size_per_layer_input": ROWS, "num_kv_shared_layers": 0}
+GEMMA4_ROPE = FIXTURES["gemma4_rope"]()
+GPT_OSS_ROPE = FIXTURES["GPT_OSS_ROPE"] | {"truncate": True}  # llama.cpp ignores the key
 # name: (its fixture, its tokenizer, what is changed)
 CHECKPOINTS = {
     "llama3": ("odd_llama", "llama-bpe", {"head_dim": 64, "rope_scaling": LLAMA3_ROPE}),
@@ -68,10 +70,13 @@ CHECKPOINTS = {
     "gemma4_moe": (
         "gemma4_moe",
         "gemma4",
-        GEMMA4
-        | {"rope_parameters": FIXTURES["gemma4_rope"]()["rope_parameters"]}
-        | {"layer_types": ["sliding_attention", "full_attention"]},
+        GEMMA4 | GEMMA4_ROPE | {"layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "gemma4_unified": ("gemma4_unified", "gemma4", {"num_kv_shared_layers": 0} | GEMMA4_ROPE),
+    "qwen2_5_vl": ("qwen2_5_vl", "qwen2", {"num_attention_heads": 16, "rope_theta": 1e6}),
+    "qwen3_vl": ("qwen3_vl", "qwen2", {"rope_theta": 5e5}),
+    "qwen3_next": ("qwen3_next", "qwen2", DELTA_NET | {"mlp_only_layers": []}),
+    "gpt_oss": ("gpt_oss", "gpt-4o", {"head_dim": 64, "rope_scaling": GPT_OSS_ROPE}),
 }
 LLAMA3 = TikTokenConverter().pattern
 TEKKEN = (
@@ -81,6 +86,10 @@ TEKKEN = (
 )
 PATTERNS = {"llama-bpe": LLAMA3, "smaug-bpe": LLAMA3, "tekken": TEKKEN}
 PATTERNS |= {"qwen2": QWEN2, "qwen35": QWEN35, "refact": None}
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+PATTERNS["gpt-4o"] = TEKKEN.replace("]+|[^", f"]+{_ENDING}|[^").replace(
+    r"|\p{N}|", _ENDING + r"|\p{N}{1,3}|"
+)
 
 
 def write(name, folder, tokens):
@@ -88,11 +97,14 @@ def write(name, folder, tokens):
     fixture, _, changes = CHECKPOINTS[name]
     settings = FIXTURES["MODELS"][fixture][0] | WIDE | changes
     config, generator = FIXTURES["config_of"](settings), torch.Generator().manual_seed(0)
-    config.pop("quantization_config", None)
     model = FIXTURES["seeded_model"](config, generator)
     model.save_pretrained(folder)
+    if name == "gpt_oss":
+        FIXTURES["to_mxfp4"](folder / "model.safetensors")
+    else:
+        config.pop("quantization_config", None)
     reference = FIXTURES["loaded"](folder, {"architectures": [type(model).__name__], **config})
-    if "mtp_num_hidden_layers" in settings:
+    if "linear_num_key_heads" in settings:
         seeded = partial(FIXTURES["seeded"], family="qwen3_5", generator=generator)
         FIXTURES["drafts"].WithMtp(folder, seeded)
     FIXTURES["avoid_ties"](reference, tokens := torch.tensor(tokens), generator)

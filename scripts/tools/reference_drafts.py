@@ -71,17 +71,19 @@ def assistant(target_folder, target, tokens, seeded, generator):
         "vocab_size_per_layer_input": 0,
         "use_double_wide_mlp": False,
     }
+    name = f"{target_folder.name}_assistant"
     config = {
-        "model_type": "gemma4_assistant",
+        "model_type": name,
         "backbone_hidden_size": 32,
-        "use_ordered_embeddings": True,
+        "use_ordered_embeddings": name == "gemma4_assistant",
         "num_centroids": 9,
         "centroid_intermediate_top_k": 3,
         "text_config": text,
     }
     model = seeded(AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config))))
-    model.masked_embedding.token_ordering.copy_(torch.randperm(288, generator=generator))
-    model.save_pretrained(folder := target_folder.with_name("gemma4_assistant"))
+    if model.masked_embedding:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(288, generator=generator))
+    model.save_pretrained(folder := target_folder.with_name(name))
     (folder / "generation_config.json").unlink(missing_ok=True)
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
@@ -96,6 +98,7 @@ def assistant(target_folder, target, tokens, seeded, generator):
             shared_kv_states=ran.shared_kv_states,
         )
         logits = step.logits[0, -1]
-        chain.append(logits.masked_fill(logits == logits.min(), -torch.inf))  # those not scored
+        unscored = (logits == logits.min()) & bool(model.masked_embedding)
+        chain.append(logits.masked_fill(unscored, -torch.inf))
         token, state = best(chain[-1]), step.last_hidden_state
     return {"chain_logits": torch.stack(chain)}

@@ -20,9 +20,9 @@ from mlcspec.stages.calibration.observer import Observer
 
 PENALIZED = SEEDED | {"presence_penalty": 2, "repetition_penalty": 3}
 SMALL_POOL = 56
-# Between them these have every kind of mixer, experts, and both drafts.
-ON_GPUS = ("qwen3_5_moe", "gemma4")
-NAMES = (*ON_GPUS, "qwen3_moe", "qwen3_5", "gemma4_moe")
+# Between them the first two have every kind of mixer, experts, and both drafts.
+ON_GPUS = ("qwen3_5_moe", "gemma4", "qwen3_next", "gemma4_unified")
+NAMES = (*ON_GPUS, "gpt_oss", "qwen3_moe", "qwen3_5", "gemma4_moe")
 CASES = [pytest.param(name, "cpu", marks=pytest.mark.families) for name in NAMES]
 CASES += [pytest.param(name, kind, marks=pytest.mark.gpu) for name in ON_GPUS for kind in KINDS]
 each_case = pytest.mark.parametrize(("name", "device"), CASES, indirect=["device"])
@@ -86,6 +86,23 @@ def test_drafts_batches_chunks_hits_and_preemption_change_no_bit(serve, name, de
 
 
 @pytest.mark.families
+def test_gpt_oss_keeps_its_experts_as_they_are_published(serve, checkpoint):
+    source, reference = load(checkpoint("gpt_oss")), expected("gpt_oss")
+    overrides = TREE | {"max_total_seq_length": SMALL_POOL}
+    with serve("gpt_oss", "cpu", overrides, quantization=None) as engine:
+        check_exactness(engine, "gpt_oss", [SEEDED, PENALIZED])
+        logits = engine.eval(reference["tokens"][:40].tolist(), logits_all=True)
+        weights = Weights.open(engine.core.folder)
+    assert np.median(np.abs(logits - reference["logits"][:40])) < 0.02  # inputs are rounded
+    for matrix in ("layers.0.experts_gate_up", "layers.1.experts_down"):
+        assert weights.quant_config.of(matrix).name == "mxfp4"
+        stored, original = weights.matrix(matrix), source.tensors[matrix].floats()
+        if "gate_up" in matrix:
+            stored = stored.reshape(5, -1, 2, 32, 32).swapaxes(1, 2).reshape(original.shape)
+        np.testing.assert_array_equal(stored, original)
+
+
+@pytest.mark.families
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
 def test_calibrated_at_4_bits(serve, checkpoint, name):
     """Calibration sees what the model would, though it runs a layer at a time, at 6 bits."""
@@ -116,7 +133,7 @@ def test_calibrated_at_4_bits(serve, checkpoint, name):
 
 
 @pytest.mark.families
-@pytest.mark.parametrize("name", ON_GPUS)
+@pytest.mark.parametrize("name", ON_GPUS[:2])
 def test_several_choices_read_their_prompt_once_and_are_each_as_if_alone(serve, name):
     prompt = expected(name)["tokens"][:50].tolist()
     with serve(name) as engine:

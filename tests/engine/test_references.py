@@ -14,7 +14,7 @@ TOKENS = EXPECTED["tokens"].tolist()
 FAMILIES = [  # test_layer_kinds.py has the others
     folder
     for folder in sorted((VECTORS.parent / "families").iterdir())
-    if not folder.name.startswith(("qwen3_", "gemma4"))
+    if not folder.name.startswith(("qwen3_5", "qwen3_moe", "qwen3_next", "gemma4", "gpt_oss"))
 ]
 
 

@@ -22,7 +22,8 @@ from mlcspec.runtime.rope import Rotations
 pytestmark = pytest.mark.real_model
 
 SEEDS, TOKENS, LAYERS = 20, np.arange(5, 45), 4
-BEYOND_NUMPY = ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text")
+BEYOND_NUMPY = ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "qwen3_next")
+BEYOND_NUMPY += ("gpt_oss", "gemma4_unified_text", "qwen2_5_vl_text", "qwen3_vl_text")
 ABSENT = object()
 ORIGINAL = "original_max_position_embeddings"
 SIZES = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": LAYERS}
@@ -195,7 +196,13 @@ def test_a_config_of_one_key_has_transformers_defaults(family):
     assert read_spec(ConfigFields(whole, "")) == read_spec(ConfigFields(bare, ""))
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_5_vl", "qwen3_vl"),
+        *("gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss"),
+    ],
+)
 def test_a_config_means_the_same_once_transformers_has_saved_it(name):
     from transformers import AutoConfig
 

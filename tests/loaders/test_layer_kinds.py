@@ -148,3 +148,41 @@ def test_a_tower_is_left_out_however_it_is_nested(tmp_path, name, stands_alone, 
     tensors = renamed(tensors, TEXT, text) | dict.fromkeys(towers, noise(2))
     config = config.get("text_config", config) if stands_alone else config
     assert_same(load(save(tmp_path, config, tensors)), name)
+
+
+def test_qwen_3_8s_keys_for_its_gates_are_heeded():
+    gates = {"model_type": "qwen3_5_text", "attn_output_gate": True, "output_gate_type": "swish"}
+    assert spec_of(**gates) == spec_of(model_type="qwen3_5_text")
+    for key, value in {"attn_output_gate": False, "output_gate_type": "sigmoid"}.items():
+        assert key in refusal(lambda config: spec_of(**config), gates | {key: value})
+
+
+@pytest.mark.parametrize("tied_at", ["top", "text_config"])
+def test_qwen_2_5_vl_may_nest_its_text_model(tmp_path, tied_at):
+    flat, tensors = read(FAMILIES / "qwen2_5_vl")
+    text = flat | {"model_type": "qwen2_5_vl_text", "tie_word_embeddings": tied_at != "top"}
+    config = {"model_type": "qwen2_5_vl", "tie_word_embeddings": tied_at == "top"}
+    tensors = {name.replace("model.", TEXT, 1): tensor for name, tensor in tensors.items()}
+    assert_same(load(save(tmp_path, config | {"text_config": text}, tensors)), "qwen2_5_vl")
+
+
+def test_the_12b_assistant_has_its_own_defaults(tmp_path):
+    config, tensors = read(FAMILIES / "gemma4_unified_assistant")
+    del config["text_config"]["sliding_window"]
+    assert load(save(tmp_path, config, tensors)).spec.attentions[0].window == 1024 + 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "dropped", "named"),
+    [
+        ({"swiglu_limit": 10}, None, "swiglu_limit other than 7 is not supported"),
+        ({"quantization_config": None}, None, "has no quantization_config"),
+        ({"num_local_experts": 4}, None, "gate_up_proj is [640, 32], not [512, 32]"),
+        ({}, "1.mlp.experts.down_proj_scales", "down_proj lacks its weight_scales"),
+        ({}, "0.self_attn.sinks", "missing: model.layers.0.self_attn.sinks"),
+    ],
+)
+def test_what_is_wrong_with_a_gpt_oss_is_named(tmp_path, settings, dropped, named):
+    config, tensors = read(FAMILIES / "gpt_oss")
+    tensors.pop(f"model.layers.{dropped}", None)
+    assert named in refusal(load, save(tmp_path, config | settings, tensors))

@@ -58,7 +58,7 @@ def test_mistakes_are_found_before_the_long_download(hub):
         ({"model_type": "mixtral"}, "mixtral"),
         ({"model_type": None, "architectures": ["FalconForCausalLM"]}, "falcon"),
         ({"model_type": "gpt2", "num_hidden_layers": None}, "gpt2"),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "gpt_oss"),
+        ({"model_type": "dbrx", "quantization_config": {"quant_method": "hqq"}}, "dbrx"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
     ],
 )
@@ -66,7 +66,7 @@ def test_an_unknown_type_is_refused_from_its_config_alone(hub, read, change, nam
     save(hub.files, CONFIG | change, TENSORS)
     message = refusal(read, Source.find("maker/model"))
     assert f"a {named} model, which is not supported" in message
-    assert "gemma4, gemma4_text, granite, llama, ministral3, mistral, mistral3" in message
+    assert "gemma4_unified_text, gpt_oss, granite, llama, ministral3, mistral, mistral3" in message
     assert hub.downloads == ["config.json"]
 
 

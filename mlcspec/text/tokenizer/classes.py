@@ -112,9 +112,8 @@ _OVERRULED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
     ("granite", "ministral", "ministral3", "mistral", "mistral3", "phi3"), "TokenizersBackend"
 )
 _OVERRULED |= dict.fromkeys(QWEN35_TYPES, "Qwen3_5Tokenizer")
-_USUAL = {"qwen3": "Qwen2Tokenizer"} | dict.fromkeys(
-    ("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"
-)
+_USUAL = dict.fromkeys(("qwen2_5_vl", "qwen3", "qwen3_next", "qwen3_vl"), "Qwen2Tokenizer")
+_USUAL |= dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer")
 
 
 def stated_class(settings: Settings, config: Settings) -> str:

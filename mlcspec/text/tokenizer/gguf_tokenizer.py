@@ -103,6 +103,8 @@ def _find_splitting(vocabulary: Vocabulary) -> _Splitting:
     if name in (None, "default"):  # early files, and Ollama's
         if architecture == "mistral3":
             name = "tekken"
+        elif vocabulary.model.is_gpt_oss:
+            name = "gpt-4o"
         elif architecture.startswith("qwen"):
             name = "qwen35" if architecture.startswith("qwen35") else "qwen2"
         elif vocabulary.tokens[128009:128010] == ["<|eot_id|>"]:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from checkpoints import load, noise, read, refusal
+from checkpoints import load, noise, read, refusal, renamed
 from gguf_families import CASES, original
 from gguf_files import TARGET, quantized, target, write, write_target
 from mlcspec.artifact.library import RotaryTable
@@ -29,7 +29,7 @@ def test_each_family(tmp_path, name):
     assert_same(coded, checkpoint, error=0.005)
     if name != "odd_llama":  # whose widths no block divides
         for matrix in ("layers.1.qkv", "embedding"):
-            is_padded = name.startswith("qwen3_5") and matrix != "embedding"
+            is_padded = name.startswith(("qwen3_5", "qwen3_next")) and matrix != "embedding"
             kept = [isinstance(part, CodedMatrix) for part in coded.tensors[matrix].parts]
             assert any(kept) if is_padded else all(kept)
 
@@ -121,6 +121,22 @@ def test_ollamas_qwen_3_5_has_its_mtp_layer_as_published(tmp_path):
     assert_same(load(write(tmp_path / "a.gguf", metadata, theirs)), checkpoint)
 
 
+def test_ollamas_gpt_oss(tmp_path):
+    checkpoint, metadata, tensors = original(tmp_path, "gpt_oss")
+    left_out = ("expert_feed_forward_length", "rope.scaling.type")
+    metadata |= {f"gpt-oss.{key}": None for key in left_out} | {"gpt-oss.feed_forward_length": 64}
+    metadata = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items()}
+    metadata |= {"general.architecture": "gptoss"}
+    tensors = fused(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+    for gate in [name for name in tensors if "gate_exps" in name]:
+        both = np.stack([tensors.pop(gate), tensors.pop(gate.replace("gate", "up"))], axis=2)
+        tensors[gate.replace("gate", "gate_up")] = both.reshape(5, -1, *both.shape[3:])
+    names = {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention": "ffn"}
+    for ours, theirs in names.items():
+        tensors = renamed(tensors, ours, theirs)
+    assert_same(load(write(tmp_path / "a.gguf", metadata, tensors)), checkpoint)
+
+
 def test_an_mtp_layer_may_be_absent_but_not_alone(tmp_path):
     _, metadata, tensors = original(tmp_path, "qwen3_5")
     alone = {name: tensor for name, tensor in tensors.items() if not re.match(r"blk\.[012]", name)}
@@ -133,7 +149,7 @@ def test_an_mtp_layer_may_be_absent_but_not_alone(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"general.architecture": "gpt-oss"}, "architecture gpt-oss, which is not supported"),
+        ({"general.architecture": "dbrx"}, "architecture dbrx, which is not supported"),
         ({"general.architecture": "clip"}, "projector (mmproj)"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"general.type": "imatrix"}, "an importance matrix"),

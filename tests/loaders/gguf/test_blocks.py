@@ -12,7 +12,7 @@ from mlcspec.loaders.arrays import CoarseArray, CodedMatrix
 from mlcspec.loaders.gguf.blocks import as_matrix
 from mlcspec.loaders.gguf.header import StoredTensor
 
-KEPT = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+KEPT = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 
 
 def random_matrix(name, rows=24):
@@ -21,7 +21,7 @@ def random_matrix(name, rows=24):
     return as_matrix(StoredTensor(Type[name], (rows, 512), data), "w", "it"), data
 
 
-@pytest.mark.parametrize("name", [*KEPT, "Q2_K", "IQ4_XS", "IQ2_XXS", "MXFP4", "F16", "BF16"])
+@pytest.mark.parametrize("name", [*KEPT, "Q2_K", "IQ4_XS", "IQ2_XXS", "F16", "BF16"])
 def test_any_rows_of_any_bytes_are_the_packages_weights(name):
     matrix, data = random_matrix(name)
     with np.errstate(all="ignore"):
