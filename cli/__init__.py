@@ -14,6 +14,7 @@ from mlcspec.cli import (
     doctor,
     gen_config,
     perplexity,
+    pull,
     serve,
     train_draft,
 )
@@ -31,6 +32,7 @@ add_command(app, convert_weight.convert_weight)
 add_command(app, gen_config.gen_config)
 add_command(app, compile.compile)
 add_command(app, serve.serve)
+add_command(app, pull.pull, without=pull.MOOT_FLAGS)
 add_command(app, chat.chat)
 add_command(app, bench.bench)
 add_command(app, perplexity.perplexity, without=perplexity.MOOT_FLAGS)

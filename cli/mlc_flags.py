@@ -44,7 +44,6 @@ _NO_WINDOW = (
     "a model attends as its config.json says, and overriding that is not there yet. "
     "Use --context-window-size to shorten the context"
 )
-_NO_EMBEDDINGS = "embedding models are not there yet. Leave the flag out"
 
 UNUSED_FLAGS = {
     "convert_weight": [
@@ -75,7 +74,5 @@ UNUSED_FLAGS = {
     "serve": [
         UnusedFlag("--prefill-mode", "prompts are always read in chunks, alongside decoding"),
         UnusedFlag("--enable-tracing", "timings are in usage.extra and /metrics", is_switch=True),
-        UnusedFlag("--embedding-model", _NO_EMBEDDINGS, harmless=()),
-        UnusedFlag("--embedding-model-lib", _NO_EMBEDDINGS, harmless=()),
     ],
 }

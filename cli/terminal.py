@@ -8,17 +8,11 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from mlcspec.errors import MlcspecError
-from mlcspec.log import logger
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        # Looked up each time: a progress bar swaps sys.stderr so as to stay below the text.
-        print(label + self.format(record), file=sys.stderr)
+from mlcspec.errors import USERS_ERRORS, MlcspecError, sentence
+from mlcspec.log import Notes, logger
 
 
 class _Lossy(io.FileIO):
@@ -47,28 +41,30 @@ def _make_streams_forgiving() -> None:
 def plain_messages() -> Iterator[None]:
     """Print the library's notes, and end on a user's mistake with its message alone."""
     _make_streams_forgiving()
-    notes = _Notes()
-    logger.addHandler(notes)
+    handlers, last_resort = logger.handlers, logging.lastResort
+    logger.handlers = [*handlers, Notes()]
     logger.setLevel(logging.INFO)
     # Unwind as Ctrl-C does, so that a stage removes what it has half written.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
-    except (MlcspecError, OSError, MemoryError) as error:
-        logger.error(_sentence(error))
+    except USERS_ERRORS as error:
+        logger.error(sentence(error))
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)
-        logger.removeHandler(notes)
+        logger.handlers, logging.lastResort = handlers, last_resort
 
 
-def _sentence(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "Out of memory. Close other programs, or use a smaller model or quantization."
-    if isinstance(error, OSError) and error.strerror:
-        path = error.filename2 or error.filename
-        return f"{error.strerror}: {path}." if path else f"{error.strerror}."
-    return str(error)
+def expanded(path: Path) -> Path:
+    """A shell leaves `~` alone inside quotes and after `--flag=`."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise MlcspecError(
+            f"{path} starts with {path.parts[0]}, which is nobody's home folder. "
+            "For your own, write ~/."
+        ) from None
 
 
 def suggest(*arguments: object, lead: str = "Next") -> None:

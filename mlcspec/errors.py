@@ -25,3 +25,24 @@ class ContextLengthError(RequestError):
 
 class EngineStoppedError(MlcspecError):
     """The engine was closed or has died, so no request can finish."""
+
+
+class UnknownModelError(RequestError):
+    """The server has several models, and none by the name that a request gives."""
+
+
+class ModelLoadError(MlcspecError):
+    """One of a server's models cannot be loaded. The others may well be."""
+
+
+# What a user can put right, though not all of them are raised by us.
+USERS_ERRORS = (MlcspecError, OSError, MemoryError)
+
+
+def sentence(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs, or use a smaller model or quantization."
+    if isinstance(error, OSError) and error.strerror:
+        path = error.filename2 or error.filename
+        return f"{error.strerror}: {path}." if path else f"{error.strerror}."
+    return str(error) if isinstance(error, USERS_ERRORS) else repr(error)

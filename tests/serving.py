@@ -18,7 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from mlcspec.server import run
 from mlcspec.server.address import reserve
 from mlcspec.server.app import make_app
+from mlcspec.server.catalog import Catalog, Entry
 from mlcspec.server.engine_client import LocalClient
+from mlcspec.server.registry import Registry
 from mlcspec.server.settings import Settings
 from mlcspec.stages.prepare import prepare
 from support import VECTORS
@@ -89,14 +91,14 @@ class Server:
             response.text = response.read().decode()
             return response
 
-    def metrics(self):
-        """By name, or by (name, label)."""
-        families = text_string_to_metric_families(self.fetch("/metrics").text)
-        return {
-            (sample.name, *sample.labels.values()) if sample.labels else sample.name: sample.value
-            for family in families
-            for sample in family.samples
-        }
+    def metrics(self, model=None):
+        """By name, or by name and labels. Of a server with several models, give the one to see."""
+        found = {}
+        for family in text_string_to_metric_families(self.fetch("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                if labels.pop("model", model) == model or model is None:
+                    found[(name, *labels.values()) if labels else name] = value
+        return found
 
     def wait_until_idle(self):
         levels = ("queue_size", "waiting_requests", "running_requests", "kv_in_use_tokens")
@@ -111,23 +113,28 @@ def events(text):
     return [json.loads(event) for event in data]
 
 
+def registry_of(engine):
+    """One that holds an engine which is already open, and leaves it so."""
+    catalog = Catalog([Entry(engine.core.options, (engine.core.name,))])
+    registry = Registry(catalog, open_core=lambda options, share: engine.core)
+    registry.start()
+    return registry
+
+
 def hosted(engine, **settings):
-    return hosted_client(LocalClient(engine.core), **settings)
+    return hosted_client(LocalClient(registry_of(engine)), **settings)
 
 
 @contextmanager
 def hosted_client(client, **settings):
     """A server on a thread of this process."""
-    server = run.Server(make_app(client, Settings(**settings)))
     with reserve("127.0.0.1", 0) as reserved:
-        thread = threading.Thread(target=server.run, args=[[reserved]], daemon=True)
-        thread.start()
-        wait_until(lambda: server.started)
-        try:
+        server = run.Server(make_app(client, Settings(**settings)), reserved)
+        with server.running():
+            wait_until(lambda: server.started)
             yield Server(reserved.getsockname()[1], connections=server.server_state.connections)
-        finally:
             server.should_exit = True
-            wait_until(lambda: not thread.is_alive())
+            assert server.wait(PATIENCE_S)
 
 
 @contextmanager

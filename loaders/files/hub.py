@@ -10,6 +10,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from mlcspec.loaders.files.address import Address, HubError
+from mlcspec.log import report_progress
 
 _TIMEOUT_S = 10
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
@@ -46,6 +47,7 @@ def cached_snapshot(address: Address) -> Path | None:
 
 def download(address: Address, commit: str, name: str) -> Path:
     """By commit, so that a push meanwhile cannot mix two models."""
+    report_progress("downloading")
     with _explaining_failure(address):
         path = Path(huggingface_hub.hf_hub_download(address.repo, name, revision=commit))
     if address.branch != commit:

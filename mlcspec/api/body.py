@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
 from mlcspec.api.constraints import ConstraintFields
-from mlcspec.api.fields import Listed, RequestObject, Unsupported, unsupported
+from mlcspec.api.fields import Listed, ModelRequest, RequestObject, Unsupported, unsupported
 from mlcspec.api.job import Job, ServedModel
 from mlcspec.engine.types import Sampling
 
@@ -117,8 +117,7 @@ class _UnsupportedFields(RequestObject):
     top_a: Unsupported = None
 
 
-class Body(_SamplingFields, ConstraintFields, _UnsupportedFields):
-    model: str | None = None  # not checked: an engine has one model
+class Body(ModelRequest, _SamplingFields, ConstraintFields, _UnsupportedFields):
     stream: bool = False
     debug_config: DebugConfig = DebugConfig()
     do_sample: bool = True  # as in transformers, False is greedy at any temperature

@@ -12,6 +12,8 @@ from mlcspec.api.job import Job, ServedModel
 from mlcspec.text.tokenizer.tokenizer import Encoded
 from mlcspec.text.tools import Toolset
 
+MOST_COUNTED = 2**18  # tokens. Clients count to learn how far beyond the context they are
+
 
 @dataclass
 class Turn:

@@ -69,6 +69,12 @@ class RequestObject(BaseModel, from_attributes=True):
         return meant
 
 
+class ModelRequest(RequestObject):
+    """A whole request, to one of a server's models."""
+
+    model: str | None = None
+
+
 class TypedObject(RequestObject):
     type: str = ""
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from mlcspec.api.body import Body
 from mlcspec.api.job import Job, ServedModel, Step
-from mlcspec.errors import ContextLengthError, RequestError
+from mlcspec.errors import ContextLengthError, ModelLoadError, RequestError, UnknownModelError
 
 Json = dict[str, Any]
 Frame = BaseModel | Json  # a whole reply, or one event of a stream
@@ -25,6 +25,11 @@ _OPENAI_ERRORS = {  # status: (type, code)
     429: ("rate_limit_error", "queue_full"),
     500: ("server_error", None),
     503: ("server_error", "engine_stopped"),
+}
+_CODES: dict[type[Exception], str] = {
+    ContextLengthError: "context_length_exceeded",
+    UnknownModelError: "model_not_found",
+    ModelLoadError: "model_unavailable",
 }
 
 
@@ -82,8 +87,7 @@ class WireFormat(ABC, Generic[BodyType]):
     @staticmethod
     def error(fault: Fault) -> Json:
         kind, code = _OPENAI_ERRORS.get(fault.status, ("invalid_request_error", None))
-        if isinstance(fault.cause, ContextLengthError):
-            code = "context_length_exceeded"
+        code = _CODES.get(type(fault.cause), code)
         param = fault.cause.param if isinstance(fault.cause, RequestError) else None
         return {"error": {"message": fault.message, "type": kind, "param": param, "code": code}}
 

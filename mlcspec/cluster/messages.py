@@ -1,16 +1,28 @@
 """What the router and a replica send each other."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlcspec.api.job import Job, Step
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.engine.preprocessor import Preprocessor
-from mlcspec.engine.stats import Stats
 from mlcspec.engine.types import Output
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import short_digest
+from mlcspec.server.catalog import Entry
+from mlcspec.server.totals import ModelStatus
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 from mlcspec.text.tokenizer.files import TokenizerFiles
+
+
+@dataclass(frozen=True)
+class ReplicaSettings:
+    """Every replica has all of the models, and loads each on first use."""
+
+    entries: list[Entry]
+    most_bytes: int | None
+    log_level: str
+    log_format: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,7 @@ class ModelInfo:
     files: TokenizerFiles
     conv_template: str | None
     context_size: int
+    facts: dict[str, Any]  # for the log
 
     @property
     def vocabulary(self) -> str:
@@ -45,6 +58,7 @@ class Admission:
 class RoutedRequest:
     """A job for as long as the router holds it, across every replica that works on it."""
 
+    model: str
     job: Job
     vocabulary: str
     gap_s: float  # the least time between an answer's steps
@@ -68,4 +82,4 @@ class ReplicaStatus:
     node: str
     pid: int
     running_requests: int
-    stats: Stats
+    models: dict[str, ModelStatus]

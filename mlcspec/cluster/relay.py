@@ -31,6 +31,7 @@ class ReplicaLost(Exception):
 @dataclass
 class Relay:
     send: Callable[[RoutedRequest], AsyncGenerator[ReplicaMessage, None]]
+    model: str
     vocabulary: str
     finished: Stats = field(default_factory=Stats)  # counted here, so each counts once
     resumed: int = 0
@@ -39,7 +40,7 @@ class Relay:
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
         crowded_s = (self._open_answers + job.answers) / STEPS_A_SECOND
         gap_s = max(STREAM_GAP_S if job.stream else WHOLE_GAP_S, crowded_s)
-        steps = self._carry(RoutedRequest(job, self.vocabulary, gap_s))
+        steps = self._carry(RoutedRequest(self.model, job, self.vocabulary, gap_s))
         await anext(steps)
         return cast(AsyncGenerator[Step, None], steps)
 

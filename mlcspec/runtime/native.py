@@ -1,5 +1,6 @@
 """TVM's runtime library, reached through tvm_ffi. Importing `tvm` would load the compiler too."""
 
+import ctypes
 from functools import cache
 from typing import Any
 
@@ -17,3 +18,10 @@ def load_runtime() -> None:
 def function(name: str) -> Any:
     load_runtime()
     return tvm_ffi.get_global_func(name)
+
+
+def release_unused_memory() -> None:
+    """After a model has been dropped. TVM's pools and the C library's would keep what it had."""
+    function("vm.builtin.memory_manager.clear")()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)

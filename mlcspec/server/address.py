@@ -9,7 +9,7 @@ from mlcspec.errors import MlcspecError
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Bound but not listening: connections are refused until the server is ready."""
+    """Bound, and not listening yet."""
     family, kind, protocol, _, address = _resolve(host, port)
     reserved = socket.socket(family, kind, protocol)
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -22,7 +22,7 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def listen(reserved: socket.socket) -> None:
-    """Two servers that are still loading can reserve one port. The slower one finds out here."""
+    """Two servers that start together can reserve one port. The slower one finds out here."""
     try:
         reserved.listen(socket.SOMAXCONN)
     except OSError as error:

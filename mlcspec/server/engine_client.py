@@ -1,7 +1,8 @@
-"""What the routes ask of whatever runs their jobs, and an engine in this process as one."""
+"""What the routes ask of whatever runs their jobs, and engines in this process as one."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack
 from typing import Protocol
 
 from starlette.routing import Route
@@ -9,13 +10,17 @@ from starlette.routing import Route
 from mlcspec.api.generation import Generation
 from mlcspec.api.job import Job, ServedModel, Step
 from mlcspec.engine.core import EngineCore
-from mlcspec.engine.stats import Stats
 from mlcspec.errors import EngineStoppedError
+from mlcspec.log import Progress
+from mlcspec.server.catalog import Catalog
+from mlcspec.server.registry import Registry
+from mlcspec.server.summary import Summary
+from mlcspec.server.totals import ModelStatus
 
 
-class EngineClient(Protocol):
-    model: ServedModel
-    routes: Sequence[Route]  # of its own, behind the same guards
+class ModelClient(Protocol):
+    @property
+    def model(self) -> ServedModel: ...
 
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
         """Awaiting it checks the job, which then runs while its steps are read.
@@ -23,31 +28,62 @@ class EngineClient(Protocol):
         Cancelling the one, or closing the other, ends the work.
         """
 
-    async def check_alive(self) -> None:
-        """Raises EngineStoppedError if no job could run."""
 
-    async def stats(self) -> tuple[Stats, dict[str, int]]:
-        """The engine's, and any further metrics by name."""
+class EngineClient(Protocol):
+    catalog: Catalog
+    routes: Sequence[Route]  # of its own, behind the same guards
+
+    async def open(self, name: str, lease: ExitStack) -> ModelClient:
+        """Waits for the model to load. It can be used until `lease` is closed."""
+
+    def progress(self) -> Progress | None:
+        """None once the first model is ready."""
+
+    async def check_alive(self) -> None:
+        """Raises EngineStoppedError if the server has to be restarted, or no job could run."""
+
+    async def summaries(self) -> dict[str, Summary]:
+        """By model."""
+
+    async def statuses(self) -> tuple[dict[str, ModelStatus], dict[str, int]]:
+        """By model, and any further metrics by name."""
 
     async def reset(self) -> None:
-        """Empties the prefix cache."""
+        """Empties the prefix caches."""
+
+
+class LocalModel(ModelClient):
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
+
+    @property
+    def model(self) -> ServedModel:
+        return self._core
+
+    async def run(self, job: Job) -> AsyncGenerator[Step, None]:
+        if not self._core.alive:  # while a status can still be sent
+            raise EngineStoppedError("The engine has stopped. Restart the server.")
+        return (await Generation.prepare(self._core, job)).async_steps()
 
 
 class LocalClient(EngineClient):
-    def __init__(self, core: EngineCore) -> None:
-        self.model = self._core = core
-        self.routes = ()
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self.catalog, self.routes = registry, registry.catalog, ()
 
-    async def run(self, job: Job) -> AsyncGenerator[Step, None]:
-        await self.check_alive()  # while a status can still be sent
-        return (await Generation.prepare(self._core, job)).async_steps()
+    async def open(self, name: str, lease: ExitStack) -> ModelClient:
+        return LocalModel(await self._registry.open(name, lease))
+
+    def progress(self) -> Progress | None:
+        return self._registry.progress()
 
     async def check_alive(self) -> None:
-        if not self._core.alive:
-            raise EngineStoppedError("The engine has stopped. Restart the server.")
+        self._registry.check_alive()
 
-    async def stats(self) -> tuple[Stats, dict[str, int]]:
-        return self._core.stats, {}
+    async def summaries(self) -> dict[str, Summary]:
+        return await asyncio.to_thread(self._registry.summaries)
+
+    async def statuses(self) -> tuple[dict[str, ModelStatus], dict[str, int]]:
+        return self._registry.statuses(), {}
 
     async def reset(self) -> None:
-        await asyncio.to_thread(self._core.reset)
+        await asyncio.to_thread(self._registry.reset)

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from mlcspec.api.completions.format import ChatFormat
 from mlcspec.api.format import Fault, as_json
-from mlcspec.errors import EngineStoppedError, RequestError
+from mlcspec.errors import EngineStoppedError, ModelLoadError, RequestError, UnknownModelError
 from mlcspec.log import logger
 from mlcspec.server.apis import APIS
 
@@ -14,9 +14,11 @@ def fault_of(error: Exception) -> Fault:
     match error:
         case HTTPException():
             return Fault(error.status_code, error.detail, error)
+        case UnknownModelError():
+            return Fault(404, str(error), error)
         case RequestError():
             return Fault(400, str(error), error)
-        case EngineStoppedError():
+        case EngineStoppedError() | ModelLoadError():
             return Fault(503, str(error), error)
     logger.error("A request failed.", exc_info=error)
     return Fault(500, f"The request failed: {error!r}. The server's log has more.", error)

@@ -1,6 +1,7 @@
 """The compile stage, run once for each library into the cache."""
 
 import platform
+import threading
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +13,10 @@ from mlcspec.host.cpu import host_cpu_path
 from mlcspec.host.files import cache_dir, short_digest, source_digest
 from mlcspec.host.libraries import LIBRARY_SUFFIX
 from mlcspec.host.nvidia import default_archs
-from mlcspec.log import logger
+from mlcspec.log import logger, report_progress
 from mlcspec.spec.model import ModelSpec
+
+_compiling = threading.Lock()  # a server may load two models at once, and TVM has global state
 
 
 def cached_library(
@@ -34,7 +37,9 @@ def cached_library(
         from mlcspec.compiler.build import compile_model
 
         logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
-        compile_model(spec, quant_config, device_kind, library, arch=arch, observed=observed)
+        report_progress("compiling")
+        with _compiling:
+            compile_model(spec, quant_config, device_kind, library, arch=arch, observed=observed)
 
     return build_once(library, build, Manifest.read)
 

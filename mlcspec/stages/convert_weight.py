@@ -22,7 +22,7 @@ from mlcspec.loaders import load, mlc_quantization
 from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.lora.adapted import Adapted, find_model
-from mlcspec.log import logger
+from mlcspec.log import logger, report_progress
 from mlcspec.spec.model import ModelSpec
 from mlcspec.stages.calibration.calibrate import calibrate
 from mlcspec.stages.calibration.texts import AUTO, Calibration
@@ -103,9 +103,12 @@ def _workers(threads: int) -> Iterator[Executor]:
 
 def _tracked(steps: Iterable[Step], count: int, label: str) -> Iterable[Step]:
     console = Console(stderr=True)
-    return track(
+    drawn = track(
         steps, label, count, console=console, transient=True, disable=not console.is_terminal
     )
+    for done, step in enumerate(drawn, 1):
+        report_progress("converting", done, count)
+        yield step
 
 
 class _WeightsWriter:

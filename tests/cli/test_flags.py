@@ -40,7 +40,7 @@ def test_the_table_is_true(mlcspec, command, flag, verdict):
     given = [flag] if option.is_flag else [flag, values.get(flag, "2")]
     lines = mlcspec(command, *COMMANDS[command], *given, status=1).err.splitlines()
     if verdict == "noted":
-        assert "has no effect" in lines[0] and "missing does not exist" in lines[1]
+        assert "has no effect" in lines[0] and "missing does not exist" in lines[-1]
     else:
         assert len(lines) == 1 and lines[0].startswith(f"Error: {flag} 2 cannot be used: ")
 

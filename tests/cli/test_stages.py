@@ -12,8 +12,7 @@ import pytest
 
 from checkpoints import save_mlc
 from mlcspec.artifact.library import Manifest
-from mlcspec.cli.model_flags import ModelFlags
-from mlcspec.server.address import reserve
+from mlcspec.server.address import listen, reserve
 from serving import built, model_flags, serve
 from support import VECTORS
 
@@ -92,10 +91,9 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for(mlcspec):
     assert result.err.startswith(f"Error: Port {port} is in use.")
 
 
-def test_a_port_that_another_server_takes_while_the_model_loads(mlcspec, monkeypatch):
-    load = ModelFlags.open
+def test_a_port_that_another_server_takes_at_the_same_moment(mlcspec, monkeypatch):
     with reserve("127.0.0.1", 0) as rival:
-        monkeypatch.setattr(ModelFlags, "open", lambda flags: rival.listen() or load(flags))
+        monkeypatch.setattr("mlcspec.cli.serve.listen", lambda own: rival.listen() or listen(own))
         port = rival.getsockname()[1]
         result = mlcspec("serve", *model_flags(), "--port", port, status=1)
     assert result.err.splitlines()[-1].startswith(f"Error: Port {port} is in use.")

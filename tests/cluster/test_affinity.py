@@ -16,8 +16,9 @@ class Pool:
     def __init__(self, replicas=TWINS):
         self.affinity, self.replicas = Affinity(), replicas
 
-    def start(self, prompt, n=1, salt="", **fields):
-        self.routed = RoutedRequest(Job([prompt], Sampling(cache_salt=salt), n), "", 1, **fields)
+    def start(self, prompt, n=1, salt="", model="m", **fields):
+        job = Job([prompt], Sampling(cache_salt=salt), n)
+        self.routed = RoutedRequest(model, job, "", 1, **fields)
         name = self.affinity.rank(self.routed, self.replicas)[0]
         self.affinity.place(self.routed, name)
         return name
@@ -63,7 +64,7 @@ def test_a_short_shared_opening_leaves_no_replica_idle():
 
 def test_a_burst_spreads_before_any_of_it_has_arrived():
     affinity = Affinity()
-    burst = [RoutedRequest(Job([[1]], Sampling()), "", 1) for _ in range(8)]
+    burst = [RoutedRequest("m", Job([[1]], Sampling()), "", 1) for _ in range(8)]
     assert Counter(affinity.rank(routed, TWINS)[0] for routed in burst) == {"a": 4, "b": 4}
 
 
@@ -86,3 +87,12 @@ def test_a_resumed_job_goes_to_a_living_twin_however_busy():
     twin = Admission("a", "same", 99)
     assert [pool.start([1], n=9, writer=twin, lost=["a"]) for _ in range(2)] == ["b", "b"]
     assert pool.start([1], writer=Admission("d", "extinct", 99)) in pool.replicas
+
+
+def test_a_model_returns_to_the_replica_that_ran_it_while_that_is_free():
+    pool = Pool()
+    homes = {model: pool.ask(text(1, 100), model=model) for model in ("one", "two")}
+    assert homes["one"] != homes["two"]
+    for topic, model in enumerate(["two", "two", "one", "one", "two"], 2):
+        assert pool.ask(text(topic, 100), model=model) == homes[model]
+    assert {pool.start(text(topic, 100), model="one") for topic in (8, 9)} == {"a", "b"}

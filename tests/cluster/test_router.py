@@ -16,7 +16,7 @@ from mlcspec.cluster.relay import ReplicaLost
 from mlcspec.cluster.replica import Replica
 from mlcspec.cluster.router import Router
 from mlcspec.engine.core import EngineCore
-from serving import built, events, held, hosted, hosted_client, wait_until
+from serving import built, events, held, hosted, hosted_client, registry_of, wait_until
 from support import edit_library
 from tool_models import user
 
@@ -67,9 +67,11 @@ def every_step(monkeypatch):
 
 @contextmanager
 def router(engine, *lives, count=3, **settings):
-    members = [Replica(engine.core, f"r{index}", "node") for index in range(count)]
-    pool = Doomed(members, lives)
-    with hosted_client(Router(copied(members[0].model_info), pool), **settings) as server:
+    registry = registry_of(engine)
+    members = [Replica(registry, f"r{index}", "node") for index in range(count)]
+    pool, client = Doomed(members, lives), Router(registry.catalog)
+    client.connect(pool, copied(members[0].details(engine.core).info))
+    with hosted_client(client, **settings) as server:
         yield server, pool
 
 
@@ -116,14 +118,14 @@ def test_a_request_that_two_replicas_died_of_goes_no_further(engine):
 
 def test_a_stream_is_not_carried_on_by_a_replica_that_may_round_differently(engine):
     with router(engine, 5) as (server, pool):
-        pool.members[1].fingerprint = "another"
+        pool.members[1].details(engine.core).fingerprint = "another"
         *chunks, last = events(server.fetch(TEXT, BODY | {"stream": True}).text)
     assert len(chunks) == 4 and "same weights and library" in last["error"]["message"]
 
 
 def test_what_no_client_has_seen_starts_over_on_any_replica(engine):
     with router(engine, 5) as (server, pool):
-        pool.members[1].fingerprint = "another"
+        pool.members[1].details(engine.core).fingerprint = "another"
         assert answer(server, TEXT, BODY) == answer(server, TEXT, BODY)
         assert not pool.sent[1].so_far
 
@@ -160,7 +162,7 @@ def test_a_fingerprint_follows_the_weights_and_the_library(engine, tmp_path):
 
 def test_a_replica_with_another_tokenizer_refuses(engine):
     with router(engine) as (server, pool):
-        pool.members[0]._vocabulary = "another"
+        pool.members[0].details(engine.core).vocabulary = "another"
         refusal = server.fetch(TEXT, BODY)
     assert refusal.status == 503 and "has another tokenizer" in refusal.text
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import closing
 from ipaddress import ip_address
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,7 @@ from mlcspec.server.apis import APIS
 from mlcspec.server.callers import Peer
 from mlcspec.server.engine_client import LocalClient
 from mlcspec.text.grammars import trial
-from serving import PATIENCE_S, hosted, hosted_client
+from serving import PATIENCE_S, hosted, hosted_client, registry_of
 
 TEXT = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -57,14 +58,19 @@ def cached(server, prompt, **caller):
 
 
 class Recording(LocalClient):
-    async def run(self, job):
-        self.salt = job.sampling.cache_salt
-        return await super().run(job)
+    async def open(self, name, lease):
+        model = await super().open(name, lease)
+
+        def run(job):
+            self.salt = job.sampling.cache_salt
+            return model.run(job)
+
+        return SimpleNamespace(model=model.model, run=run)
 
 
 @pytest.fixture(scope="module")
 def client(engine):
-    return Recording(engine.core)
+    return Recording(registry_of(engine))
 
 
 @pytest.fixture(scope="module")

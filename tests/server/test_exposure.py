@@ -1,15 +1,12 @@
 """Which keys and names `serve` settles on. Whatever --host says, only loopback is bound."""
 
 import socket
-from contextlib import contextmanager
 
 import pytest
 
 from mlcspec.cli import main, serve
-from mlcspec.server import app, run
 from mlcspec.server.address import reserve
-from mlcspec.server.engine_client import LocalClient
-from serving import hosted_client
+from serving import hosted
 
 
 @pytest.fixture
@@ -17,17 +14,11 @@ def started(monkeypatch):
     """Runs the command as far as its settings, which it returns. None: it loaded no model."""
     found = []
 
-    @contextmanager
-    def no_engine(*arguments):
-        found.append("loaded")
-        yield None
-
     def start(*flags):
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as ending:
             patch.setattr(serve, "reserve", lambda host, port: reserve("127.0.0.1", 0))
-            patch.setattr(serve, "_engine_client", no_engine)
-            patch.setattr(app, "make_app", lambda client, settings: settings)
-            patch.setattr(run, "run", lambda settings, reserved: found.append(settings))
+            for runner in ("_run_here", "_run_replicas"):
+                patch.setattr(serve, runner, lambda _, __, settings, ___: found.append(settings))
             main(["serve", "model", *flags])
         assert bool(ending.value.code) != bool(found)
         return found[-1] if found else None
@@ -77,7 +68,7 @@ def test_there_may_be_several_keys(started, monkeypatch, variable, flags, keys):
 )
 def test_with_no_key_the_host_is_still_checked(started, engine, flags, status):
     settings = started("--host", "0.0.0.0", *flags)
-    with hosted_client(LocalClient(engine.core), **vars(settings)) as server:
+    with hosted(engine, **vars(settings)) as server:
         names = ("other.example", socket.gethostname(), "192.0.2.1:8000")
         replies = [server.fetch("/health", headers={"Host": name}) for name in names]
     assert [reply.status for reply in replies] == [status, 200, 200]

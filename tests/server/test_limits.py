@@ -17,7 +17,7 @@ from mlcspec.server import connection, intake
 from mlcspec.server.app import make_app
 from mlcspec.server.engine_client import LocalClient
 from mlcspec.server.settings import Settings
-from serving import PATIENCE_S, events, hosted, model_flags, serve, wait_until
+from serving import PATIENCE_S, events, hosted, model_flags, registry_of, serve, wait_until
 
 SHORT = {"prompt": "Hi", "max_tokens": 2}
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -134,7 +134,7 @@ def test_lifespan_passes_the_guards(engine):
         for stage in ("startup", "shutdown"):
             inbox.put_nowait({"type": f"lifespan.{stage}"})
         app = make_app(
-            LocalClient(engine.core),
+            LocalClient(registry_of(engine)),
             Settings(api_keys=["a"], allow_origins=["https://app.example"]),
         )
         await app({"type": "lifespan"}, inbox.get, said.put)
@@ -202,7 +202,7 @@ def test_idle_connections_beyond_the_limit_on_files():
         for _ in range(400):
             clients.enter_context(connect(server))
         assert server.fetch("/v1/completions", SHORT).status == 200
-        assert len(server.log) <= lines + 2
+        assert len(server.log) <= lines + 3
 
 
 @pytest.mark.faults

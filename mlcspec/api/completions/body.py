@@ -176,15 +176,18 @@ class TextBody(ChoicesBody):
 
     def _tokens(self, prompt: str | list[int], model: ServedModel) -> list[int]:
         if not self.suffix:
-            return self._encoded(prompt, model) if isinstance(prompt, str) else prompt
+            if not isinstance(prompt, str):
+                return prompt
+            return encode_prompt(model, prompt, model.context_size, self.add_special_tokens)
         if self.echo or not isinstance(prompt, str):
             raise RequestError("suffix needs a prompt of text, and no echo.", "suffix")
         return model.tokenizer.encode_infill(prompt, self.suffix, model.context_size)
 
-    def _encoded(self, text: str, model: ServedModel) -> list[int]:
-        ids = model.tokenizer.encode(text, model.context_size)
-        if self.add_special_tokens:
-            return ids
-        added = model.tokenizer.encode("")
-        is_spelled = text.startswith(model.tokenizer.decode(added, skip_special_tokens=False))
-        return ids if is_spelled else ids[len(added) :]
+
+def encode_prompt(model: ServedModel, text: str, most: int, add_special_tokens: bool) -> list[int]:
+    ids = model.tokenizer.encode(text, most)
+    if add_special_tokens:
+        return ids
+    added = model.tokenizer.encode("")
+    is_spelled = text.startswith(model.tokenizer.decode(added, skip_special_tokens=False))
+    return ids if is_spelled else ids[len(added) :]

@@ -17,7 +17,7 @@ from mlcspec.api.content import (
     refuse_media,
     text_of,
 )
-from mlcspec.api.conversation import Conversation, ConversationBody, Turn, assembled
+from mlcspec.api.conversation import MOST_COUNTED, Conversation, ConversationBody, Turn, assembled
 from mlcspec.api.fields import (
     JsonObject,
     Listed,
@@ -34,7 +34,6 @@ from mlcspec.api.tools import toolset
 from mlcspec.text.tools import Toolset
 
 _BILLING_NOTE = "x-anthropic-billing-header:"  # differs each time, so no prefix would be cached
-_MOST_COUNTED = 2**18  # tokens. Clients count to learn how far beyond the context they are
 
 
 class ToolUseBlock(ContentPart):
@@ -169,7 +168,7 @@ class MessagesBody(ConversationBody):
         )
 
     def count_tokens(self, model: ServedModel) -> Json:
-        prompt = self.prompt(model, self.conversation(), max(model.context_size, _MOST_COUNTED))
+        prompt = self.prompt(model, self.conversation(), max(model.context_size, MOST_COUNTED))
         return {"input_tokens": len(prompt.ids)}
 
     def _toolset(self) -> Toolset | None:

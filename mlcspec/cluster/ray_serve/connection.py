@@ -24,6 +24,7 @@ PRIVATE_SWITCHES = {
     "RAY_memory_monitor_refresh_ms": "0",  # an engine fills its share of memory on purpose
     "RAY_worker_niceness": "0",  # at Ray's 15, any other process takes a replica's cores
     "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # with it, a replica's lines would not be JSON
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray
     # What runs while nothing happens takes its time from decoding.
     "RAY_enable_metrics_collection": "0",

@@ -14,12 +14,11 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentResponse
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from mlcspec.cluster.messages import ModelInfo, ReplicaSettings
 from mlcspec.cluster.plan import Machine, RayNode, ReplicaPlan, plan
 from mlcspec.cluster.ray_serve.actor import Actor
 from mlcspec.cluster.ray_serve.handle import Handle
 from mlcspec.cluster.ray_serve.request_router import AffinityRouter
-from mlcspec.cluster.router import Router
-from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
 
@@ -29,14 +28,16 @@ _UNLIMITED = 2**20  # the router's queue is the limit, and an engine has a queue
 
 @contextmanager
 def deployed(
-    name: str, options: EngineOptions, replicas: int | None, is_private: bool
-) -> Iterator[Router]:
+    name: str, settings: ReplicaSettings, device: str, replicas: int | None, is_private: bool
+) -> Iterator[tuple[Handle, ModelInfo]]:
+    """The replicas, and the model that they started with."""
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # Ray itself reports a death
     # Our own Serve needs no log, and someone else's keeps its settings.
     quiet = {"log_level": "CRITICAL", "enable_access_log": False}
     serve.start(proxy_location="Disabled", logging_config=quiet if is_private else None)
     serve.delete(name)  # what a killed server left behind
-    layout = _plan(options.device, replicas, options.overrides.threads)
+    threads = [entry.options.overrides.threads or 0 for entry in settings.entries]
+    layout = _plan(device, replicas, max(threads) if all(threads) else None)
     application = serve.deployment(
         Actor,
         name="replica",
@@ -50,13 +51,15 @@ def deployed(
         graceful_shutdown_wait_loop_s=0.1,  # the router has drained by then
         graceful_shutdown_timeout_s=2,
         logging_config=quiet,
-    ).bind(options, os.getcwd(), layout)
+    ).bind(settings, os.getcwd(), layout)
     try:
         target = serve.RunTarget(application, name, route_prefix=None)
         (handle,) = serve.run_many([target], wait_for_applications_running=False)
         _wait_until_running(name)
         model_info = cast(DeploymentResponse, handle.model_info.remote()).result()
-        yield Router(model_info, Handle(handle))
+        if isinstance(model_info, MlcspecError):
+            raise model_info
+        yield Handle(handle), model_info
     finally:
         if not is_private:
             serve.delete(name)

@@ -7,12 +7,14 @@ from typing import Any, cast
 
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
-from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
 
-from mlcspec.cluster.messages import ReplicaMessage, ReplicaStatus, RoutedRequest
+from mlcspec.cluster.messages import ModelInfo, ReplicaMessage, ReplicaStatus, RoutedRequest
 from mlcspec.cluster.relay import ReplicaLost
 from mlcspec.cluster.router import Replicas
-from mlcspec.errors import EngineStoppedError
+from mlcspec.errors import EngineStoppedError, MlcspecError, ModelLoadError
+from mlcspec.server.registry import SUMMARY_PATIENCE_S
+from mlcspec.server.summary import Summary
 
 _REPORT_PATIENCE_S = 2.0
 _RESET_PATIENCE_S = 60.0  # it waits for the end of a round
@@ -35,6 +37,19 @@ class Handle(Replicas):
         finally:
             with suppress(RayError, RayServeException):  # what has failed needs no cancelling
                 replies.cancel()
+
+    async def model_info(self, name: str) -> ModelInfo:
+        try:  # by keyword, since the request router takes a first argument for a job
+            answer = await cast(DeploymentResponse, self._handle.model_info.remote(name=name))
+        except (RayActorError, DeploymentUnavailableError):
+            raise ModelLoadError(f"The replica that was loading {name} has died.") from None
+        if isinstance(answer, MlcspecError):
+            raise answer
+        return cast(ModelInfo, answer)
+
+    async def summaries(self) -> dict[str, Summary]:
+        found = await self._ask_all("summaries", _REPORT_PATIENCE_S + SUMMARY_PATIENCE_S)
+        return next(iter(found), {})
 
     async def reports(self) -> list[ReplicaStatus]:
         """Callers share a poll, since anyone may ask for /health."""

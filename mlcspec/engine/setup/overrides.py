@@ -53,7 +53,7 @@ class Validated(BaseModel):
             fault = error.errors()[0]
             name, rule = fault["loc"][0], fault["msg"].removeprefix("Input ")
             if fault["type"] == "extra_forbidden":
-                raise _unknown(str(name), "an option", type(self).model_fields) from None
+                raise unknown_key(str(name), "an option", type(self).model_fields) from None
             raise MlcspecError(f"{name} is {fault['input']!r}, but it {rule}.") from None
 
     def replace(self, **changes: Any) -> Self:
@@ -114,10 +114,10 @@ def _settings(
                 raise MlcspecError(f"{key}={value} is not supported: {reason}. Leave it out.")
             logger.info(f"{key}={value} has no effect here: it is the only supported setting.")
         else:
-            raise _unknown(str(key), "an override of this command", keys)
+            raise unknown_key(str(key), "an override of this command", keys)
 
 
-def _unknown(key: str, what: str, keys: Collection[str]) -> MlcspecError:
+def unknown_key(key: str, what: str, keys: Collection[str]) -> MlcspecError:
     close = difflib.get_close_matches(key, keys, n=1, cutoff=0.7)
     fix = f"Did you mean {close[0]}?" if close else f"Use {', '.join(keys)}."
     return MlcspecError(f"{key!r} is not {what}. {fix}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mlcspec.log import logger
+from mlcspec.log import logger, report_progress
 from mlcspec.spec.layers import Experts
 from mlcspec.spec.model import ModelSpec
 
@@ -35,6 +35,7 @@ def tracked_layers(spec: ModelSpec, tokens: int, threads: int, first: int) -> It
     ) as bar:
         task = bar.add_task(left, total=count, completed=first)
         for index in range(first, count):
+            report_progress("calibrating", index, count)
             start = time.monotonic()
             yield index
             paces.append((time.monotonic() - start) / expected[index])

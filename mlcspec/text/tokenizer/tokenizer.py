@@ -76,6 +76,11 @@ class Tokenizer:
         text = b"".join(map(spell, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_first_space else text
 
+    def piece(self, token: int) -> str:
+        """The vocabulary's own name for a token."""
+        piece: str = self._backend.id_to_token(token) or ""
+        return piece
+
     def text_bytes(self, token: int) -> bytes:
         """What a token adds to the text: nothing, if it is special."""
         return b"" if token in self._special else self.token_bytes(token)
@@ -116,7 +121,7 @@ class Tokenizer:
         )
 
     def _spell(self, token: int) -> bytes:
-        piece: str = self._backend.id_to_token(token) or ""
+        piece = self.piece(token)
         if token in self._special or (self._byte_level and token in self._added):
             return piece.encode()
         if self._byte_level:
