@@ -3,21 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from mlcspec.errors import MlcspecError
-from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors, token_map
+from mlcspec.loaders.checkpoint import Checkpoint, Tensors
 from mlcspec.loaders.families.decoder import take_layer, take_norm
 from mlcspec.loaders.families.gemma import Gemma2
 from mlcspec.loaders.families.llama import Llama
 from mlcspec.loaders.families.mistral import Mistral
 from mlcspec.loaders.families.qwen import Qwen2, Qwen3
 from mlcspec.loaders.fields import ConfigFields
-from mlcspec.spec.limits import LIMITS
+from mlcspec.loaders.heads.shared import OUTPUT, finish, layer_ids, take_token_map
+from mlcspec.spec.layers import Attention
 from mlcspec.spec.model import Decoder, Eagle, ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-_OUTPUT = "lm_head.weight"
 
 
 def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
@@ -39,9 +37,7 @@ def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
     )
     layers = tensors.count(f"{root}layers.{{}}.")
     decoder = _read_block(config, tensors, f"{root}layers.0.", layers)
-    eagle = Eagle(
-        hidden, fc_bias, own_embedding=embedding in tensors, own_output=_OUTPUT in tensors
-    )
+    eagle = Eagle(hidden, fc_bias, own_embedding=embedding in tensors, own_output=OUTPUT in tensors)
     spec = ModelSpec("eagle", hidden, vocab, decoder=decoder, eagle=eagle)
 
     taken = {"fc": tensors.take(f"{root}fc.weight", hidden, 2 * hidden)}
@@ -50,7 +46,7 @@ def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
     family = _family(config, tensors, f"{root}layers.0.")
     for index in range(layers):
         taken |= take_layer(tensors, f"{root}layers.{index}.", spec, index, family)
-    return _finish(spec, config, tensors, taken, embedding)
+    return finish(spec, config, tensors, taken, embedding)
 
 
 def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
@@ -67,15 +63,15 @@ def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
             block.measured("vocab_size", tensors.arrays[name].shape[0])
             break
     vocab = block.size("vocab_size")
-    if _OUTPUT in tensors:
-        config.measured("draft_vocab_size", tensors.matrix_shape(_OUTPUT)[0], default=vocab)
+    if OUTPUT in tensors:
+        config.measured("draft_vocab_size", tensors.matrix_shape(OUTPUT)[0], default=vocab)
     outputs = config.size("draft_vocab_size", vocab)
-    eagle = _read_eagle3(config, fc_inputs, hidden, f"{root}input_norm.weight" in tensors)
+    eagle = _read_eagle3(config, fc_inputs, hidden, tensors, root)
     as_wide = eagle.target_hidden_size == hidden
     eagle = replace(
         eagle,
         own_embedding=as_wide and embedding in tensors,
-        borrows_output=_OUTPUT not in tensors,
+        borrows_output=OUTPUT not in tensors,
     )
     if tensors.count(f"{root}layers.{{}}.") > 1:
         block.reject("num_hidden_layers", "above 1 is not supported for EAGLE-3")
@@ -84,7 +80,7 @@ def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
     if eagle.borrows_output:
         if not as_wide or outputs != vocab or ("d2t" in tensors and tensors.take_ids("d2t").any()):
             raise MlcspecError(
-                f"The EAGLE-3 head in {tensors.origin} has no {_OUTPUT}, and cannot use its "
+                f"The EAGLE-3 head in {tensors.origin} has no {OUTPUT}, and cannot use its "
                 "target's, which has another width or vocabulary. Export it again with its own."
             )
         mapped = False
@@ -109,36 +105,36 @@ def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
         taken["fc_norm"] = tensors.take(f"{root}input_norm.weight", features)
     taken["fc"] = tensors.take(f"{root}fc.weight", hidden, features)
     family = _family(block, tensors, layer)
+    for name in (f"fc_norm.{index}" for index in range(eagle.feature_count)):
+        if eagle.norm_each_feature:
+            taken[name] = take_norm(
+                tensors, f"{root}{name}.weight", eagle.target_hidden_size, family
+            )
     taken["hidden_norm"] = take_norm(tensors, f"{layer}hidden_norm.weight", hidden, family)
     taken |= take_layer(tensors, layer, spec, 0, family)
     taken["final_norm"] = take_norm(tensors, f"{root}norm.weight", hidden, family)
-    if mapped and "d2t" in tensors:
-        offsets = tensors.take_ids("d2t")
-        ids = np.arange(len(offsets)) + offsets
-        taken["token_map"] = token_map(ids, outputs, vocab, f"In {tensors.origin}, d2t")
-    elif mapped:
-        raise MlcspecError(
-            f"The EAGLE-3 head in {tensors.origin} scores {outputs} of {vocab} tokens, but has no "
-            "d2t tensor to say which. Export it again with its vocabulary mapping."
-        )
-    tensors.ignore("t2d", r"verifier_(lm_head|norm)\.weight")  # used in training only
-    return _finish(spec, config, tensors, taken, embedding)
+    taken |= take_token_map(tensors, spec)
+    return finish(spec, config, tensors, taken, embedding)
 
 
-def _read_eagle3(config: ConfigFields, fc_inputs: int, hidden: int, has_input_norm: bool) -> Eagle:
+def _read_eagle3(
+    config: ConfigFields, fc_inputs: int, hidden: int, tensors: Tensors, root: str
+) -> Eagle:
     options = config.section("eagle_config")
     options.refuse_variants({"use_aux_hidden_state": True})
-    config.refuse_variants({"fc_norm": False, "parallel_drafting": False})
-    # One key, two meanings. In speculators: feed back the normed state. In SpecForge: norm at all.
+    config.refuse_variants({"parallel_drafting": False})
     speculators = config.has("transformer_layer_config")
-    if not speculators:
+    norms_each = config.flag("fc_norm") or f"{root}fc_norm.0.weight" in tensors
+    # One key, two meanings. In speculators and since fc_norm: feed back the normed state. In
+    # SpecForge's earlier heads: norm it at all.
+    if not (may_feed_back := speculators or norms_each):
         config.refuse_variants({"norm_output": True})
 
     feature_layers = None
     if options.has(_LAYER_IDS):  # SpecForge counts layer outputs
-        feature_layers = tuple(index + 1 for index in _layer_ids(options))
+        feature_layers = tuple(index + 1 for index in layer_ids(options, _LAYER_IDS))
     elif config.has(_LAYER_IDS):
-        feature_layers = _layer_ids(config)
+        feature_layers = layer_ids(config, _LAYER_IDS)
         if not speculators:
             config.notes.append(
                 f"Reading {_LAYER_IDS} as layer inputs. If they count layer outputs, as "
@@ -152,18 +148,18 @@ def _read_eagle3(config: ConfigFields, fc_inputs: int, hidden: int, has_input_no
     return Eagle(
         target_hidden_size=config.measured("target_hidden_size", fc_inputs // count, hidden),
         feature_layers=feature_layers,
-        norm_before_fc=config.flag("norm_before_fc") or has_input_norm,
+        norm_before_fc=config.flag("norm_before_fc") or f"{root}input_norm.weight" in tensors,
+        norm_each_feature=norms_each,
         norm_before_residual=config.flag("norm_before_residual"),
-        feed_back_normed=speculators and config.flag("norm_output"),
+        feed_back_normed=may_feed_back and config.flag("norm_output"),
     )
 
 
-def _layer_ids(config: ConfigFields) -> tuple[int, ...]:
-    ids, layers = config.values[_LAYER_IDS], range(LIMITS["num_hidden_layers"])
-    if ids and isinstance(ids, list) and all(index in layers for index in ids):
-        return tuple(map(int, ids))
-    config.reject(_LAYER_IDS, "must be a list of layer numbers")
-    return ()
+class _Llama(Llama):
+    """Unlike a whole Llama, a head is trained with the window that its layer_types give it."""
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), window=self.window(index, usually=False))
 
 
 def _family(config: ConfigFields, tensors: Tensors, layer: str) -> type[Llama]:
@@ -171,7 +167,7 @@ def _family(config: ConfigFields, tensors: Tensors, layer: str) -> type[Llama]:
         return Gemma2
     # A head's model_type is often just its target's: the Mixtral head is a dense Llama layer.
     with_windows = {family.model_type: family for family in (Mistral, Qwen2, Qwen3)}
-    return with_windows.get(config.text("model_type") or "", Llama)
+    return with_windows.get(config.text("model_type") or "", _Llama)
 
 
 def _read_block(config: ConfigFields, tensors: Tensors, layer: str, layers: int) -> Decoder:
@@ -208,21 +204,3 @@ def _measure_heads(config: ConfigFields, tensors: Tensors, attention: str) -> No
         return
     head_dim = config.measured("head_dim", queries // heads, default=hidden // heads)
     config.measured("num_key_value_heads", keys // head_dim, default=heads)
-
-
-def _finish(
-    spec: ModelSpec,
-    config: ConfigFields,
-    tensors: Tensors,
-    taken: dict[str, Tensor],
-    embedding: str,
-) -> Checkpoint:
-    verifier = config.section("speculators_config").section("verifier")
-    base_model = config.text("base_model_name_or_path") or verifier.text("name_or_path")
-    for name, published in (("embedding", embedding), ("output", _OUTPUT)):
-        if table := spec.tensors().get(name):
-            taken[name] = tensors.take(published, *table.shape)
-    tensors.check()
-    # Nearly always it is a frozen copy of the target's, which shows whose head this is.
-    copy = tensors.arrays[embedding] if spec.eagle and spec.eagle.own_embedding else None
-    return Checkpoint(spec, tuple(config.notes), base_model, taken, copy)

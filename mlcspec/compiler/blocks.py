@@ -1,5 +1,6 @@
 """A decoder's layers, in the operations of ops.py, for one function's batch."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from tvm import relax
@@ -10,6 +11,7 @@ from mlcspec.compiler import formulas
 from mlcspec.compiler.ops import (
     AttentionArgs,
     AttentionShape,
+    ConvolutionShape,
     DeltaNetShape,
     DeltaWeights,
     Mixture,
@@ -39,10 +41,13 @@ class DecoderLayers:
         rotations = floats("rotations", rows, 2 * self._pairs)
         self._full = self._windowed = RowInputs(self.rows, indices("table", seen), rotations)
         self.batch = [*vars(self._full).values()]
-        if spec.has_window_pool:
+        if spec.has_two_views:
             pooled = indices("window_rows", rows, library.ROW_FIELDS), indices("window_table", seen)
             self._windowed = replace(self._full, rows=pooled[0], table=pooled[1])
             self.batch += pooled
+        if spec.has_convolutions:
+            self._places = indices("places", rows)
+            self.batch.append(self._places)
         if spec.is_recurrent:
             walks, steps = size("walks"), size("steps")
             self._walks = Walks(indices("walks", walks, 2), indices("steps", steps, STEP_FIELDS))
@@ -66,6 +71,8 @@ class DecoderLayers:
         """
         ops, weights, at = self._ops, self._weights, f"layers.{index}."
         layer = self._spec.layers[index]
+        if layer.convolution:
+            return self._layer_with_convolutions(index, layer.convolution, x)
         mixed = self.mix(index, x, attended)
         out, bias = weights.matrix(at + "attention_out"), weights.vector(at + "attention_out_bias")
 
@@ -97,6 +104,31 @@ class DecoderLayers:
             return self._attention(index, mixer, qkv)
         gates = ops.linear(x, weights.matrix(at + "state_gates"), norm=norm)
         return self._delta_net(index, mixer, qkv, gates)
+
+    def _layer_with_convolutions(self, index: int, settings: layers.Convolution, x: Value) -> Value:
+        ops, weights, at = self._ops, self._weights, f"layers.{index}."
+        shape = ConvolutionShape(**asdict(settings), hidden=self._spec.hidden_size)
+
+        def add(x: Value, name: str, branch: Callable[[Value], Value]) -> Value:
+            normed = ops.norm(x, weights.norm(f"{at}{name}_norm"))
+            terms = ops.linear(normed, weights.matrix(f"{at}{name}_conv"))
+            given = shape, terms, weights.vector(f"{at}{name}_conv_base"), self._places
+            return ops.convolve(branch(ops.convolve(normed, *given)), *given, residual=x)
+
+        def attend(read: Value) -> Value:
+            out, bias = (
+                weights.matrix(at + "attention_out"),
+                weights.vector(at + "attention_out_bias"),
+            )
+            return ops.linear(self.mix(index, x, read), out, bias=bias)
+
+        def feed(read: Value) -> Value:
+            gate_up, down = weights.matrix(at + "gate_up"), weights.matrix(at + "down")
+            return ops.mlp(
+                read, None, gate_up, self._spec.layers[index].feed.activation, down, None
+            )
+
+        return add(add(x, "attention", attend), "mlp", feed)
 
     def _attention(self, index: int, mixer: layers.Attention, qkv: Value) -> Value:
         weights, at = self._weights, f"layers.{index}."

@@ -2,13 +2,14 @@
 
 from tvm import relax
 
-from mlcspec.artifact.layout import padded
+from mlcspec.artifact.layout import TILE, padded
 from mlcspec.compiler import formulas
 from mlcspec.compiler.blocks import DecoderLayers
 from mlcspec.compiler.graph import Graph
 from mlcspec.compiler.ops import Value
 from mlcspec.compiler.parameters import floats, indices
 from mlcspec.compiler.tir import size
+from mlcspec.spec.block_draft import BlockDraft, Transition
 from mlcspec.spec.model import Eagle
 
 
@@ -61,7 +62,17 @@ class Eagle3Graph(EagleGraph):
     def _fused(self, features: Value) -> Value:
         true_size = self.eagle.feature_count * self.eagle.target_hidden_size
         norm = self.weights.norm("fc_norm", true_size) if self.eagle.norm_before_fc else None
+        if self.eagle.norm_each_feature:
+            features = self._each_normed(features)
         return self.ops.linear(features, self.weights.matrix("fc"), norm=norm)
+
+    def _each_normed(self, features: Value) -> Value:
+        ops, true_size = self.ops, self.eagle.target_hidden_size
+        width, count = padded(true_size), self.eagle.feature_count
+        norms = (self.weights.norm(f"fc_norm.{index}", true_size) for index in range(count))
+        return ops.join(
+            *(ops.norm(ops.columns(features, i * width, width), n) for i, n in enumerate(norms))
+        )
 
     def _first_layer(self, blocks: DecoderLayers, x: Value, state: Value) -> Value:
         normed = self._normed(state, "hidden_norm")
@@ -103,3 +114,74 @@ class MedusaGraph(Graph):
                     y = self.ops.linear(state, weights.matrix(name), bias=bias)
                     states[head] = state = self.ops.pointwise(formulas.add_silu, state, y)
             self._return(relax.Tuple(states))
+
+
+class BlockGraph(Graph):
+    """The context takes each layer only as far as its cache, and a block takes all of it."""
+
+    @property
+    def block(self) -> BlockDraft:
+        assert self.spec.block
+        return self.spec.block
+
+    def _forward(self) -> None:
+        self._read()
+        ops, rows = self.ops, size("rows")
+        x, scale = floats("x", rows, self.width), floats("scale", self.width)
+        blocks = DecoderLayers(ops, self.weights, rows)
+        with self._function("forward", x, scale, *blocks.batch, caches=blocks.caches):
+            x = ops.pointwise(formulas.multiply, x, scale)
+            for layer in range(len(self.spec.layers)):
+                x = blocks.layer(layer, x)
+            self._return(self._normed(x, "final_norm"))
+        if transition := self.block.transition:
+            self._transition(transition)
+        if self.block.confidence != "none":
+            self._confidence()
+
+    def _read(self) -> None:
+        ops, rows, count = self.ops, size("rows"), len(self.block.feature_layers)
+        features, slots = (
+            floats("features", size("slots"), count * self.width),
+            indices("slots", rows),
+        )
+        blocks = DecoderLayers(ops, self.weights, rows)
+        with self._function("read", features, slots, *blocks.batch, caches=blocks.caches):
+            context = ops.linear(ops.take(features, slots), self.weights.matrix("fc"))
+            context = self._normed(context, "hidden_norm")
+            for layer in range(len(self.spec.layers)):
+                blocks.mix(layer, context, context)
+            self._return(context)
+
+    def _transition(self, transition: Transition) -> None:
+        ops, weights, width = self.ops, self.weights, self.weights.shapes["successors"][0] * TILE
+        logits, step = floats("logits", size("scored"), width), self._step_inputs()
+        with self._function("transition", logits, *step):
+            hidden, picks, tokens = step
+            before = ops.embed(tokens, weights.matrix("predecessor_embedding"))
+            if transition.candidates:
+                gate = ops.linear(ops.take(hidden, picks), weights.matrix("selector"))
+                before = ops.pointwise(formulas.multiply, before, gate)
+            unbiased = ops.take(logits, picks)
+            self._return(ops.linear(before, weights.matrix("successors"), residual=unbiased))
+        if transition.candidates:
+            logits = floats("logits", rows := size("rows"), width)
+            ranked = indices("ranked", rows, transition.candidates, 2)
+            with self._function("keep_best", logits, ranked, weighted=False):
+                self._return(ops.keep_best(logits, ranked))
+
+    def _confidence(self) -> None:
+        ops, weights, step = self.ops, self.weights, self._step_inputs()
+        with self._function("confidence", *step):
+            (hidden, picks, tokens), of_token = step, None
+            if "predecessor_confidence" in weights:
+                before = ops.embed(tokens, weights.matrix("predecessor_embedding"))
+                of_token = ops.linear(before, weights.matrix("predecessor_confidence"))
+            matrix, bias = weights.matrix("confidence"), weights.vector("confidence_bias")
+            self._return(ops.linear(ops.take(hidden, picks), matrix, bias=bias, residual=of_token))
+
+    def _step_inputs(self) -> tuple[Value, Value, Value]:
+        """The blocks' states, the rows of them that guess next, and the tokens before those."""
+        rows = size("rows")
+        hidden = floats("hidden", size("sources"), self.width)
+        return hidden, indices("picks", rows), indices("tokens", rows)

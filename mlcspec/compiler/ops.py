@@ -188,6 +188,21 @@ class DeltaWeights:
     norm: Value  # [value_dim]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionShape(layers.Convolution):
+    """`base` is [2 * taps, padded hidden], and a row of `terms` is [2 * taps, groups]."""
+
+    hidden: int
+
+    @property
+    def groups(self) -> int:
+        return self.hidden // self.group
+
+    @property
+    def terms_width(self) -> int:
+        return padded(2 * self.taps * self.groups)
+
+
 @dataclass(frozen=True)
 class Walks:
     """See artifact/recurrence.py."""
@@ -275,10 +290,10 @@ class Ops(ABC):
         width = shape_of(source)[1]
         return self._emit(self.rowwise.take, (width,), [source, picks], (shape_of(picks)[0], width))
 
-    def join(self, left: Value, right: Value) -> Value:
-        """Two activations of one width, side by side."""
-        rows, width = shape_of(left)
-        return self._emit(self.rowwise.join, (width,), [left, right], (rows, 2 * width))
+    def join(self, *parts: Value) -> Value:
+        """Activations of one width, side by side."""
+        (rows, width), count = shape_of(parts[0]), len(parts)
+        return self._emit(self.rowwise.join, (width, count), parts, (rows, count * width))
 
     def columns(self, x: Value, first: int, width: int) -> Value:
         """x[:, first : first + width]. Both are multiples of 32."""
@@ -301,6 +316,26 @@ class Ops(ABC):
         """
         settings = (formula, tuple(len(shape_of(x)) for x in inputs))
         return self._emit(self.rowwise.pointwise, settings, inputs, shape_of(inputs[0]))
+
+    def convolve(
+        self,
+        x: Value,
+        shape: ConvolutionShape,
+        terms: Value,
+        base: Value,
+        places: Value,
+        residual: Value | None = None,
+    ) -> Value:
+        """Over each block of rows, with zeros before it. `places` has each row's in its block.
+
+        With a residual it is a branch's second convolution, and is added to that.
+        """
+        inputs = [x, terms, base, places, residual]
+        return self._emit(self.rowwise.convolve, (shape, residual is not None), inputs, shape_of(x))
+
+    def keep_best(self, logits: Value, ranked: Value) -> Value:
+        """Rule out each row's columns that score below the last of `ranked`, whose ids they are."""
+        return self._emit(self.rowwise.keep_best, (), [logits, ranked], shape_of(logits))
 
     def norm(self, x: Value, norm: Norm) -> Value:
         settings = (shape_of(x)[1], norm.size, norm.eps)

@@ -204,6 +204,27 @@ class Experts:
         }
 
 
+@dataclass(frozen=True)
+class Convolution:
+    """DFlash 2's, over a block's rows: one on what a branch reads, and one on what it adds.
+
+    A weight is a stored base, plus a term that is projected from what the branch reads.
+    """
+
+    taps: int  # the row itself, and those before it
+    group: int  # channels that share a projected term
+
+    def __post_init__(self) -> None:
+        assert self.taps > 0 and self.group > 0
+
+    def tensors(self, branch: str, hidden: int) -> Listing:
+        count = 2 * self.taps
+        return {
+            f"{branch}_conv": matrix(count * hidden // self.group, hidden),
+            f"{branch}_conv_base": vector(count * hidden, count),
+        }
+
+
 def _either(usual: str, other: str, field: str) -> Discriminator:
     """Stored settings name no class, so the other one is known by a field that only it has."""
 
@@ -235,11 +256,12 @@ class Layer:
     token_size: int = 0  # a third branch reads an embedding of this size, which is the layer's own
     scaled: bool = False  # it ends by multiplying the residual by a stored factor
     norms_last: bool = False  # each branch reads the residual as it is, and their sum is normed
+    convolution: Convolution | None = None  # around each branch
 
     def __post_init__(self) -> None:
         assert self.out_norms or not (self.experts or self.token_size or self.scaled)
         assert isinstance(self.feed, Mlp) or not self.experts
-        assert not (self.norms_last and self.out_norms)
+        assert self.norms_last + self.out_norms + bool(self.convolution) <= 1
 
     def tensors(self, hidden: int) -> dict[str, TensorSpec]:
         norm, size = vector(hidden), self.token_size
@@ -247,9 +269,11 @@ class Layer:
         after = norm if self.out_norms or self.norms_last else None
         listing: Listing = {
             "attention_norm": before,
+            **(self.convolution.tensors("attention", hidden) if self.convolution else {}),
             **self.mixer.tensors(hidden),
             "attention_out_norm": after,
             "mlp_norm": before,
+            **(self.convolution.tensors("mlp", hidden) if self.convolution else {}),
             **self.feed.tensors(hidden),
         }
         if self.experts:

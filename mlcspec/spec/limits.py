@@ -22,5 +22,8 @@ LIMITS = {
     "linear_value_head_dim": 256,
     "linear_conv_kernel_dim": 8,
     "hidden_size_per_layer_input": 65_536,
+    "block_size": 64,
+    "conv_kernel_size": 8,
+    "selector_top_k": 32,
 }
 LARGEST_SIZE = 2**24

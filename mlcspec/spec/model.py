@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, WrapSerializer, with_config
 
+from mlcspec.spec.block_draft import BlockDraft
 from mlcspec.spec.draft_methods import METHODS, WHOLE_MODEL, DraftMethod, part
 from mlcspec.spec.encoder import Encoder, Task
 from mlcspec.spec.layers import Attention, Layer, Listing, TensorSpec, whole_tiles
@@ -40,11 +41,12 @@ class Eagle:
 
     target_hidden_size: int
     fc_bias: bool = False
-    # These four are EAGLE-3's.
+    # These five are EAGLE-3's.
     feature_layers: tuple[int, ...] | None = None  # layer inputs; None: the usual ones
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     feed_back_normed: bool = False
+    norm_each_feature: bool = False  # before fc too, but each on its own
     # A head uses the tables that it ships, and borrows the others from its target.
     own_embedding: bool = False  # said only of a head as wide as its target: any other has one
     own_output: bool = False  # EAGLE's
@@ -89,11 +91,13 @@ class ModelSpec:
     draft_vocab_size: int | None = None  # a head's output rows, if `token_map` names them
     mtp: Layer | None = None  # the layer of a draft that comes with the model
     encoder: Encoder | None = None
+    block: BlockDraft | None = None
 
     def __post_init__(self) -> None:
         assert self.kind in METHODS
         assert (self.decoder is None) == (self.medusa is not None) == (self.method.kv == "none")
-        assert (self.eagle is not None) == (self.is_head and not self.medusa)
+        assert sum(map(bool, (self.eagle, self.medusa, self.block))) == self.is_head
+        assert self.block or not self.has_convolutions
         assert not (self.is_head and (self.mtp or self.is_recurrent))
         assert not (self.eagle and self.decoder and self.decoder.branch_scale != 1)
         if self.encoder:  # its layers use one cache in turn
@@ -116,6 +120,8 @@ class ModelSpec:
     def tapped_layers(self, target: "ModelSpec") -> tuple[int, ...]:
         """The target's layers whose inputs it reads. One past the last: the final norm's output."""
         count = len(target.layers)
+        if self.block:
+            return self.block.feature_layers
         if self.eagle and self.method.taps == "layers":
             return self.eagle.feature_layers or usual_feature_layers(count)
         return (count,) if self.method.taps == "final" else ()
@@ -138,6 +144,16 @@ class ModelSpec:
         return bool(rolling) and any(mixer.window for mixer in self.attentions)
 
     @property
+    def has_two_views(self) -> bool:
+        """Its layers with a window take rows and a table of their own."""
+        kinds = {bool(mixer.window) for mixer in self.attentions}
+        return len(kinds) == 2 if self.block else self.has_window_pool
+
+    @property
+    def has_convolutions(self) -> bool:
+        return any(layer.convolution for layer in self.layers)
+
+    @property
     def short_rope_context(self) -> int | None:
         """The longest text that takes longrope's short factors, if it has any."""
         ropes = (mixer.rope for mixer in self.attentions)
@@ -157,7 +173,7 @@ class ModelSpec:
     @property
     def norms_to_score(self) -> bool:
         """Its states are fed back as they are, and pass its final norm only to be scored."""
-        return self.method.taps == "layers" and not (self.eagle and self.eagle.feed_back_normed)
+        return self.method.taps == "layers" and bool(self.eagle and not self.eagle.feed_back_normed)
 
     def borrowing(self) -> "ModelSpec":
         """As format 1 had it: a head with its target's tables wherever they would do."""

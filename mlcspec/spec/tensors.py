@@ -34,9 +34,11 @@ def eagle3(spec: ModelSpec) -> Listing:
     assert spec.eagle
     hidden, count, layers = spec.hidden_size, spec.eagle.feature_count, _layers(spec)
     features = count * spec.eagle.target_hidden_size
+    each = vector(spec.eagle.target_hidden_size) if spec.eagle.norm_each_feature else None
     return {
         "embedding": _head_embedding(spec),
         "fc_norm": vector(features, count) if spec.eagle.norm_before_fc else None,
+        **{f"fc_norm.{index}": each for index in range(count)},
         "fc": matrix(hidden, features, count),
         "hidden_norm": vector(hidden),
         **layers,
@@ -62,6 +64,30 @@ def assistant(spec: ModelSpec) -> Listing:
         "clusters": matrix(spec.eagle.clusters, spec.hidden_size) if spec.eagle.clusters else None,
         "output": _output(spec),
     }
+
+
+def block_draft(spec: ModelSpec) -> Listing:
+    assert spec.block
+    block, hidden, count = spec.block, spec.hidden_size, len(spec.block.feature_layers)
+    listing: Listing = {
+        "embedding": _embedding(spec) if block.own_embedding else None,
+        "fc": matrix(hidden, count * hidden, count),
+        "hidden_norm": vector(hidden),
+        **_layers(spec),
+        "final_norm": vector(hidden),
+        "output": _output(spec) if block.own_output else None,
+    }
+    if transition := block.transition:
+        rank, reads_token = transition.rank, block.confidence == "state and token"
+        listing |= {
+            "predecessor_embedding": matrix(spec.vocab_size or 0, rank),
+            "selector": matrix(rank, hidden) if transition.candidates else None,
+            "successors": matrix(_output(spec).shape[0], rank),
+            "predecessor_confidence": matrix(1, rank) if reads_token else None,
+        }
+    if block.confidence != "none":
+        listing |= {"confidence": matrix(1, hidden), "confidence_bias": vector(1)}
+    return listing
 
 
 def medusa(spec: ModelSpec) -> Listing:

@@ -1,14 +1,16 @@
-"""EAGLE-3's options, which no reference vector covers, against a NumPy statement of each."""
+"""EAGLE-3's options, against speculators' own results or else a NumPy statement of each."""
 
 import json
 
 import numpy as np
+import pytest
 from drafting import loop_of, tiny
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from mlcspec.runtime.rows import Rows
 from mlcspec.stages.convert_weight import convert_weight
 from mlcspec.stages.gen_config import gen_config
+from support import VECTORS
 
 H, TARGET, LAYERS = 40, 64, [5, 1, 3]
 
@@ -82,3 +84,36 @@ def test_a_narrow_head_with_its_own_embedding_and_every_option(tmp_path, plain):
     g = norm(a + layer("mlp.down", gate / (1 + np.exp(-gate)) * layer("mlp.up", x)), "norm")
     np.testing.assert_allclose(state[:H], g, atol=3e-3)
     np.testing.assert_allclose(logits, tensors["lm_head"] @ g, atol=3e-3)
+
+
+@pytest.mark.families
+def test_fc_norm_norm_output_and_a_window_agree_with_speculators(device, tmp_path):
+    source = VECTORS.parent / "drafts" / "speculators_eagle3"
+    tokens = load_file(VECTORS / "expected.safetensors")["tokens"].tolist()
+    first, second = load_file(source / "expected.safetensors")["logits"]
+    convert_weight(source, "q0f32", tmp_path)
+    gen_config(source, "q0f32", tmp_path, base_model=str(VECTORS / "target"))
+    # In training, a later step's window does not move on. So those rows stay within it.
+    picks, within = range(len(tokens) - 1), range(8)
+
+    def chain(tokens):
+        rows = Rows()
+        place = rows.share(range(len(tokens)))
+        for position, token in enumerate(tokens):
+            rows.add(token, place, position + 1)
+        return rows
+
+    def two_steps(loop):
+        head, columns, rows = loop.drafters[0].model, loop.drafters[0].shortlist.columns([]), Rows()
+        loop.target.forward(chain(tokens))
+        states = head.draft_forward(chain(tokens[1:]), head.read_features(picks), picks)
+        for row in within:
+            rows.add(tokens[row + 2], rows.share(picks), row + 1, [len(tokens) + row])
+        steps = (states, picks), (head.draft_forward(rows, states, within), within)
+        logits = ((head.logits(states, rows, columns), rows) for states, rows in steps)
+        return [[each.row(row) for row in rows] for each, rows in logits]
+
+    with tiny(tmp_path, device, spec_draft_length=2) as engine:
+        ours = engine.core.worker.call(two_steps)
+    np.testing.assert_allclose(ours[0], first, atol=0.05, rtol=0)
+    np.testing.assert_allclose(ours[1], second[within], atol=0.05, rtol=0)

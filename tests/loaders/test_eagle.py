@@ -108,6 +108,21 @@ def test_speculators_counts_layer_inputs_and_has_its_own_flags(head):
     assert "missing: input_norm.weight" in refusal(head, config, tensors)
 
 
+@pytest.mark.parametrize("stated", [{}, {"norm_output": False}, {"norm_output": True}])
+def test_with_fc_norm_specforge_means_by_norm_output_what_speculators_does(head, stated):
+    norms = {f"fc_norm.{index}.weight": noise(64, seed=index) for index in range(3)}
+    checkpoint = head(CONFIG3 | {"fc_norm": True} | stated, TENSORS3 | norms)
+    feeds_back = stated.get("norm_output", False)
+    assert checkpoint.spec.eagle == Eagle(64, norm_each_feature=True, feed_back_normed=feeds_back)
+    assert np.array_equal(checkpoint.tensors["fc_norm.2"].floats(), noise(64, seed=2))
+
+
+@pytest.mark.parametrize(("kind", "window"), [("sliding_attention", 2048), ("full_attention", 0)])
+def test_a_llama_head_has_the_window_of_its_layer_type(head, kind, window):
+    block = CONFIG3 | {"layer_types": [kind], "sliding_window": 2048}
+    assert head(*speculators(transformer_layer_config=block)).spec.attentions[0].window == window
+
+
 def test_a_qwen3_layer_has_head_norms(head):
     config, tensors = speculators(transformer_layer_config=CONFIG3 | {"model_type": "qwen3"})
     norms = {f"layers.0.self_attn.{x}_norm.weight": noise(16, seed=ord(x)) for x in "qk"}
@@ -136,7 +151,8 @@ def test_an_eagle3_borrows_only_an_output_matrix_that_fits(head):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"fc_norm": True}, "fc_norm = true"),
+        ({"fc_norm": True}, "missing: fc_norm.0.weight"),
+        ({"parallel_drafting": True}, "parallel_drafting = true"),
         ({"norm_output": False}, "norm_output = false"),
         ({"mlp_bias": True}, "mlp_bias = true"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),

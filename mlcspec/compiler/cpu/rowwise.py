@@ -1,15 +1,17 @@
 """Light kernels that treat each row on its own."""
 
+import math
 from collections.abc import Callable
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.layout import TILE, padded
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
 from mlcspec.compiler.formulas import scaled
+from mlcspec.compiler.ops import ConvolutionShape
 from mlcspec.compiler.tir import Buffer, Expr, argument, i64, let, like, size, when
 
 
@@ -74,13 +76,13 @@ def take(width: int) -> None:
         _copy(source, load(picks, [row]), y, [row, 0])
 
 
-def join(width: int) -> None:
+def join(width: int, count: int) -> None:
     rows = size("rows")
-    left, right = argument("left", (rows, width)), argument("right", (rows, width))
-    y = argument("y", (rows, 2 * width))
+    parts = [argument(f"x{index}", (rows, width)) for index in range(count)]
+    y = argument("y", (rows, count * width))
     with loop(rows) as row:
-        _copy(left, row, y, [row, 0])
-        _copy(right, row, y, [row, width])
+        for index, part in enumerate(parts):
+            _copy(part, row, y, [row, index * width])
 
 
 def columns(whole: int, width: int) -> None:
@@ -107,6 +109,38 @@ def tap(width: int, scale: float) -> None:
     layer = T.arg("layer", size("layer"))
     with loop(tap_count) as block, when(i64(load(taps, [block])) == layer), loop(count) as row:
         _copy(x, row, features, [load(rows, [row, SLOT]), block * width], scale)
+
+
+def convolve(shape: ConvolutionShape, is_second: bool) -> None:
+    rows, width, lanes = size("rows"), padded(shape.hidden), math.gcd(shape.group, TILE)
+    x, terms = argument("x", (rows, width)), argument("terms", (rows, shape.terms_width))
+    base, places = argument("base", (2 * shape.taps * width,)), argument("places", (rows,), "int32")
+    residual = argument("residual", (rows, width)) if is_second else None
+    y = argument("y", (rows, width))
+    with v.each_row(rows) as row, loop(width // lanes) as run:
+        at, total = [row, run * lanes], v.scratch(lanes)
+        group = let(tirx.min(at[1] // shape.group, shape.groups - 1))  # the padding is zeros
+        store(total, [0], load(residual, at, lanes) if is_second else splat(0.0, lanes))
+        with loop(tirx.min(i64(load(places, [row])) + 1, shape.taps)) as back:
+            tap = let(back + is_second * shape.taps)
+            term = splat(load(terms, [row, tap * shape.groups + group]), lanes)
+            weight = load(base, [tap * width + at[1]], lanes) + term
+            earlier = load(x, [row - back, at[1]], lanes)
+            store(total, [0], v.fma(weight, earlier, load(total, [0], lanes)))
+        store(y, at, load(total, [0], lanes))
+
+
+def keep_best() -> None:
+    rows, width, count = size("rows"), size("columns"), size("ranked")
+    logits = argument("logits", (rows, width))
+    ranked, y = argument("ranked", (rows, count, 2), "int32"), argument("y", (rows, width))
+    with v.parallel(rows) as row:
+        last = tirx.max(i64(load(ranked, [row, count - 1, 0])), 0)
+        least = splat(let(load(logits, [row, last])), TILE)
+        with loop(width // TILE) as tile:
+            at = [row, tile * TILE]
+            scores = let(load(logits, at, TILE))
+            store(y, at, tirx.Select(scores >= least, scores, splat(v.LOWEST, TILE)))
 
 
 def pointwise(formula: Callable[..., Expr], axes: tuple[int, ...]) -> None:

@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from mlcspec.artifact.layout import TILE
+from mlcspec.artifact.layout import TILE, padded
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
 from mlcspec.compiler.factors import fp4_codes, group_factors, run_factors
 from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import hadamard_sign
-from mlcspec.compiler.gpu.dialect import exp, fma, inverse_root_mean, real, signed_byte
+from mlcspec.compiler.gpu.dialect import LOWEST, exp, fma, inverse_root_mean, real, signed_byte
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import QUAD, divide, each, extent, loop, scalar, tensor
+from mlcspec.compiler.ops import ConvolutionShape
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, when
 
 
@@ -81,13 +82,14 @@ def take(width: int) -> None:
         y[row, column] = source[picks[row], column]
 
 
-def join(width: int) -> None:
+def join(width: int, count: int) -> None:
     rows = extent("rows")
-    left, right = tensor("left", (rows, width)), tensor("right", (rows, width))
-    y = tensor("y", (rows, 2 * width))
+    parts = [tensor(f"x{index}", (rows, width)) for index in range(count)]
+    y = tensor("y", (rows, count * width))
     with each(rows * width) as item:
         row, column = divide(item, width)
-        y[row, column], y[row, width + column] = left[row, column], right[row, column]
+        for index, part in enumerate(parts):
+            y[row, index * width + column] = part[row, column]
 
 
 def columns(whole: int, width: int) -> None:
@@ -117,6 +119,33 @@ def tap(width: int, scale: float) -> None:
         row, column = divide(item, width)
         with loop(tap_count) as block, when(tirx.EQ(taps[block], layer)):
             features[rows[row, SLOT], block * width + column] = scaled(x[row, column], scale)
+
+
+def convolve(shape: ConvolutionShape, is_second: bool) -> None:
+    rows, width = extent("rows"), padded(shape.hidden)
+    x, terms = tensor("x", (rows, width)), tensor("terms", (rows, shape.terms_width))
+    base, places = tensor("base", (2 * shape.taps * width,)), tensor("places", (rows,), "int32")
+    residual = tensor("residual", (rows, width)) if is_second else None
+    y = tensor("y", (rows, width))
+    with each(rows * width) as item:
+        (row, column), total = divide(item, width), simt.private(1)
+        group = let(tirx.min(divide(column, shape.group)[0], shape.groups - 1))  # padding is zeros
+        total[0] = residual[row, column] if residual else 0.0
+        with loop(tirx.min(places[row] + 1, shape.taps)) as back:
+            tap = let(back + is_second * shape.taps)
+            weight = base[tap * width + column] + terms[row, tap * shape.groups + group]
+            total[0] = fma(weight, x[row - back, column], total[0])
+        y[row, column] = total[0]
+
+
+def keep_best() -> None:
+    rows, width, count = extent("rows"), extent("width"), extent("count")
+    logits, ranked = tensor("logits", (rows, width)), tensor("ranked", (rows, count, 2), "int32")
+    y = tensor("y", (rows, width))
+    with each(rows * width) as item:
+        row, column = divide(item, width)
+        score, least = let(logits[row, column]), logits[row, tirx.max(ranked[row, count - 1, 0], 0)]
+        y[row, column] = tirx.Select(score >= least, score, real(LOWEST))
 
 
 def pointwise(formula: Callable[..., Expr], axes: tuple[int, ...]) -> None:
