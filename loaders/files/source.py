@@ -27,6 +27,10 @@ _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", "
 _OTHER_WEIGHTS = re.compile(
     r"[^/]*\.safetensors|((pytorch|adapter)_model|medusa_lm_head|mlc-chat-config).*"
 )
+_NESTED = (
+    "additional_chat_templates/*",
+    "[0-9]*_*/*",
+)  # the second: sentence-transformers' modules
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -178,7 +182,8 @@ class Source:
         if self.folder is None:
             return frozenset(self.hub_files)
         try:
-            paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
+            nested = (path for pattern in _NESTED for path in self.folder.glob(pattern))
+            paths = [*self.folder.iterdir(), *nested]
             return frozenset(str(path.relative_to(self.folder)) for path in paths if path.is_file())
         except OSError as error:
             raise MlcspecError(f"Cannot read {self.name}: {error.strerror}.") from error

@@ -30,6 +30,7 @@ FORMAT_VERSION = 3
 VERSION_FIELD = "mlcspec_format"
 # Written only when set.
 RARE_FIELDS = ("max_new_tokens", "repeat_last_n", "stop_strings", "suppress_tokens")
+_ENCODER_FIELDS = ("prompts", "default_prompt_name", "do_lower_case", "truncate_dim")
 _REMEDY = "`mlcspec gen_config` again"
 
 
@@ -121,6 +122,11 @@ class ChatConfig(SamplingDefaults):
     tokenizer_files: tuple[str, ...] = ()
     source_name: str = ""
     base_model: str | None = None  # the model that a head was made for
+    # An encoder's, as sentence-transformers names them.
+    prompts: dict[str, str] = {}
+    default_prompt_name: str | None = None
+    do_lower_case: bool = False
+    truncate_dim: _Size | None = None
     spec: ModelSpec
 
     @property
@@ -178,7 +184,8 @@ class ChatConfig(SamplingDefaults):
 
     def to_json(self) -> bytes:
         facts, sizes = self._facts()
-        unset = {n for n in RARE_FIELDS if getattr(self, n) == ChatConfig.model_fields[n].default}
+        rare = (*RARE_FIELDS, *_ENCODER_FIELDS)
+        unset = {n for n in rare if getattr(self, n) == ChatConfig.model_fields[n].default}
         fields = self.model_dump(mode="json", exclude=unset)
         fields["conv_template"] = self.conv_template.model_dump(mode="json", exclude_unset=True)
         fields["model_config"] = sizes | {"max_batch_size": fields.pop("max_batch_size")}

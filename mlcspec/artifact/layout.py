@@ -122,6 +122,7 @@ class Quantization:
         return np.dtype(ml_dtypes.bfloat16 if self.float_type == "bfloat16" else self.float_type)
 
 
+CODE_BITS = (4, 5, 6, 8)
 _Q4 = Quantization("q4f16_1", 4)
 # Each matrix keeps its checkpoint's own format. It is no format itself: overrides name them all.
 NATIVE = Quantization("native", 8)
@@ -133,11 +134,10 @@ QUANTIZATIONS = {
     "q4f16_1": _Q4,
     "q4f16_0": _Q4,
     "q4f32_1": _Q4,
-    **{f"q{bits}": Quantization(f"q{bits}", bits, rotated=True, group=128) for bits in (4, 5, 6)},
+    **{f"q{bits}": Quantization(f"q{bits}", bits, rotated=True, group=128) for bits in CODE_BITS},
     NATIVE.name: NATIVE,
 }
 FP4 = Quantization("mxfp4", 4, fp4=True)
-CODE_BITS = (4, 5, 6, 8)
 _USUAL_NAMES = {  # MLC-LLM's and llama.cpp's
     "q4g32": "q4f16_1",
     "q8g32": "q8f16_1",

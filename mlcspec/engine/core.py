@@ -1,11 +1,15 @@
 """One loaded model and its draft: checks requests, and hands them to the loop's thread."""
 
 import time
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 from mlcspec.artifact.weights import WEIGHTS_NAME
 from mlcspec.engine.devices.choice import first_working
+from mlcspec.engine.encoding.assembly import assemble_encoder, plan_encoder
+from mlcspec.engine.encoding.job import PoolingJob
+from mlcspec.engine.encoding.loop import PoolingRequest
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.prefixes.folder import BlockFolder
 from mlcspec.engine.preprocessor import Preprocessor
@@ -21,6 +25,7 @@ from mlcspec.host.files import source_digest
 from mlcspec.loaders.files.safetensors_file import map_tensors
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.fingerprint import fingerprint
+from mlcspec.runtime.pooling import Floats
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 
 
@@ -41,6 +46,11 @@ class EngineCore(Preprocessor):
 
         def start(device: Device, is_last: bool) -> tuple[Device, Path, Limits, Worker]:
             main, drafting = files.compiled(device)
+            if config.spec.encoder:
+                limits = plan_encoder(device, main, options, share)
+                share.reserve(device, limits.memory_bytes)
+                load = partial(assemble_encoder, device, main, options, limits, not is_last)
+                return device, main.library, limits, Worker(load, share.turns(device))
             taps = drafting.config.spec.tapped_layers(config.spec) if drafting else ()
             models = [main, drafting] if drafting else [main]
             limits = plan_limits(device, models, len(taps), options, share)
@@ -74,5 +84,12 @@ class EngineCore(Preprocessor):
     def cancel(self, request: Request) -> None:
         self.worker.cancel(request)
 
+    def pool(self, job: PoolingJob) -> Future[Floats]:
+        """A row for each of its texts, of which it has some. Cancel the future to end the work."""
+        request = PoolingRequest(job)
+        self.worker.submit([request])
+        return request.future
+
     def reset(self) -> None:
-        self.worker.call(Loop.forget_prefixes)
+        if not self.config.spec.encoder:
+            self.worker.call(Loop.forget_prefixes)

@@ -12,10 +12,22 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mlcspec.engine.core import EngineCore
+from mlcspec.engine.encoding.job import (
+    Input,
+    PoolingJob,
+    Ranked,
+    as_inputs,
+    embedding_job,
+    is_one_input,
+    ranked,
+    rerank_job,
+)
 from mlcspec.engine.preprocessor import Prompt, is_list
 from mlcspec.engine.request import Request
 from mlcspec.engine.setup.options import EngineOptions, Location
 from mlcspec.engine.types import Logits, Output, Sampling
+from mlcspec.errors import RequestError
+from mlcspec.runtime.pooling import Floats
 
 _Inbox = SimpleQueue[Output | Exception]
 
@@ -84,6 +96,46 @@ class Engine(AbstractContextManager["Engine"]):
                     rows[filled], filled = row, filled + 1
                 progress.update(task, completed=total if request.done else request.computed)
         return rows if logits_all else rows[0]
+
+    def embed(
+        self,
+        texts: Input | Sequence[Input],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """The vector of a text or of its token ids, or a row for each in a list.
+
+        `prompt_name` chooses one of the model's prompts, such as "query", to put before each text.
+        """
+        job = embedding_job(self.core, as_inputs(texts), prompt_name, prompt, dimensions)
+        vectors = self._pool(job)
+        return vectors[0] if is_one_input(texts) else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_n: int | None = None,
+        *,
+        prompt: str | None = None,
+    ) -> list[Ranked]:
+        """Each document's index and score, best first. `prompt` replaces the model's own."""
+        if top_n is not None and not (isinstance(top_n, int) and top_n > 0):
+            raise RequestError(
+                f"top_n is {top_n!r}, but must be a whole number from 1 up.", "top_n"
+            )
+        return ranked(self._pool(rerank_job(self.core, query, documents, prompt)))[:top_n]
+
+    def _pool(self, job: PoolingJob) -> Floats:
+        if not job.texts:
+            return np.empty((0, job.dimensions), np.float32)
+        future = self.core.pool(job)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
 
     def _run(self, requests: list[Request], inbox: _Inbox) -> Generator[Output, None, None]:
         unfinished = dict(enumerate(requests))

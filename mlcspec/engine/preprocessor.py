@@ -1,6 +1,7 @@
 """Checks prompts and settings, and makes requests of them. It needs no weights."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from threading import Event
 from typing import Any
@@ -12,6 +13,7 @@ from mlcspec.artifact.config import ChatConfig
 from mlcspec.engine.request import Request
 from mlcspec.engine.types import Deliver, Sampling
 from mlcspec.errors import ContextLengthError, RequestError
+from mlcspec.spec.encoder import Task
 from mlcspec.text.grammars.grammar import Grammar
 from mlcspec.text.grammars.trial import Requester
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
@@ -19,6 +21,11 @@ from mlcspec.text.replies.form import ReplyForm
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual
+_TASKS = {  # what a model does, how it is asked to, and an example
+    "generate": ("writes text", "generate or the chat routes", "HuggingFaceTB/SmolLM3-3B"),
+    "embed": ("embeds texts", "embed or /v1/embeddings", "sentence-transformers/all-MiniLM-L6-v2"),
+    "rerank": ("reranks documents", "rerank or /v1/rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +35,16 @@ class Preprocessor:
     tokenizer: ChatTokenizer
     context_size: int
 
+    def check_task(self, task: Task) -> None:
+        if (own := self.config.spec.task) != task:
+            raise RequestError(
+                f"{self.name} {_TASKS[own][0]}, through {_TASKS[own][1]}. Use a model that "
+                f"{_TASKS[task][0]}, such as {_TASKS[task][2]}.",
+                "model",
+            )
+
     def sampling(self, **fields: Any) -> Sampling:
+        self.check_task("generate")
         known = [field.name for field in dataclasses.fields(Sampling)]
         if unknown := sorted(set(fields) - set(known)):
             raise RequestError(
@@ -47,6 +63,8 @@ class Preprocessor:
         return sampling
 
     def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str) and (framing := self.tokenizer.framing):
+            return framing.texts([prompt], sys.maxsize)[0].ids
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         if not is_list(prompt):
@@ -82,6 +100,7 @@ class Preprocessor:
         A copy of `grammar`, if one is given, holds the answer instead of `sampling.constraint`.
         `form` is a chat's, where the prompt alone does not give it. `options` are Request's.
         """
+        self.check_task("generate")
         if is_list(prompt) and is_chat(prompt):
             messages: Any = prompt
             schema = self.tokenizer.schema_to_show(sampling.json_schema, self.context_size)

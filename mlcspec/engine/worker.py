@@ -5,15 +5,31 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
-from mlcspec.engine.loop import Loop
-from mlcspec.engine.request import Request
 from mlcspec.engine.sharing import Turns
+from mlcspec.engine.stats import Stats
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.log import logger
 
 Result = TypeVar("Result")
+
+
+class Request(Protocol):
+    def fail(self, error: Exception) -> None: ...
+
+
+class Loop(Protocol):
+    """A language model's or an encoder's."""
+
+    scheduler: Any  # with its `waiting` and `running` requests, and whether it is `idle`
+    stats: Stats
+
+    def step(self) -> None: ...
+
+    def update_levels(self) -> None: ...
+
+
 # What to do between rounds, and whom to tell if the engine stops first.
 _Message = tuple[Callable[[Loop], None], Callable[[Exception], None]]
 
@@ -48,7 +64,7 @@ class Worker:
     def cancel(self, request: Request) -> None:
         self._inbox.put((lambda loop: loop.scheduler.remove(request), lambda error: None))
 
-    def call(self, action: Callable[[Loop], Result]) -> Result:
+    def call(self, action: Callable[[Any], Result]) -> Result:
         """Run `action` between two rounds, and wait for it."""
         future: Future[Result] = Future()
 

@@ -67,7 +67,7 @@ def gen_config(
     if not spec.is_head:
         if base_model:
             logger.info(f"--base-model has no effect here: {source.name} is not a draft head.")
-        config = _with_stop_ids(config, tokenizer, needs_template=standalone)
+        config = _with_stop_ids(config, tokenizer, standalone and not spec.encoder)
     else:
         names = [base_model] if base_model else implied_names(source, described.base_model)
         made_for = next(iter(names), None)

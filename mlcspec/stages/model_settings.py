@@ -4,6 +4,7 @@ from typing import Any
 
 from mlcspec.artifact.config import CONFIG_NAME, RARE_FIELDS, SAMPLING_FIELDS, without_unset
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.encoders.modules import text_settings
 from mlcspec.loaders.files.source import Source
 from mlcspec.spec.model import ModelSpec
 
@@ -32,6 +33,8 @@ _UNSUPPORTED_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "
 
 def model_settings(source: Source, spec: ModelSpec) -> dict[str, Any]:
     """Defaults for requests, stop ids and, from a folder of MLC-LLM's, its template and sizes."""
+    if spec.encoder:
+        return text_settings(source, spec.context_size or 0)
     settings: dict[str, Any] = {"context_window_size": spec.context_size, "eos_token_id": []}
     config, generation = source.json("config.json") or {}, source.json(_GENERATION_NAME)
     for stated in (config.get("text_config"), config, generation):

@@ -9,9 +9,10 @@ from mlcspec import loaders, templates
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
 from mlcspec.artifact.layout import NATIVE, find_quantization
 from mlcspec.artifact.library import Manifest
-from mlcspec.artifact.quant_config import DEFAULT_QUANTIZATION, QuantConfig
+from mlcspec.artifact.quant_config import DEFAULT_QUANTIZATION, ENCODER_QUANTIZATION, QuantConfig
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.encoders.loading import is_encoder
 from mlcspec.loaders.files.address import HubError
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.lora.adapted import JOINER, find_model, find_without_hub, parts_of
@@ -26,7 +27,7 @@ from mlcspec.stages.cache.conversions import (
     last_import,
     with_alternatives,
 )
-from mlcspec.stages.calibration.texts import Calibration
+from mlcspec.stages.calibration.texts import AUTO, Calibration
 from mlcspec.stages.compile import cached_library
 from mlcspec.stages.converted import (
     Converted,
@@ -95,6 +96,7 @@ def convert(
         last = last_conversion(source, recipe)
         if not (last or quantization or library or calibrating.text):
             last = last_conversion(source, Recipe(NATIVE, calibrating)) or last_import(source)
+            last = last or _last_encoder(source)
         if not last:
             raise with_alternatives(error, source, recipe) from None
         if edition_of(last.folder) != EDITION:
@@ -109,6 +111,11 @@ def convert(
     if is_converted or edition_of(converted.folder) != EDITION:
         warn_of_wrong_splitting(converted, is_users=is_converted and not source.revision)
     return converted
+
+
+def _last_encoder(source: Source) -> Converted | None:
+    last = last_conversion(source, Recipe(find_quantization(ENCODER_QUANTIZATION), AUTO))
+    return last if last and last.config.spec.encoder else None
 
 
 def _open_converted(
@@ -205,7 +212,9 @@ def source_quantization(source: Source, wanted: str | None, default: str | None 
     if named := wanted or default:
         return find_quantization(named).name
     is_quantized = given or base.gguf_parts or loaders.has_integer_codes(base)
-    return NATIVE.name if is_quantized else DEFAULT_QUANTIZATION
+    if is_quantized:
+        return NATIVE.name
+    return ENCODER_QUANTIZATION if is_encoder(base) else DEFAULT_QUANTIZATION
 
 
 def _check_quantization(source: Source, actual: str, wanted: str | None, original: str) -> None:

@@ -15,6 +15,7 @@ from mlcspec.engine.devices.check_cache import CheckCache
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
 from mlcspec.runtime.device import MOST_REPLAYED_ROWS
+from mlcspec.runtime.encoder import EncoderModel, Layout, Text, finished
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
@@ -27,6 +28,7 @@ CPU_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 23)  # with VNNI, each up to 6 has code of i
 _REPEATS = 2  # a pass that has run once is next captured in a graph, then replayed
 _CHAIN = 3  # rows that see each other. Odd, so that rows a tile apart differ
 _CONTEXT = 127  # so each chain crosses from one of attention's spans into the next
+_ENCODER_LAYERS = 2  # the others have the same kernels
 _OUT_TILES, _RANKED = 70, 4
 
 
@@ -53,7 +55,7 @@ def check(library: Library, *, again: bool = False) -> CheckResult:
     remembered = CheckCache(CheckResult, device, library.path, *offered)
     if not again and (result := remembered.recall()):
         return result
-    probe = _Probe(library)
+    probe = _EncoderProbe(library) if library.spec.encoder else _Probe(library)
     wanted = CPU_ROW_COUNTS if device.kind == "cpu" else GPU_ROW_COUNTS
     counts = sorted({min(count, library.max_rows) for count in wanted})
     batches_differ = not probe.agrees((), counts)
@@ -71,7 +73,7 @@ def check(library: Library, *, again: bool = False) -> CheckResult:
     return result
 
 
-def _faulty_paths(probe: "_Probe", offered: Paths, counts: Sequence[int]) -> Paths:
+def _faulty_paths(probe: "_Probe | _EncoderProbe", offered: Paths, counts: Sequence[int]) -> Paths:
     def works(paths: Paths) -> bool:
         try:
             return probe.agrees(paths, counts)
@@ -133,3 +135,30 @@ class _Probe:
         best = logits.rank([(1.0, *place) for place in places], _RANKED)
         values = np.hstack([*map(model.device.download, (hidden, logits.tensor)), *best])
         return np.where(np.isnan(values), np.nan, values)  # a NaN's own bits are arbitrary
+
+
+class _EncoderProbe:
+    """Runs a long text between two short ones, in pieces of each count of rows."""
+
+    def __init__(self, library: Library) -> None:
+        self.model = EncoderModel(library, max(GPU_ROW_COUNTS))
+        longest = min(library.spec.context_size or 1, _CONTEXT // 2 + _CHAIN)
+        tokens = np.random.default_rng(0).choice(library.spec.vocab_size or 1, longest).tolist()
+        self._texts = [Text(tokens[:_CHAIN]), Text(tokens), Text(tokens[-_CHAIN:])]
+        self._expected = self._run((), 1)
+        self.finite = not np.isnan(self._expected).any()
+
+    def agrees(self, paths: Paths, counts: Sequence[int]) -> bool:
+        results = (self._run(paths, count) for count in counts if paths or count > 1)
+        return all(result.tobytes() == self._expected.tobytes() for result in results)
+
+    def _run(self, paths: Paths, count: int) -> NDArray[np.float32]:
+        model, library = self.model, self.model.library
+        layout, most = Layout.of([len(text.tokens) for text in self._texts], 0), library.max_rows
+        library.fast_paths, library.max_rows = paths, count
+        try:
+            steps = model.run_layers(model.embed(self._texts, layout), layout, _ENCODER_LAYERS)
+            states = np.concatenate([*map(model.device.download, finished(steps))])
+        finally:
+            library.max_rows = most
+        return np.where(np.isnan(states), np.float32(np.nan), states)

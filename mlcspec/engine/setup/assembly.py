@@ -54,7 +54,7 @@ def assemble(
     library = Library(device, target.library, target.weights.tensors)
     device.enter_thread(overrides.threads)
     result = self_check.check(library)
-    _report(result, device, target, needs_batches)
+    report_faults(result, device, target, needs_batches)
     result.restrict(library)
     if result.batches_differ:  # a draft token would take a second row
         draft, mode = None, "disable"
@@ -119,7 +119,7 @@ def assemble(
     return Loop(model, columns, scheduler, drafters, policy, disk_cache)
 
 
-def _report(
+def report_faults(
     result: self_check.CheckResult, device: Device, target: Artifact, needs_batches: bool
 ) -> None:
     if not result.faults():

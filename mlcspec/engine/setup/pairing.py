@@ -21,6 +21,14 @@ _SPARE_TOKEN = re.compile(r"reserved|unused|control_\d", re.IGNORECASE)
 def resolve_mode(target: Converted, draft: Converted | None, mode: str) -> str:
     """The speculative mode to run in, which is never "auto"."""
     _refuse_head_as_target(target, draft)
+    for model in (target, draft) if draft else ():
+        if model.config.spec.encoder:
+            raise MlcspecError(
+                f"{model.name} writes no text, so it can neither draft nor have a draft. Leave "
+                "--additional-models out."
+            )
+    if target.config.spec.encoder:
+        return "disable"
     if mode in ("disable", "lookup"):
         return mode
     if draft is None:

@@ -41,7 +41,7 @@ class Calibration:
         """Tells its conversions from the default's, in the cache."""
         if self.text:
             return f".{short_digest(self.text)[:8]}"
-        return ".plain" if kind.rotated and not self.wanted else ""
+        return ".plain" if _gains(kind) and not self.wanted else ""
 
     def check(self, kind: Quantization) -> None:
         if self.text and kind.bits >= 8:
@@ -50,11 +50,17 @@ class Calibration:
             )
 
     def applies_to(self, kind: Quantization) -> bool:
-        return bool(self.text or (self.wanted and kind.rotated))
+        return bool(self.text or (self.wanted and _gains(kind)))
 
     def texts(self, source: Source, spec: ModelSpec, kind: Quantization) -> list[list[int]]:
         """None at all, if the weights are to be rounded plainly."""
         if not self.applies_to(kind):
+            return []
+        if spec.encoder:
+            logger.warning(
+                f"{source.name} is rounded to {kind.name} without calibration, which moves its "
+                "results. Leave --quantization out to keep them."
+            )
             return []
         if spec.is_head or not (tokenizer := tokenizer_of(source, spec)):
             if self.text or not spec.is_head:
@@ -68,6 +74,10 @@ class Calibration:
 
 
 AUTO = Calibration()
+
+
+def _gains(kind: Quantization) -> bool:
+    return kind.rotated and kind.bits < 8
 
 
 def _ours(tokenizer: ChatTokenizer, window: int) -> list[list[int]]:

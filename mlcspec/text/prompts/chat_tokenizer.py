@@ -1,4 +1,4 @@
-"""A tokenizer with its model's prompt formats: conversations, infill, and what ends an answer."""
+"""A tokenizer with its model's prompt formats: conversations, infill and an encoder's inputs."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ from mlcspec.templates import CHOICES
 from mlcspec.templates.pool import RenderBudget
 from mlcspec.text.grammars.schema import Schema
 from mlcspec.text.prompts.chat import Chat, ChatOptions, schema_instruction
+from mlcspec.text.prompts.framing import ChatFraming, Framing
 from mlcspec.text.prompts.infill import Infill
 from mlcspec.text.prompts.template_choice import (
     call_stops,
@@ -30,10 +31,11 @@ class ChatTokenizer(Tokenizer):
     ) -> None:
         super().__init__(files, config.spec.vocab_size)
         conversation = TemplateConfig(name=conv_template) if conv_template else config.conv_template
-        template = find_template(conversation, files.chat_template)
+        task = config.spec.task
+        template = find_template(conversation, files.chat_template) if task == "generate" else None
         if template:
             conversation = with_stops(conversation, template, files, self._backend)
-        else:
+        elif task == "generate":
             logger.info(f"{config.source_name} has no chat template. To chat, pass {CHOICES}.")
         stops = {
             *config.stop_token_ids,
@@ -55,7 +57,14 @@ class ChatTokenizer(Tokenizer):
         special = {self._added[i].content for i in {*self._special, *stops} if i in self._added}
         self.chat = Chat(template, files, self.added, special) if template else None
         self.infill = Infill(self.added, special)
-        self._allow_escaping({*self.infill.markers, *(self.chat.markers if self.chat else ())})
+        self.framing: Framing | None = None
+        if not (encoder := config.spec.encoder):
+            self._allow_escaping({*self.infill.markers, *(self.chat.markers if self.chat else ())})
+        elif encoder.causal and encoder.reranks:
+            self._allow_escaping(self.added)
+            self.framing = ChatFraming(self, files, config.do_lower_case)
+        else:
+            self.framing = Framing(self, files, config.do_lower_case)
 
     @classmethod
     def open(cls, folder: Path, config: ChatConfig, conv_template: str | None = None) -> Self:

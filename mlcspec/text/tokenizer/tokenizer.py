@@ -2,14 +2,14 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from tokenizers import AddedToken, decoders, normalizers
+from tokenizers import AddedToken, decoders, models, normalizers
 
 from mlcspec.errors import ContextLengthError, RequestError
 from mlcspec.text.tokenizer.escaping import ESCAPE, unescapers
@@ -26,12 +26,20 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 _SLICE_CHARACTERS = 2**16
+_CHARACTERS_PER_TOKEN = 6  # more than most texts have
 _TOKENS_A_CUT_MAY_ADD = 256  # generous: a cut only splits the word that it falls in
 
 
 class Encoded(NamedTuple):
     ids: list[int]
     cache_breakpoint: int = 0  # how many of them stay as they are when the text goes on
+
+
+class Frame(NamedTuple):
+    """The special tokens that go with one text, or with a pair."""
+
+    runs: list[list[int]]  # before each text, and after the last
+    second_segment: int | None  # if a pair has one: where it starts, counted from the second text
 
 
 class Tokenizer:
@@ -51,7 +59,9 @@ class Tokenizer:
         self.stop_token_ids: tuple[int, ...] = ()
         self._bos, self._text_prefix = self._find_bos(files)
         self._byte_level = is_byte_level(backend)
-        self.strips_first_space: bool = (backend.decoder or decoders.Fuse()).decode(["▁a"]) == "a"
+        self._word_pieces = isinstance(backend.model, models.WordPiece)
+        strips = (backend.decoder or decoders.Fuse()).decode(["▁a"]) == "a"
+        self.strips_first_space: bool = strips or self._word_pieces
 
     def encode(self, text: str, context_size: int | None = None) -> list[int]:
         """Plain text, in which special tokens count as such. One BOS, if the model uses it.
@@ -59,6 +69,38 @@ class Tokenizer:
         A text far beyond `context_size` tokens is refused without being tokenized whole.
         """
         return self._encode(self._text_prefix, text, "prompt", context_size).ids
+
+    def encode_enough(
+        self, texts: Sequence[str], count: int, param: str, from_end: bool = False
+    ) -> list[list[int]]:
+        """With no special tokens. Of a long text, only its first `count` tokens are sure to be
+        there and right, or its last: what will be cut off is not worth tokenizing.
+        """
+        encoded, size = {}, _CHARACTERS_PER_TOKEN * (count + _TOKENS_A_CUT_MAY_ADD)
+        left = dict(enumerate(texts))
+        while left:
+            parts = [text[-size:] if from_end else text[:size] for text in left.values()]
+            for part in parts:
+                _check_characters(part, param)
+            encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
+            for index, encoding in zip([*left], encodings, strict=True):
+                if len(left[index]) <= size or len(encoding) >= count + _TOKENS_A_CUT_MAY_ADD:
+                    encoded[index] = self._known(encoding.ids, param)
+                    del left[index]
+            size *= 4
+        return [encoded[index] for index in range(len(texts))]
+
+    def frame(self, texts: int) -> Frame:
+        sample = self._backend.encode(*["a"] * texts)
+        runs: list[list[int]] = [[] for _ in range(texts + 1)]
+        place, owners = 0, sample.sequence_ids
+        for token, owner in zip(sample.ids, owners, strict=True):
+            if owner is None:
+                runs[place].append(token)
+            else:
+                place = owner + 1
+        has_segments = 1 in sample.type_ids and 1 in owners
+        return Frame(runs, sample.type_ids.index(1) - owners.index(1) if has_segments else None)
 
     def check_ids(self, ids: Iterable[Any], param: str) -> list[int]:
         ids = list(ids)
@@ -122,6 +164,8 @@ class Tokenizer:
 
     def _spell(self, token: int) -> bytes:
         piece = self.piece(token)
+        if self._word_pieces:
+            return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         if token in self._special or (self._byte_level and token in self._added):
             return piece.encode()
         if self._byte_level:
@@ -143,19 +187,16 @@ class Tokenizer:
         self, prefix: list[int], text: str, param: str, context_size: int | None, stable: int = 0
     ) -> Encoded:
         """`stable`: how many of the characters will stay as they are."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The text holds U+{ord(text[error.start]):04X}, half of a surrogate pair, which "
-                "is not a character. Send valid Unicode.",
-                param,
-            ) from None
+        _check_characters(text, param)
         if context_size and self._plainly_exceeds(text, context_size):
             raise too_long(f"{len(text.replace(ESCAPE, ''))} characters", context_size, param)
         ids, cache_breakpoint = (
             self._with_breakpoint(text, stable) if stable else (self._ids(text), 0)
         )
+        missing = [] if self._known(ids, param)[: len(prefix)] == prefix else prefix
+        return Encoded(missing + ids, cache_breakpoint and cache_breakpoint + len(missing))
+
+    def _known(self, ids: list[int], param: str) -> list[int]:
         if (highest := max(ids, default=0)) >= self.vocab_size:
             spelling = self._backend.id_to_token(highest)
             raise RequestError(
@@ -163,8 +204,7 @@ class Tokenizer:
                 "Leave it out of the prompt.",
                 param,
             )
-        missing = [] if ids[: len(prefix)] == prefix else prefix
-        return Encoded(missing + ids, cache_breakpoint and cache_breakpoint + len(missing))
+        return ids
 
     def _with_breakpoint(self, text: str, stable: int) -> Encoded:
         """Leaves out two tokens, which may merge with whatever comes to follow them."""
@@ -182,6 +222,17 @@ class Tokenizer:
         # Unlike encode, the batch form lets the engine's thread run meanwhile.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+
+def _check_characters(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds U+{ord(text[error.start]):04X}, half of a surrogate pair, which "
+            "is not a character. Send valid Unicode.",
+            param,
+        ) from None
 
 
 def too_long(what: str, context_size: int, param: str) -> ContextLengthError:

@@ -1,0 +1,1 @@
+"""Embedding models and rerankers: their families, and sentence-transformers' files."""

@@ -1,0 +1,60 @@
+"""What the requests that embed and rerank share."""
+
+import asyncio
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from mlcspec.api.fields import RequestObject, Unsupported, unsupported
+from mlcspec.api.format import Json
+from mlcspec.engine.core import EngineCore
+from mlcspec.engine.encoding.job import PoolingJob
+from mlcspec.engine.preprocessor import Preprocessor
+from mlcspec.errors import ContextLengthError
+from mlcspec.runtime.pooling import Floats
+
+MOST_INPUTS = 2048  # as at OpenAI
+
+
+def _counted(inputs: list[Any]) -> list[Any]:
+    if not 0 < len(inputs) <= MOST_INPUTS:
+        raise ValueError(f"this has {len(inputs)} entries, but takes from 1 to {MOST_INPUTS}")
+    return inputs
+
+
+COUNTED = AfterValidator(_counted)
+
+
+class PoolingBody(RequestObject):
+    model: str | None = None
+    truncate: bool = True  # as in Ollama, false refuses what would be cut
+    truncate_prompt_tokens: Annotated[None, unsupported(-1)] = None  # vLLM's -1: cut as usual
+    late_chunking: Unsupported = None
+
+    def job(self, model: Preprocessor) -> PoolingJob:
+        """Tokenizes, which may be slow."""
+        job = self._job(model)
+        if job.truncated and not self.truncate:
+            raise ContextLengthError(
+                f"{job.truncated} of the inputs have more than the model's {model.context_size} "
+                "tokens. Shorten them, or leave truncate out to have them cut.",
+                "truncate",
+            )
+        return job
+
+    def _job(self, model: Preprocessor) -> PoolingJob:
+        raise NotImplementedError
+
+    def reply(self, model: Preprocessor, job: PoolingJob, results: Floats) -> Json:
+        raise NotImplementedError
+
+
+async def pool(core: EngineCore, job: PoolingJob) -> Floats:
+    """A row for each input. Cancelling this ends the work."""
+    return await asyncio.wrap_future(core.pool(job))
+
+
+def usage(job: PoolingJob) -> Json:
+    """It counts the tokens that the model read, and says so if there were more."""
+    counts = dict.fromkeys(("prompt_tokens", "total_tokens"), job.prompt_tokens)
+    return counts | ({"truncated_inputs": job.truncated} if job.truncated else {})

@@ -1,0 +1,1 @@
+"""Embedding and reranking: jobs, and the loop that runs them on an encoder."""
