@@ -1,8 +1,7 @@
+import kernel_libraries
 import numpy as np
 import pytest
 
-import mlcspec.compiler  # noqa: F401  (imports TVM without torch)
-from mlcspec.compiler.build import BACKENDS, export, lower
 from mlcspec.runtime.discovery import open_device
 
 
@@ -12,34 +11,10 @@ def build(tmp_path_factory):
 
     A signature has a (dtype, *shape) for each argument. A named extent may vary.
     """
-    from tvm import relax
-
-    from mlcspec.compiler.tir import i64, size
 
     def build(kind, functions, arch=()):
-        backend = BACKENDS[kind](arch)
-        builder = backend.ops.builder
-        for name, (signature, body) in functions.items():
-            sizes = {}
-            variables = [
-                relax.Var(
-                    f"argument_{index}",
-                    relax.TensorType(
-                        [
-                            sizes.setdefault(n, size(n)) if isinstance(n, str) else i64(n)
-                            for n in shape
-                        ],
-                        dtype,
-                    ),
-                )
-                for index, (dtype, *shape) in enumerate(signature)
-            ]
-            fast = [size("fast")] if kind != "cpu" else []
-            backend.ops.fast = fast[0] if fast else None
-            with builder.function(name, variables + fast, pure=False):
-                builder.emit_func_output(body(backend.ops, *variables))
         library = tmp_path_factory.mktemp("kernels") / "kernels.so"
-        export(lower(builder.get(), backend), backend, library)
+        kernel_libraries.compile_functions(kind, functions, arch, library)
         device = open_device(kind)
         machine = device.load(library)
 

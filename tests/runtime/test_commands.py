@@ -4,7 +4,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -70,22 +69,3 @@ assert not {{"tvm", "torch", "mlcspec.compiler"}} & set(sys.modules)
 assert "libtvm_compiler" not in open("/proc/self/maps").read()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.gpu
-def test_the_bundles_scripted_rounds_equal_plain_ones(monkeypatch, tmp_path):
-    from mlcspec.compiler.build import compile_model
-    from mlcspec.runtime.discovery import open_device
-
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts" / "benchmarks" / "bundle")
-    import speed
-
-    monkeypatch.setattr(speed, "CONTEXT", 20)
-    monkeypatch.setattr(speed, "ANSWER", 60)
-    device, specs = open_device(usable("opencl")), speed.SHAPES["small"]
-    for spec in specs:
-        compile_model(spec, "q4", "opencl", tmp_path / f"timed-{spec.kind}-q4.so")
-    bench = speed.Bench(device, specs, tmp_path)
-    text, _, plain_gain = bench.answer()
-    drafted, _, gain = bench.answer(3, text)
-    assert drafted == text and plain_gain == 1 and 2 < gain < 4

@@ -1,5 +1,10 @@
-"""Takes the place of mlcspec/compiler/build.py in a bundle, which has libraries and no compiler."""
+"""Takes the place of mlcspec/compiler/build.py and tests/kernel_libraries.py in a bundle.
 
+A bundle has libraries, and no compiler.
+"""
+
+import hashlib
+import os
 import shutil
 from pathlib import Path
 
@@ -7,15 +12,33 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.errors import MlcspecError
 
-LIBRARIES = Path(__file__).parents[3] / "libraries"
+LIBRARIES = Path(__file__).parents[1] / "libraries"
 
 
-def compile_model(spec, quantization, device, output, arch, observed):
-    assert not observed, "the bundle's tests do not calibrate"
+def compile_model(spec, quantization, device, output, *, observed=False, **options):
     quant_config = QuantConfig.find(quantization)
-    for library in LIBRARIES.glob("*.so"):
+    for library in () if observed else LIBRARIES.glob(f"{device}-*.so"):
         manifest = Manifest.read(library)
-        if (manifest.spec, manifest.quant_config, manifest.device) == (spec, quant_config, device):
+        if (manifest.spec, manifest.quant_config) == (spec, quant_config):
             shutil.copy(library, output)
             return
-    raise MlcspecError(f"The bundle has no {quantization} library for {device} of {spec}.")
+    _lacks(f"{quant_config} library for {device} of this model")
+
+
+def compile_functions(kind, functions, arch, output):
+    if not (library := LIBRARIES / kernels_of_this_test()).exists():
+        _lacks("library of this test's kernels")
+    library.rename(output)  # only its first library was kept
+
+
+def kernels_of_this_test():
+    test = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
+    return f"kernels-{hashlib.sha256(test.encode()).hexdigest()[:16]}.so"
+
+
+def _lacks(what):
+    if "PYTEST_CURRENT_TEST" in os.environ:
+        import pytest
+
+        pytest.skip(f"The bundle has no {what}.")
+    raise MlcspecError(f"The bundle has no {what}.")

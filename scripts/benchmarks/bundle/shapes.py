@@ -1,22 +1,44 @@
-"""The models that are timed: a target, and an EAGLE head of its width."""
+"""The models that are timed, and the sizes at which they are."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mlcspec.spec.layers import Attention, Layer, Mlp, Rope
 from mlcspec.spec.model import Decoder, Eagle, ModelSpec
 
 
-def _pair(hidden, vocabulary, block):
-    target = ModelSpec("llama", hidden, vocabulary, 8192, decoder=block)
-    head_block = replace(block, layers=block.layers[:1])
-    return target, ModelSpec("eagle", hidden, vocabulary, decoder=head_block, eagle=Eagle(hidden))
+@dataclass(frozen=True)
+class Shape:
+    target: ModelSpec
+    head: ModelSpec
+    contexts: tuple[int, ...] = (512, 4096, 32768)  # all else is measured after the first
+    rows: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64)
+    requests: tuple[int, ...] = (1, 8, 64)
+    guesses: tuple[int, ...] = (3, 5, 7)
+    answer: int = 64  # tokens
+    rounds: int = 16  # of a pass that is timed or profiled
+
+    def rows_after(self, context):
+        return self.rows if context == self.contexts[0] else (1, 8)
+
+
+def _with_eagle(hidden, vocabulary, layer, depth):
+    decoder = Decoder((layer,) * depth, 1e-5)
+    target = ModelSpec("llama", hidden, vocabulary, 131072, decoder=decoder)
+    decoder = replace(decoder, layers=(layer,))
+    return target, ModelSpec("eagle", hidden, vocabulary, decoder=decoder, eagle=Eagle(hidden))
 
 
 SHAPES = {
-    "llama-3-8b": _pair(
-        4096,
-        128256,
-        Decoder((Layer(Attention(32, 8, 128, Rope(500000.0)), Mlp(14336)),) * 32, 1e-5),
+    "llama-3-8b": Shape(
+        *_with_eagle(4096, 128256, Layer(Attention(32, 8, 128, Rope(500000.0)), Mlp(14336)), 32)
     ),
-    "small": _pair(256, 2048, Decoder((Layer(Attention(4, 1, 128), Mlp(512)),) * 2, 1e-5)),
+    "small": Shape(
+        *_with_eagle(256, 2048, Layer(Attention(2, 1, 128), Mlp(256)), 1),
+        contexts=(16, 40),
+        rows=(1, 8),
+        requests=(1, 3),
+        guesses=(3,),
+        answer=8,
+        rounds=2,
+    ),
 }

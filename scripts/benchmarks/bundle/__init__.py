@@ -1,0 +1,1 @@
+"""What a GPU bundle runs. scripts/benchmarks/gpu_bundle builds one."""
