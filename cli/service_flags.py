@@ -94,8 +94,9 @@ class Service:
         log.configure(server.log_level, server.log_format)
         models = _models(shared, tables, given)
         if server.embedding_model:
-            embedder = {"model": server.embedding_model, "model_lib": server.embedding_model_lib}
-            models.append(ServedChoice(EngineOptions(**embedder, device=models[0].options.device)))
+            library, device = server.embedding_model_lib, models[0].options.device
+            embedder = EngineOptions(model=server.embedding_model, model_lib=library, device=device)
+            models.append(ServedChoice(embedder))
         elif server.embedding_model_lib:
             raise MlcspecError("--embedding-model-lib needs --embedding-model. Give both or none.")
         return Service(server, models)

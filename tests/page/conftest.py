@@ -31,7 +31,7 @@ class Script:
 
     def reset(self):
         self.requests, self.streams, self._events = [], 0, queue.SimpleQueue()
-        self.model = "<b>scripted</b>"
+        self.model, self.other_models = "<b>scripted</b>", []
 
     def say(self, *tokens, field="content"):
         """One chunk. A token is text, or (text, its source)."""
@@ -55,7 +55,7 @@ class Script:
 
     def app(self):
         async def models(request):
-            return JSONResponse({"data": [{"id": self.model}]})
+            return JSONResponse({"data": [{"id": self.model}, *self.other_models]})
 
         async def chat(request):
             self.requests.append(await request.json())

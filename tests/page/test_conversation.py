@@ -148,7 +148,13 @@ def test_a_retry_keeps_the_old_answer_until_new_text_arrives(chat, script, expec
     assert all(request["messages"] == [user("Hello")] for request in script.requests)
 
 
-def test_a_new_chat_can_be_undone(chat, script, expect):
+def another_tab(chat):
+    page = chat.page.context.new_page()
+    page.goto(chat.page.url)
+    return type(chat)(page)
+
+
+def test_conversations_outlast_the_tab_and_a_deletion_can_be_undone(chat, script, expect):
     answer(chat, script, "First", "One")
     chat.ask("Second")
     script.say("Half of")
@@ -156,17 +162,67 @@ def test_a_new_chat_can_be_undone(chat, script, expect):
     for _ in range(2):
         chat.button("New chat").click()
     expect(chat.turns).to_have_count(0)
-    chat.page.reload()
-    chat.button("Undo").click()
-    expect(chat.turns.locator(".answer")).to_have_text(["One", "Half of"])
-    expect(chat.button("Undo")).to_be_hidden()
-
-    chat.button("New chat").click()
     wait_until(lambda: not script.streams)
     answer(chat, script, "Third", "Three")
-    for answers in (["One", "Half of"], ["Three"]):
-        chat.button("Switch to the other chat").click()
-        expect(chat.turns.locator(".answer")).to_have_text(answers)
+
+    later = another_tab(chat)
+    chat.page.close()
+    titles = later.page.locator("[data-action=open]")
+    expect(titles).to_have_text(["Third", "First"])
+    later.button("Open: First").click()
+    expect(later.turns.locator(".answer")).to_have_text(["One", "Half of"])
+    for title in ("First", "Third"):
+        later.button(f"Delete: {title}").click()
+    expect(later.turns).to_have_count(0)
+    later.button("Undo delete").click()
+    later.page.reload()
+    expect(titles).to_have_text(["Third"])
+    expect(later.answer).to_have_text("Three")
+
+
+def test_two_tabs_lose_nothing_of_each_others(chat, script, expect):
+    answer(chat, script, "First", "One")
+    other = another_tab(chat)
+    other.button("Open: First").click()
+    answer(other, script, "Second", "Two")
+    expect(chat.turns.locator(".answer")).to_have_text(["One", "Two"])
+
+    chat.ask("Third")
+    script.say("Thr")
+    expect(chat.answer).to_have_text("Thr")
+    other.button("Delete: First").click()
+    expect(other.button("Open: First")).to_be_visible()  # the copy that is still being written
+    script.say("ee")
+    script.finish()
+    other.button("Open: First").click()
+    expect(other.turns.locator(".answer")).to_have_text(["One", "Two", "Three"])
+
+
+def test_a_conversation_keeps_its_model_and_settings(chat, script, expect):
+    script.other_models = [{"id": "embedder", "task": "embed"}, {"id": "big", "task": "generate"}]
+    chat.page.reload()
+    model, temperature = (chat.page.get_by_label(name) for name in ("Model", "Temperature"))
+    expect(model.locator("option")).to_have_text([script.model, "big"])
+    answer(chat, script, "Plain", "Yes")
+
+    chat.button("New chat").click()
+    model.select_option("big")
+    chat.page.get_by_label("System prompt").fill("Be brief.")
+    temperature.fill("-1")
+    chat.ask("Refused")
+    expect(temperature).to_be_focused()
+    temperature.fill("0")
+    answer(chat, script, "Set", "Yes")
+    chat.button("New chat").click()
+    chat.page.reload()
+    answer(chat, script, "Inherited", "Yes")
+    chat.button("Open: Plain").click()
+    answer(chat, script, "Again", "Yes")
+
+    sent = [(r["model"], r.get("temperature"), r["messages"][0]) for r in script.requests]
+    plain = (script.model, None, user("Plain"))
+    chosen = ("big", 0, {"role": "system", "content": "Be brief."})
+    assert sent == [plain, chosen, chosen, plain]
 
 
 def test_a_message_with_no_answer_is_marked_and_left_out(chat, script, expect):
@@ -343,3 +399,8 @@ def test_a_phone_in_the_dark(visit, script, expect):
         expect(chat.page.locator("body")).to_have_css("background-color", "rgb(25, 26, 26)")
         chat.button("Stop").tap()
         expect(chat.turn).to_contain_text("Stopped.")
+
+        chat.button("Menu").tap()
+        expect(chat.page.get_by_label("System prompt")).to_be_in_viewport(ratio=1)
+        chat.page.locator("[data-action=open]").tap()
+        expect(chat.message).to_be_visible()

@@ -1,10 +1,10 @@
 // The API key, which is asked for only once the server has refused a request.
 
-import { load, save } from "./storage.js";
+import { thisTab } from "./storage.js";
 
 const dialog = document.getElementById("key-dialog");
 const input = document.getElementById("key");
-let key = load("key") ?? "";
+let key = thisTab.load("key") ?? "";
 
 /** With no key there is no header, which leaves it free for a proxy's own login. */
 export function keyHeaders() {
@@ -21,6 +21,6 @@ export async function askForKey() {
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
   if (!dialog.returnValue) return false;
   key = input.value.trim();
-  save("key", key);
+  thisTab.save("key", key);
   return true;
 }

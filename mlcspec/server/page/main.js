@@ -1,10 +1,19 @@
 // The conversation, and what each control does to it.
 
+import {
+  findChat,
+  followOtherTabs,
+  newChat,
+  rememberSettings,
+  removeChat,
+  saveChat,
+} from "./chats.js";
 import { copy } from "./copy.js";
 import { patch } from "./dom.js";
+import { checkSettings, drawList, drawSettings, modelOf, setModels, showPanel } from "./panel.js";
 import { keepFollowing, scrollToEnd } from "./scroll.js";
-import { chatChunks, modelName } from "./server.js";
-import { load, save } from "./storage.js";
+import { chatChunks, chatModels } from "./server.js";
+import { thisTab } from "./storage.js";
 import { hasText, isAnswered, messagesOf, newTurn, readAnswer } from "./turn.js";
 import { noteOn, turnView } from "./view.js";
 
@@ -15,8 +24,8 @@ const PAUSE_PER_DRAW = 10;
 const $ = (id) => document.getElementById(id);
 const touch = matchMedia("(pointer: coarse)");
 
-let turns = load("turns") ?? [];
-let otherTurns = load("other-turns") ?? []; // the conversation that New chat put aside
+let chat = findChat(thisTab.load("open-chat")) ?? newChat();
+const deleted = []; // the conversations that Undo can bring back
 let views = []; // one for each turn
 let running = null; // the AbortController of the answer that is being written
 let frame = null; // the timer of the next draw
@@ -24,8 +33,15 @@ let drawMs = 0;
 
 /** Answers the question as turn `index`. An answer that is there stays until new text arrives. */
 async function ask(question, index) {
-  const conversation = turns; // New chat may put it aside meanwhile
-  const messages = messagesOf(conversation.slice(0, index), question);
+  const asked = chat; // another may be opened meanwhile
+  const { turns: conversation, settings } = asked;
+  const fields = {
+    model: modelOf(settings) || undefined,
+    messages: messagesOf(settings.system, conversation.slice(0, index), question),
+    temperature: settings.temperature === "" ? undefined : Number(settings.temperature),
+  };
+  settings.model = fields.model ?? "";
+  asked.usedAt = Date.now();
   const turn = newTurn(question);
   const old = conversation[index];
   conversation[index] = old && hasText(old) ? { ...old, error: "" } : turn;
@@ -33,13 +49,14 @@ async function ask(question, index) {
   notify();
   $("status").textContent = "The model is answering.";
   if (!touch.matches) $("message").focus(); // a phone's keyboard would cover the answer
+  store(asked);
   draw();
   scrollToEnd();
 
-  let named, failure;
+  let listed, failure;
   try {
-    await readAnswer(turn, chatChunks(messages, controller.signal), () => {
-      named ??= showModel(); // the server may have been restarted with another
+    await readAnswer(turn, chatChunks(fields, controller.signal), () => {
+      listed ??= showModels(); // the server may have been restarted with others
       if (hasText(turn)) conversation[index] = turn;
       drawLastSoon();
     });
@@ -59,16 +76,16 @@ async function ask(question, index) {
     returnToBox(question, failure);
   }
   if (failure?.kind === "key") notify("", "enter-key");
+  if (!deleted.includes(asked)) store(asked);
   draw();
-  saveState();
-  announce(turns[index]);
+  announce(asked === chat && conversation[index]);
 }
 
 /** For a question that did not fit. The greater part of the prompt gets the blame. */
 function returnToBox(question, failure) {
   $("message").value = [question, $("message").value].filter(Boolean).join("\n\n");
   fitMessage();
-  const history = turns.filter(isAnswered).map((turn) => turn.question + turn.answer.text);
+  const history = chat.turns.filter(isAnswered).map((turn) => turn.question + turn.answer.text);
   const text =
     history.join("").length > question.length
       ? "This conversation is full: the model's context has no room for your message."
@@ -90,18 +107,18 @@ function announce(turn) {
 
 function send() {
   const question = $("message").value;
-  if (running || !question.trim()) return;
+  if (running || !question.trim() || !checkSettings()) return;
   $("message").value = "";
   fitMessage();
-  ask(question, turns.length);
+  ask(question, chat.turns.length);
 }
 
-/** Puts the conversation aside, and shows another. */
-function switchTo(conversation) {
-  running?.abort();
-  if (turns.length || conversation.length) otherTurns = turns;
-  turns = conversation;
+function switchTo(other) {
+  if (other !== chat) running?.abort();
+  chat = other;
   notify();
+  showPanel(false);
+  drawSettings(chat.settings);
   draw();
   scrollToEnd();
   saveState();
@@ -109,7 +126,7 @@ function switchTo(conversation) {
 }
 
 function draw(from = 0) {
-  const coloured = $("colours").checked;
+  const [coloured, { turns }] = [$("colours").checked, chat];
   views = turns.map((turn, index) => {
     const last = index === turns.length - 1;
     const busy = last && Boolean(running);
@@ -118,9 +135,9 @@ function draw(from = 0) {
   keepFollowing(() => {
     patch($("turns"), views);
     $("send").textContent = running ? "Stop" : "Send";
-    $("undo").hidden = !otherTurns.length;
-    $("undo").textContent = turns.length ? "Switch to the other chat" : "Undo";
   });
+  if (!from) drawList(chat);
+  $("undo").hidden = !deleted.length;
 }
 
 function drawLastSoon() {
@@ -128,7 +145,7 @@ function drawLastSoon() {
   frame ??= setTimeout(() => {
     frame = null;
     const start = performance.now();
-    draw(turns.length - 1);
+    draw(Math.max(chat.turns.length - 1, 0));
     drawMs = performance.now() - start;
   }, pause);
 }
@@ -140,20 +157,28 @@ function fitMessage() {
   });
 }
 
+function store(changed) {
+  if (saveChat(changed)) return;
+  notify("The browser's storage is full or off, so a reload will lose messages.");
+}
+
 function saveState() {
-  save("controls", { message: $("message").value, coloured: $("colours").checked });
-  // A reload ends the answer that is being written.
-  const ended = (turn) => ({ ...turn, ending: turn.ending ?? "stopped" });
-  const saved = [save("turns", turns.map(ended)), save("other-turns", otherTurns.map(ended))];
-  if (saved.includes(false)) {
-    notify("The browser's storage is full or off, so a reload will lose messages.");
-  }
+  thisTab.save("controls", { message: $("message").value, coloured: $("colours").checked });
+  thisTab.save("open-chat", chat.id);
+  if (running && !running.signal.aborted) store(chat);
+}
+
+function changeSetting({ target }) {
+  chat.settings[target.id] = target.value;
+  rememberSettings(chat);
+  store(chat);
 }
 
 /** In the background, a failure is left for the next message to report. */
-async function showModel({ inBackground = true } = {}) {
+async function showModels({ inBackground = true } = {}) {
   try {
-    $("model").textContent = await modelName({ mayAskForKey: !inBackground });
+    setModels(await chatModels({ mayAskForKey: !inBackground }));
+    drawSettings(chat.settings);
     if (!$("enter-key").hidden) notify();
   } catch (error) {
     if (!inBackground) notify(error.message, error.kind === "key" ? "enter-key" : undefined);
@@ -161,10 +186,18 @@ async function showModel({ inBackground = true } = {}) {
 }
 
 const actions = {
-  retry: () => ask(turns.at(-1).question, turns.length - 1),
+  open: (button) => switchTo(findChat(button.dataset.id)),
+  delete(button) {
+    const gone = findChat(button.dataset.id);
+    if (gone === chat) switchTo(newChat());
+    deleted.push(gone);
+    removeChat(gone);
+    draw();
+  },
+  retry: () => checkSettings() && ask(chat.turns.at(-1).question, chat.turns.length - 1),
   copy(button) {
     const article = button.closest("article");
-    const turn = turns[[...$("turns").children].indexOf(article)];
+    const turn = chat.turns[[...$("turns").children].indexOf(article)];
     copy(button, turn.answer.text, article.querySelector(".answer"));
   },
   "copy-code"(button) {
@@ -183,11 +216,19 @@ addEventListener(
   },
   { capture: true },
 );
-$("turns").addEventListener("click", ({ target }) => actions[target.dataset.action]?.(target));
-$("new-chat").addEventListener("click", () => switchTo([]));
-$("start-anew").addEventListener("click", () => switchTo([]));
-$("undo").addEventListener("click", () => switchTo(otherTurns));
-$("enter-key").addEventListener("click", () => showModel({ inBackground: false }));
+for (const id of ["turns", "chats"]) {
+  $(id).addEventListener("click", ({ target }) => actions[target.dataset.action]?.(target));
+}
+for (const id of ["new-chat", "start-anew"]) {
+  $(id).addEventListener("click", () => switchTo(newChat()));
+}
+for (const id of ["model", "system", "temperature"]) $(id).addEventListener("input", changeSetting);
+$("undo").addEventListener("click", () => {
+  switchTo(deleted.pop());
+  store(chat);
+  draw();
+});
+$("enter-key").addEventListener("click", () => showModels({ inBackground: false }));
 $("colours").addEventListener("change", () => draw());
 $("message").addEventListener("input", fitMessage);
 $("message").addEventListener("keydown", (event) => {
@@ -205,14 +246,28 @@ $("composer").addEventListener("submit", (event) => {
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing && !$("key-dialog").open) running?.abort();
 });
-addEventListener("focus", () => showModel());
+addEventListener("focus", () => showModels());
 // Leaving cuts the stream, which must not look like the server's failure.
-addEventListener("beforeunload", () => running?.abort());
+addEventListener("beforeunload", () => {
+  saveState();
+  running?.abort();
+});
 document.addEventListener("visibilitychange", saveState); // the one event that phones always send
+followOtherTabs(
+  () => running && chat,
+  (id) => {
+    if (id === chat.id) {
+      chat = findChat(id) ?? newChat();
+      drawSettings(chat.settings);
+      draw();
+    } else drawList(chat);
+  },
+);
 
-const controls = load("controls");
+const controls = thisTab.load("controls");
 $("message").value ||= controls?.message ?? "";
 $("colours").checked = controls?.coloured;
 fitMessage();
+drawSettings(chat.settings);
 draw();
-showModel({ inBackground: false });
+showModels({ inBackground: false });

@@ -9,14 +9,16 @@ const UNREACHABLE = "The server cannot be reached. Check that it is running, the
 export const CUT_OFF = "The connection closed before the answer ended.";
 const NO_KEY = "This server needs its API key. Press “Enter API key” when you have it.";
 
-export async function modelName({ mayAskForKey }) {
+/** A model whose task the server does not know yet may well chat. */
+export async function chatModels({ mayAskForKey }) {
   const { data } = await (await request("v1/models", {}, mayAskForKey)).json();
-  return data[0].id;
+  return data.filter(({ task }) => (task ?? "generate") === "generate").map(({ id }) => id);
 }
 
-export async function* chatChunks(messages, signal) {
+/** `fields` are the request's. */
+export async function* chatChunks(fields, signal) {
   const stream_options = { include_usage: true, include_tokens: true };
-  const body = JSON.stringify({ messages, stream: true, stream_options });
+  const body = JSON.stringify({ ...fields, stream: true, stream_options });
   const response = await request("v1/chat/completions", { method: "POST", body, signal }, true);
   for await (const line of linesOf(response)) {
     if (!line.startsWith("data: {")) continue;

@@ -1,22 +1,41 @@
-// What outlives a reload. Each tab has its own, and so has each server behind one proxy.
+// What outlives a reload. Each server behind one proxy has its own.
 // Storage may be turned off or full, and the page works without it.
 
-const storageKey = (name) => `mlcspec:${location.pathname}:${name}`;
+const PREFIX = `mlcspec:${location.pathname}:`;
 
-export function load(name) {
-  try {
-    return JSON.parse(sessionStorage.getItem(storageKey(name)));
-  } catch {
-    return null;
+class Store {
+  constructor(area) {
+    this.area = area; // by name, since even looking at one may throw
+  }
+
+  load(name) {
+    try {
+      return JSON.parse(window[this.area].getItem(PREFIX + name));
+    } catch {
+      return null;
+    }
+  }
+
+  /** Returns whether that worked. Null removes the value. */
+  save(name, value) {
+    try {
+      if (value === null) window[this.area].removeItem(PREFIX + name);
+      else window[this.area].setItem(PREFIX + name, JSON.stringify(value));
+      return true;
+    } catch {
+      return false;
+    }
+  }
+
+  names() {
+    try {
+      return Object.keys(window[this.area]).map(nameOf).filter(Boolean);
+    } catch {
+      return [];
+    }
   }
 }
 
-/** Returns whether the value was kept. */
-export function save(name, value) {
-  try {
-    sessionStorage.setItem(storageKey(name), JSON.stringify(value));
-    return true;
-  } catch {
-    return false;
-  }
-}
+export const nameOf = (key) => (key?.startsWith(PREFIX) ? key.slice(PREFIX.length) : null);
+export const thisTab = new Store("sessionStorage");
+export const allTabs = new Store("localStorage");

@@ -19,12 +19,13 @@ export const isAnswered = (turn) => Boolean(turn.answer.text.trim());
 export const hasText = (turn) => isAnswered(turn) || Boolean(turn.reasoning.text.trim());
 
 /** A turn with no answer is left out, and says so: its question may be what went wrong. */
-export function messagesOf(turns, question) {
+export function messagesOf(system, turns, question) {
   const history = turns.filter(isAnswered).flatMap((turn) => [
     { role: "user", content: turn.question },
     { role: "assistant", content: turn.answer.text },
   ]);
-  return [...history, { role: "user", content: question }];
+  const opening = system.trim() ? [{ role: "system", content: system }] : [];
+  return [...opening, ...history, { role: "user", content: question }];
 }
 
 /** Fills the turn from a stream of chunks, and calls `changed` after each. */
