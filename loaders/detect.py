@@ -5,9 +5,12 @@ from collections.abc import Collection
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.families.registry import LANGUAGE_MODEL_TYPES
-from mlcspec.spec.draft_methods import METHODS, WHOLE_MODEL
+from mlcspec.loaders.fields import ConfigFields
+from mlcspec.spec.draft_methods import ALIASES, METHODS, WHOLE_MODEL
 
-HEAD_TYPES = sorted(kind for kind, method in METHODS.items() if method.tensor_pattern)
+HEAD_TYPES = sorted(
+    {kind for kind, method in METHODS.items() if method.tensor_pattern} | {*ALIASES}
+)
 MODEL_TYPES = ("auto", *LANGUAGE_MODEL_TYPES, *HEAD_TYPES)
 
 
@@ -22,8 +25,15 @@ def kinds_in(names: Collection[str]) -> list[str]:
     return [WHOLE_MODEL]
 
 
+def names_a_block_draft(config: ConfigFields) -> bool:
+    """Before any tensor is fetched, its config could otherwise pass for a small Qwen3's."""
+    architectures = str(config.values.get("architectures"))
+    return config.has("dflash_config") or bool(re.search("DFlash|DSpark", architectures))
+
+
 def choose_kind(found: list[str], model_type: str, source_name: str) -> str:
     stated = WHOLE_MODEL if model_type in LANGUAGE_MODEL_TYPES else model_type
+    stated = ALIASES.get(stated, stated)
     for kind in found:
         if stated in ("auto", kind, METHODS[kind].model_type):
             return kind

@@ -15,6 +15,7 @@ WHOLE_MODEL = "llama"  # the stored `kind` of any language model, whatever its f
 class DraftMethod:
     description: str
     mode: str  # its --speculative-mode
+    alias: str | None = None  # another name for its mode and its model type
     model_type: str | None  # its --model-type. None: it comes inside its target's files
     tensor_pattern: str | None = None  # for a name that only its checkpoints have
     example: str = ""  # a published one, and how to know it
@@ -53,6 +54,7 @@ METHODS = {
     "eagle3": DraftMethod(
         description="an EAGLE-3 head",
         mode="eagle",
+        alias="eagle3",
         model_type="eagle",
         tensor_pattern=r"(model\.)?(midlayer\..*|layers\.0\.hidden_norm\.weight)",
         example="yuhuili/EAGLE3-LLaMA3.1-Instruct-8B, with an fc.weight tensor",
@@ -116,3 +118,4 @@ METHODS = {
         kv="own",
     ),
 }
+ALIASES = {method.alias: kind for kind, method in METHODS.items() if method.alias}

@@ -12,6 +12,7 @@ from mlcspec.errors import MlcspecError
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.lora.adapted import find_model
 from mlcspec.spec.model import ModelSpec
+from mlcspec.stages.published_drafts import target_of
 from mlcspec.text.tokenizer.files import TokenizerFiles
 
 # Published heads whose configs name no base model, by a pattern for the head's name.
@@ -56,7 +57,7 @@ def implied_names(head: Source, stated: str | None) -> list[str]:
     for pattern, base in _PUBLISHED.items():
         if match := re.search(pattern, head.name.lower()):
             names.append(match.expand(base))
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(filter(None, [*names, target_of(head.name)])))
 
 
 def size_mismatch(head: ModelSpec, model: ModelSpec) -> str | None:

@@ -8,10 +8,15 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mlcspec.engine.setup.overrides import Overrides, Validated
 from mlcspec.errors import MlcspecError
-from mlcspec.spec.draft_methods import METHODS
+from mlcspec.spec.draft_methods import ALIASES, METHODS
 
 Location = str | os.PathLike[str]
-SPECULATIVE_MODES = ("auto", "disable", "lookup", *sorted({m.mode for m in METHODS.values()}))
+SPECULATIVE_MODES = (
+    "auto",
+    "disable",
+    "lookup",
+    *sorted({m.mode for m in METHODS.values()} | {*ALIASES}),
+)
 
 _Path = Annotated[str, BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)]
 
@@ -64,10 +69,10 @@ class EngineOptions(Validated):
     @field_validator("speculative_mode")
     @classmethod
     def _known_mode(cls, name: str) -> str:
-        if name not in SPECULATIVE_MODES and name != "eagle3":
+        if name not in SPECULATIVE_MODES:
             modes = ", ".join(SPECULATIVE_MODES)
             raise MlcspecError(f"{name!r} is not a speculative mode. Use one of {modes}.")
-        return METHODS[name].mode if name in METHODS else name
+        return METHODS[ALIASES[name]].mode if name in ALIASES else name
 
     @model_validator(mode="after")
     def _disk_needs_the_prefix_cache(self) -> Self:

@@ -11,10 +11,12 @@ from mlcspec.log import logger
 from mlcspec.spec.draft_methods import METHODS
 from mlcspec.stages.converted import Converted
 from mlcspec.stages.head_origin import size_mismatch
+from mlcspec.stages.published_drafts import DRAFTS
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 from mlcspec.text.tokenizer.files import TOKENIZER_NAME, TokenizerFiles
 
 _GGUF_ENDING = re.compile(r"(([-.](ud-)?(i?q\d\w*|b?f\d\d))?(-\d+-of-\d+)?[-.]gguf)(:.*)?$")
+_QUANTIZED_ENDING = re.compile(r"-(awq|gptq|fp8|nvfp4|mxfp4|w\da\d+)\b.*")
 _SPARE_TOKEN = re.compile(r"reserved|unused|control_\d", re.IGNORECASE)
 
 
@@ -32,6 +34,11 @@ def resolve_mode(target: Converted, draft: Converted | None, mode: str) -> str:
     if mode in ("disable", "lookup"):
         return mode
     if draft is None:
+        if mode == "auto" and (published := _published_draft(target)):
+            logger.info(
+                f"A draft is published for {target.name}, and may make it faster without changing "
+                f"its answers. To download and use it, add: --additional-models {published}"
+            )
         if target.config.spec.mtp and mode in ("auto", "mtp"):
             return "mtp"
         if mode == "auto":
@@ -114,8 +121,7 @@ def _token_mismatch(target: Converted, draft: Converted) -> str | None:
 
 def _other_origin(target: Converted, head: Converted) -> str | None:
     base = head.config.base_model or head.weights.base_model
-    names = (target.name, target.config.source_name, target.weights.source_name)
-    if base and _model_name(base) not in map(_model_name, names):
+    if base and not _is_named(target, base):
         return f"its base model is {base}"
     ours, theirs = target.weights.embedding_sample, head.weights.embedding_sample
     # The tolerance allows for a copy saved in another float type.
@@ -124,8 +130,18 @@ def _other_origin(target: Converted, head: Converted) -> str | None:
     return None
 
 
+def _published_draft(target: Converted) -> str | None:
+    return next((drafts[0] for name, drafts in DRAFTS.items() if _is_named(target, name)), None)
+
+
+def _is_named(model: Converted, name: str) -> bool:
+    names = (model.name, model.config.source_name, model.weights.source_name)
+    return _model_name(name) in map(_model_name, names)
+
+
 def _model_name(location: str) -> str:
     """What a hub id, a mirror, a folder and a converted copy of one model have in common."""
     path = re.sub(r"/snapshots/\w+|@(refs/pr/)?[^/]+$|/[^/]*config\.json$", "", location.lower())
     name = _GGUF_ENDING.sub("", re.split("/|--", path.rstrip("/"))[-1])
+    name = _QUANTIZED_ENDING.sub("", name)
     return re.sub(r"^meta-|-hf\b|-q\d+b?f\d+(_\d)?|-mlc$|[\W_]", "", name)

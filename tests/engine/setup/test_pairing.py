@@ -9,6 +9,7 @@ from drafting import tiny
 from mlcspec.engine.setup.pairing import foreign_tokenizer, resolve_mode
 from mlcspec.errors import MlcspecError
 from mlcspec.stages.prepare import prepare
+from mlcspec.stages.published_drafts import DRAFTS, target_of
 from support import VECTORS
 
 MODES = {"target": "small_draft", "eagle": "eagle", "eagle3": "eagle", "medusa": "medusa"}
@@ -65,6 +66,33 @@ def test_without_a_draft(model, caplog):
     for mode in MODES.values():
         with pytest.raises(MlcspecError, match="--additional-models"):
             resolve_mode(target, None, mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [
+        ("Qwen/Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16"),
+        ("unsloth/Qwen3.8-27B-GGUF:Q4_K_M", "z-lab/Qwen3.8-27B-DFlash2"),
+        ("/models/Qwen3-8B-AWQ/", "z-lab/Qwen3-8B-DFlash-b16"),
+        ("/hub/models--openai--gpt-oss-20b/snapshots/0a1b", "z-lab/gpt-oss-20b-DFlash"),
+        ("Qwen/Qwen3-4B-Base", None),
+        ("Qwen/Qwen3-4B-Instruct-2507", None),
+    ],
+)
+def test_without_a_draft_a_published_one_is_named(model, caplog, name, draft):
+    target = replace(model("target"), name=name)
+    caplog.clear()
+    caplog.set_level(logging.INFO, "mlcspec")
+    modes = [resolve_mode(target, None, mode) for mode in ("auto", "lookup", "disable")]
+    assert modes == ["lookup", "lookup", "disable"]
+    flags = [message.partition("add: ")[2] for message in caplog.messages]
+    assert flags == [f"--additional-models {draft}"] * bool(draft)
+
+
+def test_a_published_draft_is_known_to_be_its_targets():
+    assert all(target_of(name) == target for target, names in DRAFTS.items() for name in names)
+    assert target_of("/hub/models--z-lab--Qwen3-8B-DFlash-b16/snapshots/0a1b") == "Qwen/Qwen3-8B"
+    assert target_of("me/Qwen3-8B-DFlash-b16-tuned") is None
 
 
 @pytest.mark.parametrize("mode", ["disable", "lookup"])
