@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from mlcspec.errors import MlcspecError
+from mlcspec.loaders.encoders.loading import ENCODERS
 from mlcspec.loaders.families.registry import LANGUAGE_MODEL_TYPES
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.spec.draft_methods import ALIASES, METHODS, WHOLE_MODEL
@@ -11,7 +12,7 @@ from mlcspec.spec.draft_methods import ALIASES, METHODS, WHOLE_MODEL
 HEAD_TYPES = sorted(
     {kind for kind, method in METHODS.items() if method.tensor_pattern} | {*ALIASES}
 )
-MODEL_TYPES = ("auto", *LANGUAGE_MODEL_TYPES, *HEAD_TYPES)
+MODEL_TYPES = ("auto", *sorted({*LANGUAGE_MODEL_TYPES, *ENCODERS}), *HEAD_TYPES)
 
 
 def kinds_in(names: Collection[str]) -> list[str]:

@@ -4,8 +4,9 @@ from mlcspec.errors import MlcspecError
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
 from mlcspec.loaders.detect import HEAD_TYPES, MODEL_TYPES, choose_kind, kinds_in
+from mlcspec.loaders.encoders.loading import EncoderLoader, is_encoder
 from mlcspec.loaders.families import language_model
-from mlcspec.loaders.families.registry import FAMILIES, LANGUAGE_MODEL_TYPES
+from mlcspec.loaders.families.registry import FAMILIES
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.loaders.files import mlc
 from mlcspec.loaders.files.source import Source
@@ -23,6 +24,8 @@ _HEAD_TYPES = (*HEAD_TYPES, "gemma4_assistant", "gemma4_unified_assistant")
 def load(source: Source, model_type: str = "auto") -> Checkpoint:
     """Validates everything but the values, which stay mapped and unread."""
     model = find_model(source)
+    if is_encoder(model):
+        return EncoderLoader(model, _read_config(model, model_type), model_type).checkpoint()
     base, *adapters = parts_of(model)
     read = [*map(LoraAdapter.read, adapters)]  # first, since they are the smaller download
     try:
@@ -76,6 +79,8 @@ def describe(source: Source, model_type: str = "auto") -> Description:
     if isinstance(source := find_model(source), Adapted):  # its tables may be other than the base's
         return load(source, model_type)
     config = _read_config(source, model_type)
+    if is_encoder(source):
+        return Description(EncoderLoader(source, config, model_type).spec)
     if _is_whole_model(source, config, model_type):
         spec = language_model.read_spec(config)
         read_scheme(source)
@@ -148,7 +153,7 @@ def _has_weights_at_hand(source: Source) -> bool:
 def _check_family(config: ConfigFields, model_type: str) -> None:
     """The type llama stands for any whole model; another family's name has to be the config's."""
     family = config.text("model_type")
-    if not family or model_type not in LANGUAGE_MODEL_TYPES:
+    if not family or model_type in ("auto", *HEAD_TYPES):
         return
     if model_type not in ("llama", family, language_model.text_model(config)[0]):
         raise MlcspecError(

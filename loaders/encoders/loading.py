@@ -26,7 +26,7 @@ from mlcspec.loaders.files.safetensors_file import read_safetensors
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.files.torch_file import read_torch_file
 from mlcspec.loaders.files.weight_files import WeightFiles
-from mlcspec.loaders.lora.adapted import Adapted
+from mlcspec.loaders.lora.adapted import Adapted, parts_of
 from mlcspec.loaders.quantized.methods import read_scheme
 from mlcspec.spec.encoder import Dense
 from mlcspec.spec.model import ModelSpec
@@ -38,6 +38,7 @@ _MODULE_FILES = {"model.safetensors": read_safetensors, "pytorch_model.bin": rea
 
 
 def is_encoder(source: Source) -> bool:
+    source = parts_of(source)[0]
     config = {} if source.gguf_parts else source.json("config.json") or {}
     family, has_modules = str(config.get("model_type")), MODULES_NAME in source.names()
     if family == Qwen3Encoder.model_type:
@@ -48,11 +49,15 @@ def is_encoder(source: Source) -> bool:
 class EncoderLoader:
     """Making one reads `spec`, and fetches no weights."""
 
-    def __init__(self, source: Source, config: ConfigFields) -> None:
+    def __init__(self, source: Source, config: ConfigFields, model_type: str) -> None:
         if (name := config.text("model_type")) not in ENCODERS:
             raise MlcspecError(
                 f"{config.origin} describes a {name} model, which is not supported. The types "
                 f"that embed or rerank are {', '.join(ENCODERS)}."
+            )
+        if model_type not in ("auto", "llama", name):
+            raise MlcspecError(
+                f"{source.name} embeds or reranks, and is no draft head. Leave --model-type out."
             )
         if isinstance(source, Adapted):
             raise MlcspecError(
