@@ -71,6 +71,8 @@ def rounds(bench, results):
 def kernels(bench, results):
     """Last, since a profiler slows every launch that follows it."""
     shape, first = bench.shape, bench.shape.contexts[0]
+    with KernelTimes():  # its first use must be on the thread that imported it
+        bench.generate(_prompts(bench, 1), 1)
 
     def profile(case, prompts, drafters=(), guesses=0):
         times = KernelTimes()
