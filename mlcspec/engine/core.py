@@ -61,6 +61,7 @@ class EngineCore(Preprocessor):
 
         kind = files.device_kind
         self.device, self.library, limits, self.worker = first_working(options.device, start, kind)
+        self.fast_paths = self.worker.call(lambda loop: loop.target.library.fast_paths)
         self.max_requests, self.stats = limits.requests, self.worker.stats
         super().__init__(target.name, config, tokenizer, limits.context)
 
@@ -72,7 +73,7 @@ class EngineCore(Preprocessor):
         """Equal for two engines that would write the same tokens."""
         weights, sampler = map_tensors(self.folder / WEIGHTS_NAME), source_digest("engine", "text")
         stop_ids = self.tokenizer.stop_token_ids
-        return fingerprint(self.device, self.library, weights, stop_ids, sampler)
+        return fingerprint(self.device, self.library, self.fast_paths, weights, stop_ids, sampler)
 
     def submit(self, *requests: Request) -> None:
         """Those submitted together are a group, and groups take turns."""

@@ -8,7 +8,7 @@ from mlcspec.runtime.rows import Rows
 CONTEXT, BLOCK = 5, 131
 
 
-def test_a_large_block_has_the_bits_of_its_rows_alone_on_the_plain_kernels(device):
+def test_a_large_block_has_the_bits_of_its_rows_alone(device):
     with tiny(device=device, quantization="q4", mode="disable") as engine:
         model = loop_of(engine).target
     model.device.enter_thread(None)
@@ -27,6 +27,5 @@ def test_a_large_block_has_the_bits_of_its_rows_alone_on_the_plain_kernels(devic
     together = states(block)
     assert np.isfinite(together).all()
     assert states(block, shared=CONTEXT).tobytes() == together.tobytes()  # as each row's branch
-    model.library.fast_paths = ()
     for row in (0, 64, BLOCK - 1):  # the others' keys and values are in the cache by now
         assert states([block[row]]).tobytes() == together[row].tobytes()

@@ -24,9 +24,11 @@ def test_target_logits(device):
         assert logits.dtype == np.float32
         np.testing.assert_allclose(logits, EXPECTED["target.logits"], atol=1e-2, rtol=0)
         assert engine.eval(TOKENS).tobytes() == logits[-1].tobytes()
-        loop_of(engine).target.library.fast_paths = ()
+        loop_of(engine).target.library.fast_paths = ()  # the plain kernels may round otherwise
         engine.core.reset()
-        assert engine.eval(TOKENS, logits_all=True).tobytes() == logits.tobytes()
+        plain = engine.eval(TOKENS, logits_all=True)
+        np.testing.assert_allclose(plain, EXPECTED["target.logits"], atol=1e-2, rtol=0)
+        assert engine.eval(TOKENS).tobytes() == plain[-1].tobytes()
 
 
 @pytest.mark.parametrize("name", ["eagle", "eagle3", "medusa"])

@@ -21,7 +21,7 @@ class CheckCache(Generic[Value]):
     def __init__(self, kind: type[Value], device: Device, library: Path, *conditions: str) -> None:
         # Machines may share a cache, and a fault or a timing is of one processor.
         machine = device.label, device.name, device.driver, sorted(host_features())
-        key = fingerprint(device, library, {}, machine, conditions)
+        key = fingerprint(device, library, (), {}, machine, conditions)
         name = f"{kind.__name__.lower()}-{device.kind}-{key[:16]}.json"
         self._path, self._json = cache_dir() / "findings" / name, TypeAdapter(kind)
 

@@ -67,7 +67,7 @@ class EncoderLoop:
     """
 
     def __init__(self, model: EncoderModel, slots: int, context: int) -> None:
-        self._model, self.scheduler, self.stats = model, Scheduler(), Stats(kv_capacity=slots)
+        self.target, self.scheduler, self.stats = model, Scheduler(), Stats(kv_capacity=slots)
         rows = model.library.max_rows
         self._lanes = deque([self._lane(1, rows, 0), self._lane(rows + 1, context, rows)])
 
@@ -88,7 +88,7 @@ class EncoderLoop:
     def _lane(self, shortest: int, longest: int, first_slot: int) -> Iterator[bool]:
         """After each round, whether it had any work."""
         while True:
-            taken = self.scheduler.take(shortest, longest, self._model.library.max_rows)
+            taken = self.scheduler.take(shortest, longest, self.target.library.max_rows)
             for _ in self._run(taken, first_slot) if taken else ():
                 if all(request.future.done() for request, _ in taken):
                     break
@@ -97,7 +97,7 @@ class EncoderLoop:
 
     def _run(self, taken: list[tuple[PoolingRequest, int]], first_slot: int) -> Steps[None]:
         texts: list[Text] = [request.job.texts[index] for request, index in taken]
-        vectors = yield from self._model.encode(texts, first_slot)
+        vectors = yield from self.target.encode(texts, first_slot)
         self.stats.prefill_tokens += sum(len(text.tokens) for text in texts)
         for (request, index), vector in zip(taken, vectors, strict=True):
             request.vectors[index] = vector
@@ -105,7 +105,7 @@ class EncoderLoop:
                 self._finish(request)
 
     def _finish(self, request: PoolingRequest) -> None:
-        job, encoder = request.job, self._model.encoder
+        job, encoder = request.job, self.target.encoder
         vectors = np.stack([vector for _, vector in sorted(request.vectors.items())])
         if not np.isfinite(vectors).all():
             error = "The model's result is not finite. Try --quantization q0f32, or another model."

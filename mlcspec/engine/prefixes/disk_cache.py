@@ -43,7 +43,8 @@ class DiskPrefixCache:
     def __init__(self, folder: BlockFolder, target: Artifact, model: Model, slots: Slots) -> None:
         self._folder, self._states, self._slots = folder, SlotStates(model), slots
         layout = FORMAT_VERSION, BLOCK, model.caches.taps
-        self._model_name = fingerprint(model.device, target.library, target.weights.tensors, layout)
+        code = target.library, model.library.fast_paths
+        self._model_name = fingerprint(model.device, *code, target.weights.tensors, layout)
         self._block_bytes = 4 * BLOCK * self._states.words
         self._most_blocks = folder.room_for(self._block_bytes)
         self._texts: WeakKeyDictionary[Request, _Text] = WeakKeyDictionary()
