@@ -1,239 +1,266 @@
-"""Attention over slots listed in logical order. Its sums follow that order alone."""
+"""Attention over slots listed in logical order. Its sums follow that order alone.
+
+Positions are cut into spans, and runs of spans are dealt in turn to a fixed number of splits. Each
+split has a softmax of its own, and those are added in order. A task takes one KV head and a tile of
+the queries that read it through one table, so a prompt's or a tree's rows read each span once. How
+queries are tiled, and whether splits are tasks of their own, changes no sum.
+"""
+
+import math
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from mlcspec.artifact.layout import padded
-from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT, SLOT
+from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT
 from mlcspec.compiler.cpu import vector as v
-from mlcspec.compiler.cpu.isa import Isa
-from mlcspec.compiler.cpu.query_tiled import SPAN, QueryTile, prefetch_head, tile_height, weight_of
-from mlcspec.compiler.cpu.rowwise import inverse_root_mean
-from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
-from mlcspec.compiler.formulas import HALF_MAX, SoftCap, sigmoid
-from mlcspec.compiler.ops import AttentionShape, Tables
-from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, let, size, when
+from mlcspec.compiler.cpu.kv_cache import AttentionPlan, rotate_head
+from mlcspec.compiler.cpu.softmax import Record, RunningSoftmax, record_words, weight_unit
+from mlcspec.compiler.cpu.span import HELD_QUERIES, SPAN, Span
+from mlcspec.compiler.cpu.vector import LANES, load, loop, opaque, splat, store
+from mlcspec.compiler.formulas import sigmoid
+from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, size, when
+
+TURN = 8  # spans that a split takes in a row
+SPLITS = 16
+SPLIT_ROWS = 32  # more rows than this make enough tasks without splits
+TASKS_PER_THREAD = 4
+_NO_LIMIT = 2**31 - 1
 
 
-def _cache_argument(shape: AttentionShape) -> Buffer:
-    return argument("cache", (2 * shape.kv_heads, size("slots"), shape.cache_dim // 2), "int32")
+def split_count(plan: AttentionPlan) -> int:
+    """A window's sums must not depend on how much lies before it, and it is short anyway."""
+    return 1 if plan.shape.window else SPLITS
 
 
-def rotate_and_cache(shape: AttentionShape, tables: Tables) -> None:
-    """(qkv, [q norm], [k norm], rows, rotations, cache, queries)"""
-    count, dim, half = size("rows"), shape.head_dim, shape.head_dim // 2
-    qkv = argument("qkv", (count, shape.qkv_width))
-    norms = {name: argument(name, (shape.cache_dim,)) for name in shape.norms}
-    rows = argument("rows", (count, ROW_FIELDS), "int32")
-    rotations = argument("rotations", (count, 2 * tables.pairs))
-    cache = _cache_argument(shape)
-    queries = argument("queries", shape.queries_shape(count))
-
-    def read(index: Expr, normed: bool, weight: Buffer | None = None) -> None:
-        """Head `index` of qkv, into `head`."""
-        store(head, [0], load(qkv, [row, index * dim], dim))
-        if normed:
-            assert shape.norm_eps is not None
-            squares = splat(0.0)
-            for d in range(0, dim, LANES):
-                squares = v.fma(load(head, [d], LANES), load(head, [d], LANES), squares)
-            scale = splat(inverse_root_mean(squares, dim, shape.norm_eps), dim)
-            scaled = load(head, [0], dim) * scale
-            store(head, [0], scaled if weight is None else scaled * load(weight, [0], dim))
-
-    def rotate(index: Expr, norm: str, table: int) -> None:
-        read(index, norm in norms, norms.get(norm))
-        low, high = (let(load(head, [d], half)) for d in (0, half))
-        cos, sin = (let(load(rotations, [row, table + d], half)) for d in (0, tables.pairs))
-        store(head, [0], v.fma(low, cos, -(high * sin)))
-        store(head, [half], v.fma(high, cos, low * sin))
-
-    def cache_head(index: Expr) -> None:
-        for d in range(0, shape.cache_dim, LANES):
-            finite = tirx.Min(tirx.Max(load(head, [d], LANES), splat(-HALF_MAX)), splat(HALF_MAX))
-            pairs = tirx.reinterpret(f"int32x{LANES // 2}", cast(finite, "float16"))
-            store(cache, [index, load(rows, [row, SLOT]), d // 2], pairs)
-
-    with v.each_row(count, 2) as row:
-        head = v.scratch(shape.cache_dim)
-        store(head, [0], splat(0.0, shape.cache_dim))
-        with loop(shape.heads) as h:
-            rotate(h, "q_norm", tables.query)
-            scale = splat(float(shape.scale), shape.cache_dim)
-            store(queries, [row, h, 0], load(head, [0], shape.cache_dim) * scale)
-        if shape.projected != "q":
-            with loop(shape.kv_heads) as h:
-                rotate(shape.heads + h, "k_norm", tables.key)
-                cache_head(h)
-                read(shape.first_value + h, shape.value_norm)
-                cache_head(shape.kv_heads + h)
+def workspace_shapes(plan: AttentionPlan, rows: Expr) -> tuple[tuple[Expr, ...], tuple[int]]:
+    """Of each tile's first query, and of the splits' records."""
+    records = SPLIT_ROWS * plan.shape.heads * split_count(plan)
+    return (rows * plan.group + 1,), (records * record_words(plan),)
 
 
-def attend(shape: AttentionShape, isa: Isa) -> None:
-    """(queries, rows, table, cache, [qkv], [sinks], out)"""
-    count, dim = size("rows"), shape.cache_dim
-    queries = argument("queries", shape.queries_shape(count))
-    rows = argument("rows", (count, ROW_FIELDS), "int32")
-    table = argument("table", (size("seen"),), "int32")
-    cache = _cache_argument(shape)
-    qkv = argument("qkv", (count, shape.qkv_width)) if shape.gated else None
-    sinks = argument("sinks", (padded(shape.heads),)) if shape.sinks else None
-    out = argument("out", (count, shape.out_width))
-    parts = range(0, shape.head_dim, LANES)
-    row_tile = tile_height(isa)  # they take their turns on a span while it is in L1
+def attend(plan: AttentionPlan) -> None:
+    """(queries, rows, table, cache, [scales], [qkv], [sinks], *workspace, out)"""
+    _Kernel(plan).run()
 
-    def field(row: Expr, name: int) -> Expr:
-        return i64(load(rows, [row, name]))
 
-    def length_of(row: Expr) -> Expr:
-        return let(field(row, SHARED_COUNT) + field(row, BRANCH_COUNT))
+class _Kernel:
+    """The queries that read a KV head are numbered by row, and within a row by head."""
 
-    def list_slots(row: Expr, start: Expr, length: Expr) -> Buffer:
-        """This span's slots and, to prefetch, the next one's. Past the end the last repeats."""
-        slots = v.scratch(2 * SPAN, "int32")
-        shared, shared_count = let(field(row, SHARED)), let(field(row, SHARED_COUNT))
-        branch = let(field(row, BRANCH) - shared_count)
-        with loop(2 * SPAN // LANES) as block:
-            first = start + block * LANES
+    def __init__(self, plan: AttentionPlan) -> None:
+        self.plan, self.shape, self.count = plan, (shape := plan.shape), (count := size("rows"))
+        self.queries = argument("queries", plan.queries_shape(count), "int32")
+        self.rows = argument("rows", (count, ROW_FIELDS), "int32")
+        self.table = argument("table", (size("seen"),), "int32")
+        self.cache, self.scales = plan.cache_arguments()
+        self.qkv = argument("qkv", (count, shape.qkv_width)) if shape.gated else None
+        self.sinks = argument("sinks", (padded(shape.heads),)) if shape.sinks else None
+        self.tiles = argument("tiles", (size("tiles"),), "int32")
+        self.partials = argument("partials", workspace_shapes(plan, count)[1])
+        self.out = argument("out", (count, shape.out_width))
+        self.most = max(2 * LANES, 8192 // shape.cache_dim)  # queries in a tile, to stay near L1
+
+    def run(self) -> None:
+        shape, queries = self.shape, self.count * self.plan.group
+        if padding := shape.out_width - shape.heads * shape.head_dim:
+            with loop(self.count) as row:
+                store(self.out, [row, shape.out_width - padding], splat(0.0, padding))
+        tiles, splits = self._plan_tasks()
+        with v.parallel(shape.kv_heads * tiles * splits) as task:
+            tile, split = opaque(task // splits % tiles), opaque(task % splits)
+            first, end = (opaque(i64(load(self.tiles, [tile + i]))) for i in (0, 1))
+            self._task(opaque(task // (tiles * splits)), first, opaque(end - first), split, splits)
+        with when(splits > 1), v.each_row(shape.kv_heads * queries, LANES) as item:
+            head, query = opaque(item // queries), opaque(item % queries)
+            record = Record(self.plan, v.scratch(record_words(self.plan)), 0)
+            record.clear()
+            with loop(splits) as split:
+                record.add(self._partial(head, query, split))
+            self._finish(head, query, record)
+
+    def _field(self, row: Expr, name: int) -> Expr:
+        return i64(load(self.rows, [row, name]))
+
+    def _length(self, row: Expr) -> Expr:
+        return opaque(self._field(row, SHARED_COUNT) + self._field(row, BRANCH_COUNT))
+
+    def _splits_in(self, length: Expr) -> Expr:
+        return opaque(tirx.min(tirx.ceildiv(length, TURN * SPAN), split_count(self.plan)))
+
+    def _partial(self, head: Expr, query: Expr, split: Expr) -> Record:
+        place = (head * split_count(self.plan) + split) * (self.count * self.plan.group) + query
+        return Record(self.plan, self.partials, place)
+
+    def _ends_table(self, row: Expr) -> Expr:
+        after = self._field(tirx.min(row + 1, self.count - 1), SHARED)
+        return opaque(
+            i64(tirx.any(row + 1 >= self.count, tirx.NE(after, self._field(row, SHARED))))
+        )
+
+    def _plan_tasks(self) -> tuple[Expr, Expr]:
+        """Fills `tiles`. Returns their count, and how many tasks share each one's splits."""
+        longest, tables, tiles, first = (_Number(0) for _ in range(4))
+        with loop(self.count) as row:
+            longest.set(tirx.max(longest.get(), self._length(row)))
+            tables.set(tables.get() + self._ends_table(row))
+        threads, kv_heads = v.thread_count(), self.shape.kv_heads
+        wanted = opaque(TASKS_PER_THREAD * threads)
+        too_few = tirx.all(
+            threads > 1, self.count <= SPLIT_ROWS, kv_heads * tables.get() < 2 * wanted
+        )
+        splits = opaque(tirx.Select(too_few, self._splits_in(longest.get()), i64(1)))
+
+        # Each tile reads the context anew, so tiles get small only where threads would be idle.
+        work = opaque(self.count * self.shape.heads * splits)
+        least = tirx.min(tirx.ceildiv(work, threads), 2 * LANES)
+        height = opaque(tirx.min(tirx.max(tirx.ceildiv(work, wanted), least), self.most))
+        store(self.tiles, [0], splat(0, 1))
+        with loop(self.count) as row, when(self._ends_table(row) > 0):
+            start, end = first.get(), opaque((row + 1) * self.plan.group)
+            even = opaque(tirx.ceildiv(end - start, tirx.ceildiv(end - start, height)))
+            blocks = tirx.ceildiv(even, HELD_QUERIES) * HELD_QUERIES
+            step = opaque(tirx.Select(even > HELD_QUERIES, blocks, even))
+            with loop(tirx.ceildiv(end - start, step)) as i:
+                tiles.set(tiles.get() + 1)
+                store(
+                    self.tiles, [tiles.get()], cast(tirx.min(start + (i + 1) * step, end), "int32")
+                )
+            first.set(end)
+        return tiles.get(), splits
+
+    def _task(self, head: Expr, first: Expr, count: Expr, own_split: Expr, splits: Expr) -> None:
+        plan, group = self.plan, self.plan.group
+        stride = int(self.queries.shape[-1])
+        softmax = RunningSoftmax(
+            plan,
+            self.most,
+            count,
+            lambda i, word: load(self.queries, [head, 0, 0, (first + i) * stride + word]),
+            lambda i: self._length((first + i) // group),
+        )
+        span, merged = (
+            Span(plan, self.cache, self.scales, head),
+            v.scratch(self.most * record_words(plan)),
+        )
+        with loop(count) as i:
+            Record(plan, merged, i).clear()
+        first_row = opaque(first // group)
+        rows = opaque((first + count - 1) // group + 1 - first_row)
+        longest_row, longest, common, unseen = self._extents(first_row, rows)
+
+        def add_span(start: Expr, following: Expr) -> None:
+            """Before any branch, the longest row's slots serve the whole tile."""
+            is_common, slots = opaque(i64(start + SPAN <= common)) > 0, v.scratch(2 * SPAN, "int32")
+            self._list_slots(longest_row, following, slots, SPAN)
+            with loop(SPAN // LANES) as block:
+                span.prefetch_scales(load(slots, [SPAN + block * LANES]))
+            with loop(tirx.Select(is_common, i64(1), rows)) as r:
+                row = opaque(tirx.Select(is_common, longest_row, first_row + r))
+                own = opaque(tirx.Select(is_common, i64(0), tirx.max(row * group - first, 0)))
+                end = opaque(
+                    tirx.Select(is_common, count, tirx.min((row + 1) * group - first, count))
+                )
+                with when(start < self._length(row)):
+                    self._list_slots(row, start, slots, 0)
+                    span.read(slots, lambda i: span.prefetch(0, load(slots, [SPAN + i])))
+                    share = opaque(tirx.ceildiv(SPAN, count))
+
+                    def meanwhile(i: Expr) -> None:
+                        with loop(tirx.min(share, SPAN - (own + i) * share)) as j:
+                            span.prefetch(1, load(slots, [SPAN + (own + i) * share + j]))
+
+                    softmax.add(span, start, own, end - own, meanwhile)
+
+        def start_of(split: Expr, step: Expr) -> Expr:
+            return opaque(((step // TURN * split_count(plan) + split) * TURN + step % TURN) * SPAN)
+
+        spans, cycle = opaque(tirx.ceildiv(longest, SPAN)), TURN * split_count(plan)
+        with loop(tirx.Select(splits > 1, i64(1), self._splits_in(longest))) as turn:
+            split = opaque(own_split + turn)
+            rest = tirx.min(tirx.max(spans % cycle - split * TURN, 0), TURN)
+            steps = opaque(spans // cycle * TURN + rest)
+            softmax.clear()
+            with loop(steps - unseen) as i:
+                step = opaque(unseen + i)
+                after = start_of(split, step + 1), start_of(split + 1, 0)
+                add_span(start_of(split, step), opaque(tirx.Select(step + 1 < steps, *after)))
+            with softmax.each_record() as (i, record):
+                Record(plan, merged, i).add(record)
+
+        with loop(count) as i:
+            record = Record(plan, merged, i)
+            with T.If(splits > 1):
+                with T.Then():
+                    partial = self._partial(head, first + i, own_split)
+                    with loop(record_words(plan) // LANES) as part:
+                        partial[part * LANES] = record[part * LANES]
+                with T.Else():
+                    self._finish(head, first + i, record)
+
+    def _extents(self, first: Expr, count: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+        """The longest row, its length, where the first branch starts, and the spans that none sees."""
+        longest_row, shortest, common = _Number(first), _Number(_NO_LIMIT), _Number(_NO_LIMIT)
+        with loop(count) as r:
+            row = opaque(first + r)
+            with when(self._length(row) > self._length(longest_row.get())):
+                longest_row.set(row)
+            shortest.set(tirx.min(shortest.get(), self._length(row)))
+            with when(self._field(row, BRANCH_COUNT) > 0):
+                common.set(tirx.min(common.get(), self._field(row, SHARED_COUNT)))
+        window, row = self.shape.window, longest_row.get()
+        unseen = opaque(tirx.max(shortest.get() - window, 0) // SPAN) if window else 0
+        return row, self._length(row), common.get(), unseen
+
+    def _list_slots(self, row: Expr, start: Expr, slots: Buffer, at: int) -> None:
+        """Of a span. Past the row's end they are its first, since an unwritten one may hold NaN."""
+        table, length = self.table, self._length(row)
+        shared, shared_count = (
+            opaque(self._field(row, SHARED)),
+            opaque(self._field(row, SHARED_COUNT)),
+        )
+        branch = opaque(self._field(row, BRANCH) - shared_count)
+
+        def slot(position: Expr) -> Expr:
+            return load(table, [tirx.Select(position < shared_count, shared, branch) + position])
+
+        with loop(SPAN // LANES) as block:
+            first, to = opaque(start + block * LANES), at + block * LANES
             with T.If(first + LANES <= shared_count):
                 with T.Then():
-                    store(slots, [block * LANES], load(table, [shared + first], LANES))
+                    store(slots, [to], load(table, [shared + first], LANES))
                 with T.Else():
-                    last = tirx.Select(length > shared_count, branch, shared) + length - 1
-                    store(slots, [block * LANES], splat(load(table, [last])))
+                    store(slots, [to], splat(slot(i64(0))))
                     with loop(tirx.min(length - first, LANES)) as i:
-                        base = tirx.Select(first + i < shared_count, shared, branch)
-                        store(slots, [block * LANES + i], load(table, [base + first + i]))
-        return slots
+                        store(slots, [to + i], slot(first + i))
 
-    def score_span(row: Expr, slots: Buffer, start: Expr, length: Expr, blocks: Expr) -> Buffer:
-        scores = v.scratch(SPAN)
-        query = [let(load(queries, [row, h, d], LANES)) for d in parts]
-        with loop(blocks) as block:
-            products = []
-            for i in range(LANES):
-                slot = let(i64(load(slots, [block * LANES + i])))
-                prefetch_head(shape, cache, values, slot)
-                total = query[0] * v.load_halves(cache, [keys, slot, 0], LANES)
-                for d, part in zip(parts[1:], query[1:], strict=True):
-                    total = v.fma(part, v.load_halves(cache, [keys, slot, d // 2], LANES), total)
-                products.append(v.opaque(total))
-            score = v.lane_sums(products)
-            if shape.cap:
-                score = SoftCap(shape.cap)(v.exp, score)
-            behind = let(tirx.Ramp(cast(length - start - block * LANES, "int32"), -1, LANES))
-            seen = behind > splat(0)
-            if shape.window:
-                seen = tirx.And(seen, behind <= splat(shape.window))
-            store(scores, [block * LANES], tirx.Select(seen, score, splat(LOWEST)))
-        return scores
+    def _finish(self, head: Expr, query: Expr, record: Record) -> None:
+        shape, group, mean = self.shape, self.plan.group, v.scratch(self.shape.cache_dim)
+        row, h = opaque(query // group), opaque(head * group + query % group)
+        total = splat(v.lane_sum(record.totals))
+        if shape.sinks:  # exp stays finite, however far a sink is above the peak
+            above = v.fma(record.peak, splat(-math.log(2)), splat(load(self.sinks, [h])))
+            total = v.fma(v.exp(above), splat(weight_unit(self.plan)), total)
+        inverse = opaque(splat(1 / shape.hadamard if shape.int8 else 1.0) / total)
+        with loop(shape.cache_dim // LANES) as part:
+            store(mean, [part * LANES], record[part * LANES] * inverse)
+        if shape.int8:
+            rotate_head(shape, mean)
+        result = load(mean, [0], shape.head_dim)
+        if shape.gated:
+            at = [row, (shape.first_gate + h) * shape.head_dim]
+            result = result * sigmoid(v.exp, opaque(load(self.qkv, at, shape.head_dim)))
+        store(self.out, [row, h * shape.head_dim], result)
 
-    def add_span(r: Expr, start: Expr, length: Expr) -> None:
-        span = let(tirx.min(length - start, SPAN))
-        blocks = let(tirx.ceildiv(span, LANES))
-        slots = list_slots(first + r, start, length)
-        scores = score_span(first + r, slots, start, length, blocks)
 
-        old_peak = let(splat(load(peaks, [r])))
-        running = v.scratch(LANES)
-        store(running, [0], old_peak)
-        with loop(blocks) as block:
-            score = load(scores, [block * LANES], LANES)
-            store(running, [0], tirx.Max(load(running, [0], LANES), score))
-        peak = v.lane_max(load(running, [0], LANES))
-        store(peaks, [r], peak)
-        shrink = v.exp(old_peak - splat(peak))
+class _Number:
+    """An integer variable of the kernel."""
 
-        store(running, [0], load(totals, [r * LANES], LANES) * shrink)
-        with loop(blocks) as block:
-            score = let(load(scores, [block * LANES], LANES))
-            store(scores, [block * LANES], weight_of(score, splat(peak)))
-            store(running, [0], load(running, [0], LANES) + load(scores, [block * LANES], LANES))
-        store(totals, [r * LANES], load(running, [0], LANES))
+    def __init__(self, value: Expr) -> None:
+        self._cell = v.scratch(1, "int64")
+        self.set(value)
 
-        held = v.scratch(dim)
-        for d in parts:
-            store(held, [d], load(sums, [r * dim + d], LANES) * shrink)
-        with loop(span) as i:
-            slot, weight = let(i64(load(slots, [i]))), splat(let(load(scores, [i])))
-            prefetch_head(shape, cache, keys, load(slots, [SPAN + i]))
-            for d in parts:
-                value = v.load_halves(cache, [values, slot, d // 2], LANES)
-                store(held, [d], v.fma(weight, value, load(held, [d], LANES)))
-        for d in parts:
-            store(sums, [r * dim + d], load(held, [d], LANES))
+    def get(self) -> Expr:
+        return opaque(load(self._cell, [0]))
 
-    def count_common_spans() -> Expr:
-        """The first spans, which all of the tile's rows list whole, in one table."""
-        seen = v.scratch(1, "int64")
-        too_few = 3 * tile_rows < row_tile  # the idle lanes would cost more than sharing saves
-        store(seen, [0], tirx.Select(too_few, i64(0), field(first, SHARED_COUNT)))
-        with loop(tile_rows) as r:
-            alike = tirx.EQ(field(first + r, SHARED), field(first, SHARED))
-            own = tirx.Select(alike, field(first + r, SHARED_COUNT), i64(0))
-            store(seen, [0], tirx.min(load(seen, [0]), own))
-        return let(load(seen, [0]) // SPAN)
-
-    def add_common_spans() -> None:
-        def row(lane: Expr) -> Expr:
-            return first + tirx.min(lane, tile_rows - 1)
-
-        def query(lane: Expr, d: Expr) -> Expr:
-            return load(queries, [row(lane), h, d])
-
-        def slot(i: Expr) -> Expr:
-            return load(table, [shared + tirx.min(step * SPAN + i, common * SPAN - 1)])
-
-        tiled = QueryTile(shape, isa, query, lambda lane: length_of(row(lane)))
-        shared = let(field(first, SHARED))
-        with loop(common - unseen) as turn:
-            step = let(unseen + turn)
-            tiled.add_span(cache, keys, values, step * SPAN, slot)
-        with loop(tile_rows) as r:
-            store(peaks, [r], tiled.peaks.lane(0, r))
-            with loop(LANES) as i:
-                store(totals, [r * LANES + i], tiled.totals.lane(i, r))
-            with loop(tiled.dim) as d:
-                store(sums, [r * dim + d], tiled.sums.lane(d, r))
-
-    if padding := shape.out_width - shape.heads * shape.head_dim:
-        with loop(count) as row:
-            store(out, [row, shape.out_width - padding], splat(0.0, padding))
-
-    tiles = let(tirx.ceildiv(count, row_tile))
-    with v.parallel(shape.heads * tiles) as task:
-        h, first = let(task // tiles), let(task % tiles * row_tile)
-        keys = let(h // (shape.heads // shape.kv_heads))
-        values = let(keys + shape.kv_heads)
-        tile_rows = let(tirx.min(count - first, row_tile))
-        peaks, totals, sums = (v.scratch(row_tile * width) for width in (1, LANES, dim))
-        longest, shortest = v.scratch(1, "int64"), v.scratch(1, "int64")
-        store(longest, [0], i64(0))
-        store(shortest, [0], length_of(first))
-        with loop(tile_rows) as r:
-            store(longest, [0], tirx.max(load(longest, [0]), length_of(first + r)))
-            store(shortest, [0], tirx.min(load(shortest, [0]), length_of(first + r)))
-            store(peaks, [r], splat(LOWEST, 1))
-            store(totals, [r * LANES], splat(0.0))
-            store(sums, [r * dim], splat(0.0, dim))
-
-        common = count_common_spans()
-        unseen = let(tirx.max(load(shortest, [0]) - shape.window, 0) // SPAN) if shape.window else 0
-        with when(common > unseen):
-            add_common_spans()
-        spans = let(tirx.ceildiv(load(longest, [0]), SPAN))
-        with loop(spans - common) as step, loop(tile_rows) as r:
-            start, length = (common + step) * SPAN, length_of(first + r)
-            in_window = start + SPAN > length - shape.window if shape.window else True
-            with when(tirx.all(start < length, in_window)):
-                add_span(r, start, length)
-
-        with loop(tile_rows) as r:
-            total = v.lane_sum(load(totals, [r * LANES], LANES))
-            if shape.sinks:  # exp stays finite, however far a sink is above the peak
-                total += v.lane_max(v.exp(splat(load(sinks, [h]) - load(peaks, [r]))))
-            mean = load(sums, [r * dim], shape.head_dim) / splat(total, shape.head_dim)
-            if shape.gated:
-                at = [first + r, (shape.first_gate + h) * shape.head_dim]
-                mean = mean * sigmoid(v.exp, let(load(qkv, at, shape.head_dim)))
-            store(out, [first + r, h * shape.head_dim], mean)
+    def set(self, value: Expr) -> None:
+        store(self._cell, [0], i64(value))

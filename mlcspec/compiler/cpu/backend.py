@@ -12,6 +12,7 @@ from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.backend import Backend
 from mlcspec.compiler.cpu import activations, attention, experts, matmul, rank, recurrence, rowwise
 from mlcspec.compiler.cpu.isa import ISAS, Isa
+from mlcspec.compiler.cpu.kv_cache import AttentionPlan, rotate_and_cache
 from mlcspec.compiler.cpu.main_loop import Product
 from mlcspec.compiler.ops import AttentionArgs, Matrix, Mixture, Norm, Ops, Reader, Value, shape_of
 from mlcspec.compiler.tir import Expr
@@ -163,13 +164,15 @@ class CpuOps(Ops):
         return self._emit(experts.mix, settings, [outputs, weights, places, residual], shape_of(x))
 
     def attention(self, args: AttentionArgs, read_by: Matrix) -> Value:
-        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks, _ = args
-        rows = shape_of(qkv)[0]
-        inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
-        by_head = shape.queries_shape(rows)
-        queries = self._emit(attention.rotate_and_cache, (shape, tables), inputs, by_head)
-        inputs = [queries, batch.rows, batch.table, cache, qkv if shape.gated else None, sinks]
-        return self._emit(attention.attend, (shape, self.isa), inputs, (rows, shape.out_width))
+        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks, scales = args
+        rows, plan = shape_of(qkv)[0], AttentionPlan(shape, self.isa)
+        inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache, scales]
+        by_head = plan.queries_shape(rows)
+        queries = self._emit(rotate_and_cache, (plan, tables), inputs, by_head, "int32")
+        tiles, partials = attention.workspace_shapes(plan, rows)
+        inputs = [queries, batch.rows, batch.table, cache, scales, qkv if shape.gated else None]
+        inputs += [sinks, self.new(tiles, "int32"), self.new(partials)]
+        return self._emit(attention.attend, (plan,), inputs, (rows, shape.out_width))
 
     def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
         shape = (shape_of(logits)[0], count, 2)

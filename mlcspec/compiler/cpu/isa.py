@@ -14,6 +14,7 @@ from typing import Literal
 from tvm import tirx
 
 from mlcspec.artifact.layout import QUADS, Quantization
+from mlcspec.compiler.cpu.terms import FLOATS, PAIRS, SDOT, VNNI, Terms
 from mlcspec.compiler.cpu.vector import as_parts, llvm, load, pick, splat
 from mlcspec.compiler.factors import fp4_codes
 from mlcspec.compiler.tir import Buffer, Expr, lanes_of, let, like
@@ -58,6 +59,7 @@ def _int16_sums(terms: Sequence[Expr], bits: int, products_each: int) -> list[Ex
 @dataclass(frozen=True)
 class Isa:
     dot: Dot
+    terms: Terms  # of attention over an int8 cache
     lanes: int
     held: int  # vectors of output channels whose weights fit in registers together
     high_nibbles: Callable[[Expr], Expr] = _high_nibbles
@@ -168,6 +170,7 @@ def _dot_sdot(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start:
 
 _SDOT = Isa(
     _dot_sdot,
+    SDOT,
     lanes=4,
     held=2,
     high_nibbles=_high_nibbles_by_byte,
@@ -176,11 +179,11 @@ _SDOT = Isa(
 )
 _SHUFFLE_256, _SHUFFLE_512 = "x86.avx2.pshuf.b", "x86.avx512.pshuf.b.512"
 ISAS = {
-    "avx512vnni": Isa(_dot_vnni, lanes=16, held=2, blocks_rows=True, shuffle=_SHUFFLE_512),
-    "avx512": Isa(_dot_pairs, lanes=16, held=2, shuffle=_SHUFFLE_512),
-    "avxvnni": Isa(_dot_vnni, lanes=8, held=1, blocks_rows=True, shuffle=_SHUFFLE_256),
-    "avx2": Isa(_dot_pairs, lanes=8, held=1, tile_parts=2, shuffle=_SHUFFLE_256),
+    "avx512vnni": Isa(_dot_vnni, VNNI, lanes=16, held=2, blocks_rows=True, shuffle=_SHUFFLE_512),
+    "avx512": Isa(_dot_pairs, PAIRS, lanes=16, held=2, shuffle=_SHUFFLE_512),
+    "avxvnni": Isa(_dot_vnni, VNNI, lanes=8, held=1, blocks_rows=True, shuffle=_SHUFFLE_256),
+    "avx2": Isa(_dot_pairs, PAIRS, lanes=8, held=1, tile_parts=2, shuffle=_SHUFFLE_256),
     "aarch64-i8mm": replace(_SDOT, pairs_rows=True),
     "aarch64-dotprod": _SDOT,
-    "portable": Isa(_dot_portable, lanes=4, held=1),
+    "portable": Isa(_dot_portable, FLOATS, lanes=4, held=1),
 }

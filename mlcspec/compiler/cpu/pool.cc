@@ -37,6 +37,8 @@ struct Weights {
 // In place of an extent: the closure is the Weights that will be read after the next launch. The
 // pools of older libraries take it for a loop too short to share, so it comes with an empty body.
 constexpr int kHint = -1;
+// Likewise: the answer is the count of threads. An older pool gives the body's answer, a guess.
+constexpr int kCount = -2, kGuessedThreads = 8;
 constexpr uintptr_t kMostFetched = 128 << 10, kLine = 64;  // a small part of any core's L2
 
 constexpr int kMaxThreads = 1024, kTasksPerThread = 32;
@@ -197,12 +199,18 @@ extern "C" void mlcspec_reads(const void* start, int64_t bytes) {
   if (shared_launch) shared_launch([](int, Group*, void*) { return 0; }, latest, kHint);
 }
 
+extern "C" int mlcspec_threads() {
+  const Body guess = [](int, Group*, void*) { return kGuessedThreads; };
+  return shared_launch ? shared_launch(guess, nullptr, kCount) : 1;
+}
+
 EXPORT void mlcspec_set_threads(int count) { thread_count = count; }
 
 EXPORT int mlcspec_launch(Body body, void* closure, int extent) {
   static Pool* pool = new Pool;  // Never freed: its threads outlive static destructors.
   // A forked child has none of the workers, so it needs a pool of its own.
   [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  if (extent == kCount) return thread_count;
   if (extent != kHint) return pool->Run(body, closure, extent, thread_count);
   pool->Expect(*static_cast<Weights*>(closure));
   return 0;

@@ -13,6 +13,7 @@ from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, i64, lanes_of, let
 
 LANES = 16  # of every float sum whose order matters; LLVM splits them for narrower registers
 LOWEST = -1e30
+ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 
 
 def _index(index: Sequence[Expr], lanes: int) -> list[Expr]:
@@ -73,6 +74,11 @@ def parallel(extent: Expr) -> Iterator[Expr]:
         yield task
 
 
+def thread_count() -> Expr:
+    """That parallel loops run on. It may decide how work is cut, but never the order of a sum."""
+    return let(i64(tirx.call_extern("int32", "mlcspec_threads")))
+
+
 def announce_weights(tiles: Buffer) -> None:
     """To pool.cc, before a parallel loop whose tasks read them in order."""
     start, words = load(tiles, [0] * len(tiles.shape)), math.prod(map(int, tiles.shape))
@@ -114,10 +120,14 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
 
 def load_halves(words: Buffer, index: Sequence[Expr], lanes: int, dtype: str = "float16") -> Expr:
     """`lanes` finite 16-bit floats from a buffer of int32 pairs, as float32."""
-    pairs = load(words, index, lanes // 2)
+    return widen_halves(as_parts("uint16", 2, load(words, index, lanes // 2)), dtype)
+
+
+def widen_halves(halves: Expr, dtype: str = "float16") -> Expr:
+    """Their bits are given as uint16."""
     if dtype == "float16" and not _baseline_x86():
-        return cast(tirx.reinterpret(f"float16x{lanes}", pairs), "float32")
-    bits = let(cast(tirx.reinterpret(f"uint16x{lanes}", pairs), "int32"))
+        return cast(bits_as(halves, "float16"), "float32")
+    bits = let(cast(halves, "int32"))
     if dtype == "bfloat16":
         return bits_as(bits << like(bits, 16), "float32")
     magnitude = let(bits & like(bits, 0x7FFF))
@@ -136,6 +146,10 @@ def lane_max(vector: Expr) -> Expr:
     return let(llvm("float32", "vector.reduce.fmax", vector))
 
 
+def any_lane(condition: Expr) -> Expr:
+    return opaque(cast(llvm("bool", "vector.reduce.or", condition), "int32")) > 0
+
+
 def _pair_sums(*vectors: Expr) -> Expr:
     lanes = sum(map(lanes_of, vectors))
     return opaque(pick(vectors, range(0, lanes, 2)) + pick(vectors, range(1, lanes, 2)))
@@ -148,8 +162,8 @@ def lane_sum(vector: Expr) -> Expr:
     return vector
 
 
-def lane_sums(vectors: Sequence[Expr]) -> Expr:
-    """16 vectors -> one whose lane i is the sum of vector i, as a fixed tree.
+def lane_maxima(vectors: Sequence[Expr]) -> Expr:
+    """16 vectors -> one whose lane i is the greatest of vector i.
 
     The first two levels stay within 128-bit blocks and the last two move whole blocks, which are
     the shuffles that every vector unit does in one step.
@@ -159,7 +173,7 @@ def lane_sums(vectors: Sequence[Expr]) -> Expr:
     for left, step in ((within, 1), (within, 1), (across, 4), (across, 4)):
         right = [lane + step for lane in left]
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [opaque(pick(pair, left) + pick(pair, right)) for pair in pairs]
+        vectors = [opaque(tirx.Max(pick(pair, left), pick(pair, right))) for pair in pairs]
     return vectors[0]
 
 
@@ -177,6 +191,16 @@ def exp(x: Expr) -> Expr:
     taylor = [math.log(2) ** n / math.factorial(n) for n in range(7)]
     value = bits_as(_polynomial(let(power - whole), taylor), "int32")
     return let(bits_as(value + (cast(whole, "int32") << like(value, 23)), "float32"))
+
+
+def exp2(x: Expr, factor: float = 1.0, degree: int = 6) -> Expr:
+    """factor * 2**x, for x up to 0. It is exactly the factor at 0, and exactly 0 far below."""
+    power, shift = opaque(tirx.Max(x, like(x, -127))), like(x, ROUNDER + 127)
+    shifted = opaque(power + shift)
+    taylor = [factor * math.log(2) ** n / math.factorial(n) for n in range(degree + 1)]
+    exponent = bits_as(shifted, "int32")
+    whole = bits_as(exponent << like(exponent, 23), "float32")
+    return opaque(_polynomial(let(power - (shifted - shift)), taylor) * whole)
 
 
 def log(x: Expr) -> Expr:
