@@ -138,6 +138,18 @@ def hosted_client(client, **settings):
 
 
 @contextmanager
+def service(*entries, start=True, **options):
+    """A server of several models in this process, and its registry."""
+    with (
+        closing(Registry(Catalog(entries), **options)) as registry,
+        hosted_client(LocalClient(registry), enable_debug=True) as server,
+    ):
+        if start:
+            registry.start()
+        yield server, registry
+
+
+@contextmanager
 def held(engine):
     """Keeps the engine's thread inside a logits processor."""
     entered, released = threading.Event(), threading.Event()

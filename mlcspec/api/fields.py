@@ -147,6 +147,6 @@ def _explained(error: ValidationError) -> RequestError:
     fault = error.errors(include_url=False, include_input=False)[0]
     param = str(fault["loc"][0]) if fault["loc"] else None
     if isinstance(cause := fault.get("ctx", {}).get("error"), RequestError):
-        return type(cause)(str(cause), param)
+        return type(cause)(str(cause), param or cause.param)
     path = ".".join(map(str, fault["loc"]))
     return RequestError(f"{path:.200}: {fault['msg'].removeprefix('Value error, ')}.", param)

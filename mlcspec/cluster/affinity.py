@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
+from mlcspec.api.job import Job
 from mlcspec.cluster.messages import RoutedRequest
 
 BLOCK = 16  # tokens
@@ -37,7 +38,7 @@ class Affinity:
         matching = [name for name, each in replicas.items() if each.fingerprint == wanted]
         loads: Counter[str] = Counter()
         for other, name in self._placed.items():
-            loads[name] += other.job.answers
+            loads[name] += other.answers
         names, blocks = matching or list(replicas), _blocks(routed)
         least = min(loads[name] for name in names)
 
@@ -79,7 +80,8 @@ class Affinity:
 
 def _blocks(routed: RoutedRequest, answer: Sequence[int] = ()) -> list[int]:
     """For each whole block, a hash of the model, the cache salt and the text up to its end."""
-    job = routed.job
+    if not isinstance(job := routed.job, Job):  # an encoder caches nothing
+        return []
     tokens, salt = [*job.prompts[0], *answer], hash((routed.model, job.sampling.cache_salt))
     pieces = (tokens[end - BLOCK : end] for end in range(BLOCK, len(tokens) + 1, BLOCK))
     return list(accumulate(pieces, lambda before, piece: hash((before, *piece)), initial=salt))[1:]

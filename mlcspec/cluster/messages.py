@@ -5,10 +5,12 @@ from typing import Any
 
 from mlcspec.api.job import Job, Step
 from mlcspec.artifact.config import ChatConfig
+from mlcspec.engine.encoding.job import PoolingJob
 from mlcspec.engine.preprocessor import Preprocessor
 from mlcspec.engine.types import Output
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import short_digest
+from mlcspec.runtime.pooling import Floats
 from mlcspec.server.catalog import Entry
 from mlcspec.server.totals import ModelStatus
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
@@ -47,7 +49,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Admission:
-    """A replica's first reply to a request. Steps follow."""
+    """A replica's first reply to a request. Steps follow, or a pooling job's results."""
 
     replica: str
     fingerprint: str
@@ -59,13 +61,17 @@ class RoutedRequest:
     """A job for as long as the router holds it, across every replica that works on it."""
 
     model: str
-    job: Job
+    job: Job | PoolingJob
     vocabulary: str
-    gap_s: float  # the least time between an answer's steps
+    gap_s: float = 0.0  # the least time between an answer's steps
     so_far: dict[int, Output] = field(default_factory=dict)  # by answer
     writer: Admission | None = None  # of the replica that began those
-    lost: list[str] = field(default_factory=list)  # replicas that died with it
+    lost: list[str | None] = field(default_factory=list)  # replicas that died with it, if known
     is_open: bool = True
+
+    @property
+    def answers(self) -> int:
+        return self.job.answers if isinstance(self.job, Job) else 1
 
     def start_over(self) -> None:
         """Only before the client has seen any of an unfinished answer."""
@@ -73,7 +79,7 @@ class RoutedRequest:
         self.writer = None
 
 
-ReplicaMessage = Admission | Step | MlcspecError
+ReplicaMessage = Admission | Step | Floats | MlcspecError
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from starlette.exceptions import HTTPException
 
 from mlcspec.api.job import Job, Step
 from mlcspec.cluster.messages import Admission, ReplicaMessage, RoutedRequest
+from mlcspec.engine.encoding.job import PoolingJob
 from mlcspec.engine.stats import Stats
 from mlcspec.engine.types import Output
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.log import logger
+from mlcspec.runtime.pooling import Floats
 
 MOST_DEATHS = 2  # one may be chance. After two, the request is likely the cause
 PATIENCE_S = 300.0  # for a replica to take a job, which may mean for one to load its model
@@ -40,14 +42,34 @@ class Relay:
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
         crowded_s = (self._open_answers + job.answers) / STEPS_A_SECOND
         gap_s = max(STREAM_GAP_S if job.stream else WHOLE_GAP_S, crowded_s)
-        steps = self._carry(RoutedRequest(self.model, job, self.vocabulary, gap_s))
+        steps = self._carry(RoutedRequest(self.model, job, self.vocabulary, gap_s), job.stream)
         await anext(steps)
         return cast(AsyncGenerator[Step, None], steps)
 
-    async def _carry(self, routed: RoutedRequest) -> AsyncGenerator[Step | None, None]:
+    async def pool(self, job: PoolingJob) -> Floats:
+        routed = RoutedRequest(self.model, job, self.vocabulary)
+        try:
+            while True:
+                admission = None
+                try:
+                    async with aclosing(self.send(routed)) as replies:
+                        admission = await _admission(replies)
+                        results = cast(Floats, await _next(replies))
+                except ReplicaLost:
+                    self._count_death(routed, admission)
+                else:
+                    self.finished.finished_requests += 1
+                    self.finished.prompt_tokens += job.prompt_tokens
+                    return results
+        finally:
+            routed.is_open = False
+
+    async def _carry(
+        self, routed: RoutedRequest, stream: bool
+    ) -> AsyncGenerator[Step | None, None]:
         """First None, once a replica has admitted the job."""
-        answers, admission, deaths = _Answers(routed), None, 0
-        self._open_answers += routed.job.answers
+        answers, admission = _Answers(routed, stream), None
+        self._open_answers += routed.answers
         try:
             while answers.unfinished:
                 try:
@@ -62,20 +84,23 @@ class Relay:
                                     self.finished.count_finished(step.ending.usage)
                                 yield step
                 except ReplicaLost:
-                    routed.lost += [admission.replica] if admission else []
-                    if (deaths := deaths + 1) == MOST_DEATHS:
-                        raise _too_deadly() from None
-                    self.resumed += 1
+                    self._count_death(routed, admission)
         finally:
             routed.is_open = False
-            self._open_answers -= routed.job.answers
+            self._open_answers -= routed.answers
+
+    def _count_death(self, routed: RoutedRequest, admission: Admission | None) -> None:
+        routed.lost.append(admission.replica if admission else None)
+        if len(routed.lost) == MOST_DEATHS:
+            raise _too_deadly() from None
+        self.resumed += 1
 
 
 class _Answers:
     """Keeps a request's `so_far` up with its steps, and joins those that are not streamed."""
 
-    def __init__(self, routed: RoutedRequest) -> None:
-        self._routed, self.unfinished = routed, routed.job.answers
+    def __init__(self, routed: RoutedRequest, stream: bool) -> None:
+        self._routed, self._stream, self.unfinished = routed, stream, routed.answers
         self._wholes: dict[int, Step] = {}
         self._started_at = time.monotonic()
 
@@ -103,7 +128,7 @@ class _Answers:
             if step.index in self._resumed:  # its last replica knows nothing of the time before
                 usage = replace(usage, decode_s=time.monotonic() - self._started_at - usage.ttft_s)
             step.ending = replace(step.ending, usage=usage)
-        if routed.job.stream:
+        if self._stream:
             return step
         whole = self._wholes.setdefault(step.index, Step(Output(step.index)))
         whole.output.extend(output)
@@ -128,7 +153,7 @@ async def _admission(replies: AsyncGenerator[ReplicaMessage, None]) -> Admission
         ) from None
 
 
-async def _next(replies: AsyncGenerator[ReplicaMessage, None]) -> Admission | Step:
+async def _next(replies: AsyncGenerator[ReplicaMessage, None]) -> Admission | Step | Floats:
     if isinstance(reply := await anext(replies), MlcspecError):
         raise reply
     return reply

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from mlcspec.api.generation import Generation
+from mlcspec.api.job import Job
+from mlcspec.api.pooling.body import pool
 from mlcspec.cluster.messages import (
     Admission,
     ModelInfo,
@@ -16,6 +18,7 @@ from mlcspec.cluster.messages import (
     RoutedRequest,
 )
 from mlcspec.engine.core import EngineCore
+from mlcspec.engine.encoding.job import PoolingJob
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.loaders.files.source import Source
 from mlcspec.server.registry import Registry, facts
@@ -58,11 +61,16 @@ class Replica:
             with ExitStack() as lease:
                 core, details = await self._open(routed.model, lease)
                 self._accept(routed, details)
+                admission = Admission(self.name, details.fingerprint, core.context_size)
+                if isinstance(routed.job, PoolingJob):
+                    yield admission
+                    yield await pool(core, routed.job)
+                    return
                 context, so_far = (routed.writer or core).context_size, routed.so_far
                 generation = await Generation.prepare(
                     core, routed.job, so_far=so_far, context_size=context, gap_s=routed.gap_s
                 )
-                yield Admission(self.name, details.fingerprint, core.context_size)
+                yield admission
                 async with aclosing(generation.async_steps()) as steps:
                     async for step in steps:
                         yield step
@@ -87,7 +95,7 @@ class Replica:
                 "started with. Give every node the same model, and restart the server."
             )
         if routed.writer and routed.writer.fingerprint != details.fingerprint:
-            if routed.job.stream:
+            if isinstance(routed.job, Job) and routed.job.stream:
                 raise EngineStoppedError(
                     "The replica that was writing this answer has died, and no other has the same "
                     "weights and library, so none would carry it on exactly. "

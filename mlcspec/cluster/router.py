@@ -11,11 +11,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from mlcspec.api.job import Job, ServedModel, Step
+from mlcspec.api.job import Job, Step
 from mlcspec.cluster.messages import ModelInfo, ReplicaMessage, ReplicaStatus, RoutedRequest
 from mlcspec.cluster.relay import Relay
+from mlcspec.engine.encoding.job import PoolingJob
+from mlcspec.engine.preprocessor import Preprocessor
 from mlcspec.errors import EngineStoppedError
 from mlcspec.log import Progress, log_event
+from mlcspec.runtime.pooling import Floats
 from mlcspec.server.catalog import Catalog
 from mlcspec.server.engine_client import EngineClient, ModelClient
 from mlcspec.server.summary import Summary
@@ -48,11 +51,14 @@ class RoutedModel(ModelClient):
         log_event("Routing", info.facts)
 
     @property
-    def model(self) -> ServedModel:
+    def model(self) -> Preprocessor:
         return self._model
 
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
         return await self.relay.run(job)
+
+    async def pool(self, job: PoolingJob) -> Floats:
+        return await self.relay.pool(job)
 
 
 class Router(EngineClient):

@@ -12,12 +12,14 @@ from starlette.types import ASGIApp
 
 from mlcspec.api.completions.tokens import DetokenizeBody, TokenizeBody
 from mlcspec.api.messages.body import MessagesBody
+from mlcspec.api.pooling.routes import ROUTES
 from mlcspec.errors import MlcspecError
 from mlcspec.server.apis import APIS
 from mlcspec.server.chat_page import page_routes
 from mlcspec.server.engine_client import EngineClient
 from mlcspec.server.errors import error_response
-from mlcspec.server.exchange import ApiRoute, ModelRoute, TokenizerRoute
+from mlcspec.server.exchange import ModelRoute, PoolingRoute, TokenizerRoute
+from mlcspec.server.generating import ApiRoute
 from mlcspec.server.guards import require_host, require_key, require_origin
 from mlcspec.server.intake import Bodies, Queue
 from mlcspec.server.metrics import Metrics
@@ -68,6 +70,7 @@ def _model_routes(
         **{
             path: ApiRoute(api.body_type, *shared, api, metrics, keys) for path, api in APIS.items()
         },
+        **{path: PoolingRoute(body_type, *shared) for path, body_type in ROUTES.items()},
         "/v1/messages/count_tokens": TokenizerRoute(
             MessagesBody, *shared, MessagesBody.count_tokens
         ),
@@ -82,6 +85,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
-    routes = f"{', '.join(APIS)}, /v1/models, /tokenize, /metrics and /health"
+    routes = f"{', '.join(APIS)}, /v1/embeddings, /v1/rerank, /v1/models, /metrics and /health"
     message = f"{request.url.path} is not there. This server has {routes}."
     return await _refuse(request, HTTPException(404, message))

@@ -8,10 +8,14 @@ from typing import Protocol
 from starlette.routing import Route
 
 from mlcspec.api.generation import Generation
-from mlcspec.api.job import Job, ServedModel, Step
+from mlcspec.api.job import Job, Step
+from mlcspec.api.pooling.body import pool
 from mlcspec.engine.core import EngineCore
+from mlcspec.engine.encoding.job import PoolingJob
+from mlcspec.engine.preprocessor import Preprocessor
 from mlcspec.errors import EngineStoppedError
 from mlcspec.log import Progress
+from mlcspec.runtime.pooling import Floats
 from mlcspec.server.catalog import Catalog
 from mlcspec.server.registry import Registry
 from mlcspec.server.summary import Summary
@@ -20,13 +24,16 @@ from mlcspec.server.totals import ModelStatus
 
 class ModelClient(Protocol):
     @property
-    def model(self) -> ServedModel: ...
+    def model(self) -> Preprocessor: ...
 
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
         """Awaiting it checks the job, which then runs while its steps are read.
 
         Cancelling the one, or closing the other, ends the work.
         """
+
+    async def pool(self, job: PoolingJob) -> Floats:
+        """A vector or a score for each of its texts."""
 
 
 class EngineClient(Protocol):
@@ -57,13 +64,16 @@ class LocalModel(ModelClient):
         self._core = core
 
     @property
-    def model(self) -> ServedModel:
+    def model(self) -> Preprocessor:
         return self._core
 
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
         if not self._core.alive:  # while a status can still be sent
             raise EngineStoppedError("The engine has stopped. Restart the server.")
         return (await Generation.prepare(self._core, job)).async_steps()
+
+    async def pool(self, job: PoolingJob) -> Floats:
+        return await pool(self._core, job)
 
 
 class LocalClient(EngineClient):

@@ -3,23 +3,25 @@
 from dataclasses import dataclass
 
 from mlcspec import loaders
-from mlcspec.api.job import ServedModel
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
+from mlcspec.engine.preprocessor import Preprocessor
 from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.errors import USERS_ERRORS
 from mlcspec.loaders.lora.adapted import find_model, parts_of
+from mlcspec.spec.encoder import Task
+from mlcspec.stages.model_settings import model_settings
 
 
 @dataclass(frozen=True)
 class Summary:
     """None: not known yet."""
 
-    task: str | None = None
+    task: Task | None = None
     context_size: int | None = None
 
     @staticmethod
-    def of(model: ServedModel) -> "Summary":
-        return Summary("generate", model.context_size)
+    def of(model: Preprocessor) -> "Summary":
+        return Summary(model.config.spec.task, model.context_size)
 
 
 def read_summary(options: EngineOptions) -> Summary:
@@ -30,9 +32,11 @@ def read_summary(options: EngineOptions) -> Summary:
             return Summary()
         if holds_our_config(source) and (path := source.file(CONFIG_NAME)):
             config = ChatConfig.open(path)
-            context: int | None = config.context_window_size
+            spec, own = config.spec, config.context_window_size
         else:
-            context = loaders.describe(source).spec.context_size
+            spec = loaders.describe(source).spec
+            own = model_settings(source, spec)["context_window_size"]
     except USERS_ERRORS:  # loading it will say why
         return Summary()
-    return Summary("generate", options.overrides.context_window_size or context)
+    asked = options.overrides.context_window_size or own
+    return Summary(spec.task, own if spec.encoder and asked > (spec.context_size or 0) else asked)

@@ -19,7 +19,7 @@ from mlcspec.api.fields import MOST_OBJECTS
 from mlcspec.api.generation import Generation
 from mlcspec.api.messages.format import MessagesFormat
 from mlcspec.api.mlc import engine as mlc_engine
-from mlcspec.server import exchange
+from mlcspec.server import generating
 from serving import events, examples, held
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -45,7 +45,7 @@ def chat(server, messages=HELLO, **fields):
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_stream_speaks_while_its_prompt_waits(server, engine, script, monkeypatch, path):
-    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.02)
+    monkeypatch.setattr(generating, "HEARTBEAT_S", 0.02)
     with held(engine):
         connection = server.send(path, BODIES[path] | {"stream": True})
         response, said = connection.getresponse(), []
@@ -68,7 +68,7 @@ def test_a_stream_speaks_while_its_prompt_waits(server, engine, script, monkeypa
 
 
 def test_litellm_gets_no_message_delta_before_the_end(server, script, monkeypatch):
-    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.001)
+    monkeypatch.setattr(generating, "HEARTBEAT_S", 0.001)
     script.say(CALL % ("clock", json.dumps({"a": "b" * 300})))
     body = {"messages": HELLO, "tools": [{"name": "clock"}], "stream": True}
     headers = {"x-api-key": server.key, "User-Agent": "litellm/1.115.1"}
@@ -77,7 +77,7 @@ def test_litellm_gets_no_message_delta_before_the_end(server, script, monkeypatc
 
 
 def test_a_stream_speaks_while_a_call_is_held_back(server, script, monkeypatch):
-    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(generating, "HEARTBEAT_S", 0.01)
     script.say(CALL % ("clock", json.dumps({"a": "b" * 300})))
     body = {"messages": HELLO, "tools": [CLOCK], "stream": True, "speculative": False}
     assert len(events(server.fetch("/v1/chat/completions", body).text)) > 5

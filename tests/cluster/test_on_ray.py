@@ -24,9 +24,11 @@ from crashing import (
 )
 from mlcspec import Engine
 from serving import events, hosted
+from support import VECTORS
 
 pytestmark = pytest.mark.cluster
 
+ENCODER = VECTORS.parent / "encoders/bert"
 STREAM = LONG_REQUESTS["a seeded, penalised stream"]
 
 
@@ -62,11 +64,19 @@ def check_conversations_return(server):
     assert [cached([topic] * 40 + [9]) for topic in (51, 53, 55, 54, 52, 50)] == [40] * 6
 
 
+def check_second_model(server):
+    assert [card.task for card in server.client.models.list()] == ["generate", "embed"]
+    (row,) = server.client.embeddings.create(model=str(ENCODER), input="a cat").data
+    with Engine(ENCODER, "cpu") as engine:
+        assert row.embedding == engine.embed("a cat").tolist()
+
+
 def test_a_stream_outlives_its_replica(tmp_path):
     flags = tiny_model(tmp_path)
     with Engine(flags[0], "cpu", quantization="q0f32") as engine, hosted(engine) as plain:
         expected = answer(plain, CHAT, STREAM)
 
+    flags += ["--served-model-name", "any", "--embedding-model", str(ENCODER)]
     with serve_replicas(*flags, "--replicas", "2", "--api-key", "k", key="k") as server:
         first = replicas(server)
         assert [set(replica) for replica in first] == [
@@ -91,6 +101,7 @@ def test_a_stream_outlives_its_replica(tmp_path):
         check_pinned(second)
         check_private(server)
         check_conversations_return(server)
+        check_second_model(server)
 
         started = descendants(server)
         with closing(server.send(CHAT, STREAM | {"max_tokens": 300})) as draining:

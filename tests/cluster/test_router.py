@@ -16,8 +16,11 @@ from mlcspec.cluster.relay import ReplicaLost
 from mlcspec.cluster.replica import Replica
 from mlcspec.cluster.router import Router
 from mlcspec.engine.core import EngineCore
+from mlcspec.engine.setup.options import EngineOptions
+from mlcspec.server.catalog import Catalog, Entry
+from mlcspec.server.registry import Registry
 from serving import built, events, held, hosted, hosted_client, registry_of, wait_until
-from support import edit_library
+from support import VECTORS, edit_library
 from tool_models import user
 
 TEXT = "/v1/completions"
@@ -42,6 +45,9 @@ class Doomed:
                 yield copied(await anext(replies))
         self.members.pop(0)
         raise ReplicaLost
+
+    async def model_info(self, name):
+        return copied(await self.members[0].model_info(name))
 
     async def reports(self):
         return [copied(member.report()) for member in self.members]
@@ -209,3 +215,30 @@ def test_with_no_replica_health_fails_and_totals_stay(engine, monkeypatch):
         assert after["decode_tokens_sum"] == before["decode_tokens_sum"]
         assert after["kv_capacity_tokens"] == 0
         assert server.fetch("/health").status == server.fetch(TEXT, BODY).status == 503
+
+
+def test_each_model_is_routed_by_name_and_a_death_changes_no_vector(engine):
+    encoder = EngineOptions(model=VECTORS.parent / "encoders/bert", device="cpu")
+    catalog = Catalog(
+        [
+            Entry(engine.core.options, ("chat",)),
+            Entry(encoder, ("bert",)),
+            Entry(encoder.replace(model="./missing"), ("missing",)),
+        ]
+    )
+    body = {"model": "bert", "input": ["a cat", "two dogs"]}
+    with closing(Registry(catalog)) as registry:
+        members = [Replica(registry, f"r{index}", "node") for index in range(2)]
+        pool, client = Doomed(members, [1]), Router(catalog)
+        with hosted_client(client) as server:
+            assert server.fetch("/health").status == 503
+            with closing(server.send("/v1/embeddings", body)) as early:
+                client.connect(pool, members[0].details(registry.start()).info)
+                first = json.load(early.getresponse())
+            assert first["data"] and first == json.loads(server.fetch("/v1/embeddings", body).text)
+            assert json.loads(server.fetch(TEXT, BODY | {"model": "chat"}).text)["model"] == "chat"
+            refusal = server.fetch(TEXT, BODY | {"model": "missing"})
+            assert refusal.status == 503 and "does not exist" in refusal.text
+            metrics = server.metrics("bert")
+    assert [routed.model for routed in pool.sent] == ["bert", "bert", "bert", "chat"]
+    assert (metrics["finished_requests_total"], metrics["resumed_requests_total"]) == (2, 1)

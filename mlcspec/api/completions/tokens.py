@@ -10,6 +10,7 @@ from mlcspec.api.fields import Listed, ModelRequest
 from mlcspec.api.format import Json
 from mlcspec.api.job import ServedModel
 from mlcspec.errors import RequestError
+from mlcspec.text.tokenizer.tokenizer import too_long
 
 
 class TokenizeBody(ModelRequest):
@@ -34,7 +35,7 @@ class TokenizeBody(ModelRequest):
         if self.chat and self.prompt is None:
             ids = self.chat.prompt(model, self.chat.conversation(), most).ids
         elif self.prompt is not None and not self.chat:
-            ids = encode_prompt(model, self.prompt, most, self.add_special_tokens)
+            ids = self._ids(model, self.prompt, most)
         else:
             raise RequestError("Give either prompt or messages.", "prompt")
         return {
@@ -43,6 +44,16 @@ class TokenizeBody(ModelRequest):
             "tokens": ids,
             "token_strs": [*map(model.tokenizer.piece, ids)] if self.return_token_strs else None,
         }
+
+    def _ids(self, model: ServedModel, text: str, most: int) -> list[int]:
+        if not (framing := model.tokenizer.framing):
+            return encode_prompt(model, text, most, self.add_special_tokens)
+        (framed,) = framing.texts([text], most)
+        if framed.is_cut:
+            raise too_long(f"{len(text)} characters", model.context_size, "prompt")
+        before, after = model.tokenizer.frame(1).runs
+        bare = framed.ids[len(before) : len(framed.ids) - len(after)]
+        return framed.ids if self.add_special_tokens else bare
 
 
 class DetokenizeBody(ModelRequest):

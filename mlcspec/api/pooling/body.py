@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from mlcspec.api.fields import RequestObject, Unsupported, unsupported
-from mlcspec.api.format import Json
+from mlcspec.api.fields import ModelRequest, Unsupported, unsupported
+from mlcspec.api.format import Json, as_json
 from mlcspec.engine.core import EngineCore
 from mlcspec.engine.encoding.job import PoolingJob
 from mlcspec.engine.preprocessor import Preprocessor
@@ -25,8 +25,7 @@ def _counted(inputs: list[Any]) -> list[Any]:
 COUNTED = AfterValidator(_counted)
 
 
-class PoolingBody(RequestObject):
-    model: str | None = None
+class PoolingBody(ModelRequest):
     truncate: bool = True  # as in Ollama, false refuses what would be cut
     truncate_prompt_tokens: Annotated[None, unsupported(-1)] = None  # vLLM's -1: cut as usual
     late_chunking: Unsupported = None
@@ -47,6 +46,9 @@ class PoolingBody(RequestObject):
 
     def reply(self, model: Preprocessor, job: PoolingJob, results: Floats) -> Json:
         raise NotImplementedError
+
+    def encoded(self, reply: Json) -> bytes:
+        return as_json(reply)
 
 
 async def pool(core: EngineCore, job: PoolingJob) -> Floats:

@@ -4,6 +4,7 @@ from base64 import b64encode
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
+from pydantic_core import to_json
 
 from mlcspec.api.format import Json
 from mlcspec.api.pooling.body import COUNTED, PoolingBody, usage
@@ -36,6 +37,10 @@ class EmbeddingsBody(PoolingBody):
             for index, vector in enumerate(results)
         ]
         return {"object": "list", "data": data, "model": model.name, "usage": usage(job)}
+
+    def encoded(self, reply: Json) -> bytes:
+        """Python's own JSON takes ten times as long over floats, and no engine runs meanwhile."""
+        return to_json(reply)
 
     def _written(self, vector: Floats) -> Any:
         if self.encoding_format == "base64":

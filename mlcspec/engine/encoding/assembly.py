@@ -20,6 +20,8 @@ def plan_encoder(device: Device, model: Artifact, options: EngineOptions, share:
     """Where a text is cut changes its vector, so the length is never fitted to the memory."""
     spec, overrides, rows = model.config.spec, options.overrides, model.manifest.max_rows
     context = overrides.context_window_size or model.config.context_window_size
+    if share.engines > 1 and context > (spec.context_size or 0):  # it is meant for the others
+        context = model.config.context_window_size
     if context > (spec.context_size or 0):
         raise MlcspecError(
             f"context_window_size is {context}, but {model.name} has only {spec.context_size} "
