@@ -12,7 +12,7 @@ from typing import Any
 
 logger = logging.getLogger("mlcspec")
 
-_BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
+_BARE = re.compile(r"[\w./:@,+-]+", re.ASCII)
 
 
 def log_event(message: str, fields: dict[str, Any], level: int = logging.INFO) -> None:
