@@ -12,6 +12,15 @@ from support import VECTORS
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 SEEDED = {"temperature": 0.9, "seed": 7, "ignore_eos": True}
+PENALTIES = {"presence_penalty": 0.7, "frequency_penalty": 0.4, "repetition_penalty": 1.4}
+WAYS = {  # of sampling, all of which the device does
+    "temperature": SEEDED | {"logprobs": 3},
+    "cuts": SEEDED | {"temperature": 1.6, "top_k": 12, "top_p": 0.7, "min_p": 0.1},
+    "penalties": GREEDY | PENALTIES | {"logit_bias": {101: 2}, "logprobs": 0},
+    "window": SEEDED | PENALTIES | {"repeat_last_n": 3, "top_p": 0.8},
+    "grammar": SEEDED | PENALTIES | {"regex": "([a-h][0-9]{2}){20}", "top_k": 4},
+    "min_tokens": SEEDED | {"min_tokens": 10, "stop_token_ids": [7], "logit_bias": {7: 99}},
+}
 CHAIN = {"spec_draft_length": 4}
 TREE = {"spec_draft_length": 4, "spec_tree_width": 3, "spec_tree_nodes": 14}
 PROMPTS = [
@@ -109,6 +118,11 @@ def dictate(text):
         return logits
 
     return process
+
+
+def first_token(text):
+    """A logits processor under which an answer starts with the last of `text`. No draft sees it."""
+    return lambda tokens, logits: dictate(text)(tokens, logits) if tokens == text[:-1] else logits
 
 
 def pass_time(rows):

@@ -1,7 +1,8 @@
 """A compiled library: how it describes itself, and the functions that it exports.
 
-M, R and P are counts that vary from call to call; M and R are at most `max_rows`. H is the padded
-hidden size. Indices are int32 and activations float32. `weights` lists the manifest's `parts`.
+M, R and P are counts that vary from call to call; M is at most `max_rows`, and R and D at most
+MAX_SCORED. H is the padded hidden size. Indices are int32 and activations float32. `weights` lists
+the manifest's `parts`.
 `caches` has an int32 [2 * kv_heads, slots, words] tensor for each of `cached_layers`, keys first,
 where the words hold a padded head as the manifest's `kv_cache_dtype`. If that is int8, a
 [2 * kv_heads, slots, 1] tensor for each follows them all, with the bits of float32 scales. Last are
@@ -15,8 +16,9 @@ the cosines of all T pairs of `rotary_tables`, and then their sines. These follo
     embeddings by layer    [M, token_width], from the table that the host reads
 
     embed(tokens [M], weights) -> [M, H]                           if it has an embedding
+    follow(drawn, places [M]) -> tokens [M], within its vocabulary               likewise
     project(hidden, picks [R], out_tiles [P], weights) -> [R, 32 P]   if it has an output matrix
-    rank(logits [R, W], ids [W], noise [R, 3], shape (K,)) -> [R, K, 2]          likewise
+    sample(logits [R, 32 P], out_tiles [P], ids, draws [D, DRAW_FIELDS], lists, drawn)   likewise
 
     llama   forward(x, *batch, taps [n], features [slots, n H], caches, weights) -> [M, H]
     eagle   read(features, slots [M], weights) -> [M, H]
@@ -42,10 +44,12 @@ If the manifest lists fast paths, an integer follows `weights`: 0 for the plain 
 those with tensor cores or wide tiles.
 
 A target copies the input of layer taps[j] (the final norm's output, for the layer count) into
-block j of `features`, at each row's slot. `rank` scores column c as logits[c] + temperature *
-gumbel(key, ids[c]), given a row of (temperature's bits, key, key), and returns the K best ids with
-the bits of their log-softmax scores. Ties take the lower column. Negative ids are never returned,
-PADDING_ID is also left out of the softmax, and NO_TOKEN fills a list that runs short.
+block j of `features`, at each row's slot. `ids` has a token for each column of the whole
+output matrix. sampling.py describes the other arguments of `sample`.
+
+Formats 1 and 2 lack `follow` and `sample`. They have rank(logits [R, W], ids [W], noise [R, 3],
+shape (K,)) -> [R, K, 2], which gives the ids and log-softmax scores of a draw of K tokens from each
+row, with no edits, mask or cuts. A row of `noise` is (temperature's bits, key, key).
 """
 
 import platform

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mlcspec.engine.engine import Engine
-from mlcspec.engine.sampler import log_softmax
+from mlcspec.engine.sampling.on_host import log_softmax
 from mlcspec.engine.types import Logits
 from mlcspec.errors import MlcspecError
 

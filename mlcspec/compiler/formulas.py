@@ -98,7 +98,7 @@ class SoftCap:
 
 
 def gumbel(log: Function, token_id: Expr, first_key: Expr, second_key: Expr) -> Expr:
-    """The sampler's noise, from three uint32 values. engine/noise.py is its twin on the host."""
+    """The sampler's noise, from three uint32 values. Its twin is in engine/sampling/noise.py."""
     bits = _mix(_mix(token_id ^ first_key) + second_key)
     # 23 bits and a half are exact in float32, and strictly between 0 and 1 once scaled.
     steps = let(cast(bits_as(bits >> like(bits, 9), "int32"), "float32"))

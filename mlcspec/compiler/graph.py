@@ -7,11 +7,12 @@ from typing import Any
 from tvm import relax
 
 from mlcspec.artifact.layout import TILE, padded
-from mlcspec.artifact.library import MAX_RANKED, function_name
+from mlcspec.artifact.library import function_name
 from mlcspec.artifact.quant_config import QuantConfig
+from mlcspec.artifact.sampling import DRAW_FIELDS, MAX_SCORED
 from mlcspec.compiler import formulas
 from mlcspec.compiler.blocks import DecoderLayers
-from mlcspec.compiler.ops import Ops, Value
+from mlcspec.compiler.ops import Ops, SampleArgs, Value
 from mlcspec.compiler.parameters import Parameters, floats, indices
 from mlcspec.compiler.tir import size
 from mlcspec.spec.draft_methods import part
@@ -32,9 +33,6 @@ class Graph:
         self.outputs = ["embedding"] if not self.spec.is_head and not outputs else outputs
         self.max_out_tiles: int = shapes[self.outputs[0]][0] if self.outputs else 1
         self.max_rows: int = target.max_rows if target else ops.max_rows
-        if ops.max_buffer_bytes:  # a batch's logits are one buffer
-            row_bytes = 4 * TILE * self.max_out_tiles
-            self.max_rows = min(self.max_rows, ops.max_buffer_bytes // row_bytes)
         self._draft: Graph | None = None
         if self.spec.mtp:
             self._draft = part(spec.own_draft().method.graph)(spec, quant_config, ops, self)
@@ -49,12 +47,13 @@ class Graph:
     def _add_functions(self) -> None:
         if "embedding" in self.weights:
             self._embed()
+            self._follow()
         self._forward()
         for name in self.outputs:
             head = name.split(".")[1:2]
             self._project("_".join(["project", *head]), name)
         if self.outputs:
-            self._rank()
+            self._sample()
 
     def _embed(self) -> None:
         tokens = indices("tokens", size("rows"))
@@ -78,7 +77,7 @@ class Graph:
 
     def _project(self, function: str, matrix: str) -> None:
         hidden = floats("hidden", size("sources"), self.width)
-        picks, out_tiles = indices("picks", size("rows")), indices("out_tiles", size("out_tiles"))
+        picks, out_tiles = indices("picks", size("scored")), indices("out_tiles", size("out_tiles"))
         with self._function(function, hidden, picks, out_tiles):
             norm = self.weights.norm("final_norm") if self.spec.norms_to_score else None
             x = self.ops.take(hidden, picks)
@@ -88,12 +87,22 @@ class Graph:
                 logits = self.ops.pointwise(formulas.SoftCap(self.spec.logit_cap), logits)
             self._return(logits)
 
-    def _rank(self) -> None:
-        rows, columns, count = size("rows"), size("columns"), size("ranked")
-        logits, ids = floats("logits", rows, columns), indices("ids", columns)
-        noise, shape = indices("noise", rows, 3), relax.Var("count", relax.ShapeType([count]))
-        with self._function("rank", logits, ids, noise, shape, weighted=False):
-            self._return(self.ops.rank(logits, ids, noise, count))
+    def _sample(self) -> None:
+        args = SampleArgs(
+            floats("logits", size("scored"), size("columns")),
+            indices("out_tiles", size("out_tiles")),
+            indices("ids", size("outputs")),
+            indices("draws", size("draws"), DRAW_FIELDS),
+        )
+        lists, drawn = indices("lists", size("listed")), indices("drawn", size("words"))
+        with self._function("sample", *args, lists, drawn, weighted=False):
+            self.ops.sample(args, lists, drawn)
+            self._return(relax.Tuple([]))
+
+    def _follow(self) -> None:
+        drawn, places = indices("drawn", size("words")), indices("places", size("rows"))
+        with self._function("follow", drawn, places, weighted=False):
+            self._return(self.ops.follow(drawn, places, self.spec.vocab_size or 0))
 
     def _normed(self, x: Value, norm: str) -> Value:
         return self.ops.norm(x, self.weights.norm(norm))
@@ -115,7 +124,8 @@ class Graph:
                 self.ops.fast = size("fast")
                 state.append(self.ops.fast)
         # With bounds, each call takes the same few buffers from the pool whatever its size.
-        bounds = {"rows": self.max_rows, "out_tiles": self.max_out_tiles, "ranked": MAX_RANKED}
+        bounds = {"rows": self.max_rows, "out_tiles": self.max_out_tiles}
+        bounds |= {"scored": MAX_SCORED, "draws": MAX_SCORED}
         attributes = {
             "num_input": len(inputs),  # the VM does not check the arguments after these
             "tir_var_upper_bound": bounds | {"columns": TILE * self.max_out_tiles},

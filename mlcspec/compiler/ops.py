@@ -239,11 +239,19 @@ class Mixture:
         return padded(self.experts + bool(self.shared))
 
 
+class SampleArgs(NamedTuple):
+    logits: Value
+    out_tiles: Value
+    ids: Value
+    draws: Value
+
+
 class Ops(ABC):
     max_rows: int
     max_buffer_bytes: int | None = None
     rowwise: ModuleType  # the device's kernels for take, join, columns and the like
     recurrence: ModuleType  # and for delta_net
+    sampling: ModuleType
 
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
@@ -421,8 +429,13 @@ class Ops(ABC):
         self.launch(self.rowwise.tap, (shape_of(x)[1], scale), x, rows, taps, features, layer)
 
     @abstractmethod
-    def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
-        """See artifact/library.py."""
+    def sample(self, args: SampleArgs, lists: Value, drawn: Value) -> None:
+        """See artifact/sampling.py."""
+
+    def follow(self, drawn: Value, places: Value, vocabulary: int) -> Value:
+        """The tokens drawn[places], held within the vocabulary."""
+        inputs = [drawn, places]
+        return self._emit(self.sampling.follow, (vocabulary,), inputs, shape_of(places), "int32")
 
 
 def shape_of(value: Value) -> list[Any]:

@@ -6,9 +6,9 @@ from mlcspec.runtime.rows import Rows
 
 
 class Batch(Rows):
-    def __init__(self, skipped: int = 0) -> None:
+    def __init__(self, skipped: int = 0, earlier: Rows | None = None) -> None:
         """`skipped`: how many of each request's first tokens this model has no row for."""
-        super().__init__()
+        super().__init__(earlier)
         self._skipped = skipped
 
     def add_token(self, request: Request, position: int) -> int:

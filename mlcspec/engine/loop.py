@@ -3,32 +3,21 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from mlcspec.artifact.library import NO_TOKEN
 from mlcspec.engine.batch import Batch
 from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.prefixes.disk_cache import DiskPrefixCache
 from mlcspec.engine.request import Request
 from mlcspec.engine.scheduler import Scheduler
+from mlcspec.engine.scores import Scored, Scores
 from mlcspec.engine.speculation.acceptance import AcceptanceWarning
 from mlcspec.engine.speculation.policy import Policy
 from mlcspec.engine.speculation.tree import Node, root_of
 from mlcspec.engine.stats import Stats
-from mlcspec.engine.types import Usage
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
-from mlcspec.runtime.logits import Columns, DeviceLogits
+from mlcspec.runtime.logits import Columns
 from mlcspec.runtime.model import Model
-
-
-@dataclass(frozen=True)
-class TargetOutputs:
-    """The target's logits after each scored prompt position and node, and the device's picks."""
-
-    row_of: dict[Node | tuple[Request, int], int]
-    logits: DeviceLogits
-    picks: list[list[int]]
 
 
 class Loop:
@@ -60,20 +49,21 @@ class Loop:
 
         rows = sum(plan.values()) + len(nodes)
         with self.policy.verifying(rows, decode_only=len(decoding) == len(plan)):
-            outputs = self._run(plan, roots, nodes)
+            scores = self._run(plan, roots, nodes)
         verified = time.perf_counter()
 
         prefilled = sum(plan.values()) - len(decoding)
         for request, count in plan.items():
-            if not request.decoding and not request.generated:
+            root = roots.get(request)
+            if prefilled and not request.generated:
                 request.usage.prefill_s += verified - started
             try:
-                self._advance(request, count, roots.get(request), outputs)
+                self._advance(request, count, root, scores)
             except BaseException as error:  # sys.exit() in a processor and Rust's panics too
                 request.flush()  # the tokens before it, which plain decoding would have sent
                 ordinary = error if isinstance(error, Exception) else None
                 request.fail(ordinary or MlcspecError(f"The request was ended by {error!r}."))
-            if root := roots.get(request):
+            if root and root.children:
                 self.slots.release([n.slot for n in root.descendants() if n.slot is not None])
         self.target.caches.hybrid.settle()
         if self._disk_cache:
@@ -112,6 +102,8 @@ class Loop:
     def _draft(self, roots: list[Node], rows: int) -> list[Node]:
         """The nodes to verify, each with a slot."""
         self.policy.begin_round(len(roots), rows)
+        if not self.drafters:
+            return []
         roots = [root for root in roots if root.request.sampling.speculative and root.can_grow]
         if not roots or rows == self.scheduler.max_rows:
             return []
@@ -144,76 +136,73 @@ class Loop:
 
     def _run(
         self, plan: dict[Request, int], roots: dict[Request, Node], nodes: list[Node]
-    ) -> TargetOutputs | None:
+    ) -> Scores:
         batch = Batch()
-        scored: dict[Node | tuple[Request, int], int] = {}
+        scored: dict[Scored, int] = {}
         for request, count in plan.items():
-            for position in range(request.computed, request.computed + count):
+            root, start = roots.get(request), request.computed
+            for position in range(start, start + count - bool(root)):
                 row = batch.add_token(request, position)
-                if position == len(request.tokens) - 1:
-                    scored[roots[request]] = row
-                elif position >= request.first_scored:
+                if position >= request.first_scored:
                     scored[request, position] = row
-        scored |= {node: batch.add_node(node) for node in nodes}
-        hidden = self.target.forward(batch)
-        if not scored:
-            return None
-        logits = self.target.project(hidden, list(scored.values()), self.columns)
-        noise = [key.noise() if isinstance(key, Node) else (0.0, 0, 0) for key in scored]
-        picks, _ = logits.rank(noise, 1)
-        return TargetOutputs({key: row for row, key in enumerate(scored)}, logits, picks)
+            if root:
+                scored[root] = batch.add_token(request, start + count - 1)
+        for node in nodes:  # a guess that a grammar forbids needs no row
+            if node.parent in scored and node.request.sampler.allows(node.guesses()):
+                scored[node] = batch.add_node(node)
+        return Scores(self.target, self.columns, batch, scored)
 
-    def _advance(
-        self, request: Request, count: int, root: Node | None, outputs: TargetOutputs | None
-    ) -> None:
-        was_decoding, start = request.decoding, request.computed
+    def _advance(self, request: Request, count: int, root: Node | None, scores: Scores) -> None:
+        was_decoding, start, before = request.decoding, request.computed, request.generated
         request.computed += count
         if not was_decoding:
             self.slots.publish(request, start)
-        if outputs is None:
-            return
-        if not was_decoding:
             end = min(request.computed, len(request.tokens) - 1)
             for position in range(request.first_scored, end):
-                row = outputs.row_of[request, position]
-                request.score_prompt(position, outputs.logits.row(row))
+                request.score_prompt(position, scores.of_prompt(request, position))
         if root is None:
             return
         if not request.max_tokens:
-            request.score_prompt(request.computed - 1, outputs.logits.row(outputs.row_of[root]))
+            request.score_prompt(request.computed - 1, scores.logits(root))
             return request.finish("length")
-        before = request.generated
-        last = self._accept(root, outputs)
+        last = self._accept(root, scores)
         if before:  # also the pass that ends a recomputation
-            verified = [node for node in root.descendants() if node in outputs.row_of]
-            _count_drafts(request.usage, verified, last)
-            self.stats.verify_rounds += 1
-            self.stats.decode_tokens += request.generated - before
-            self.stats.drafted_at_depth.update({node.depth for node in verified})
-            self.stats.accepted_at_depth.update(range(1, last.depth + 1))
+            stats = self.stats
+            request.usage.verify_rounds += 1
+            stats.verify_rounds += 1
+            stats.decode_tokens += request.generated - before
+            if root.children:
+                self._count_drafts([node for node in root.descendants() if node in scores], last)
 
-    def _accept(self, node: Node, outputs: TargetOutputs) -> Node:
+    def _accept(self, node: Node, scores: Scores) -> Node:
         """Take the target's token; while a verified child holds it, step there and repeat."""
         request = node.request
         while not request.done:
-            row = outputs.row_of[node]
-            logits = outputs.logits.row(row) if request.needs_logits else None
-            if logits is not None and request.sampler.on_host:
-                token = request.sampler.pick(logits, request.tokens, request.generated)
-            elif (token := outputs.picks[row][0]) == NO_TOKEN:
-                raise MlcspecError("The model's logits are not finite. Convert its weights again.")
+            token, logits, logprob = scores.after(node)
             self.policy.observe(node, token)
             self._warning.observe(node, token)
             child = node.children.get(token)
-            if child is None or child not in outputs.row_of:
-                request.commit(token, logits, None)
+            if child is None or child not in scores:
+                request.commit(token, None, logits, logprob)
                 break
-            request.commit(token, logits, child.source)
+            request.commit(token, child.source, logits, logprob)
             assert child.slot is not None
             request.slots.append(child.slot)  # no KV moves
             request.computed += 1
             node, child.slot = child, None
         return node
+
+    def _count_drafts(self, verified: list[Node], last_accepted: Node) -> None:
+        usage, stats = last_accepted.request.usage, self.stats
+        usage.drafted_tokens += len(verified)
+        if predicted := {node for node in verified if "prediction" in node.evidence}:
+            accepted = len(predicted.intersection(last_accepted.path()))
+            usage.accepted_prediction_tokens += accepted
+            usage.rejected_prediction_tokens += len(predicted) - accepted
+        for depth in range(1, verified[-1].depth + 1 if verified else 0):
+            stats.drafted_at_depth[depth] += 1
+            if depth <= last_accepted.depth:
+                stats.accepted_at_depth[depth] += 1
 
     def _retire(self, request: Request) -> None:
         self.scheduler.remove(request)
@@ -223,12 +212,3 @@ class Loop:
                 with self._dropping_on_failure(drafter):
                     drafter.learn(request)
         self.stats.count_finished(request.usage)
-
-
-def _count_drafts(usage: Usage, verified: list[Node], last_accepted: Node) -> None:
-    usage.verify_rounds += 1
-    usage.drafted_tokens += len(verified)
-    predicted = {node for node in verified if "prediction" in node.evidence}
-    accepted = len(predicted.intersection(last_accepted.path()))
-    usage.accepted_prediction_tokens += accepted
-    usage.rejected_prediction_tokens += len(predicted) - accepted

@@ -6,8 +6,18 @@ from array import array
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mlcspec.engine.sampler import Sampler, token_logprob
-from mlcspec.engine.types import Deliver, DraftSource, FinishReason, Logits, Output, Sampling, Usage
+from mlcspec.engine.sampling.masks import Masks
+from mlcspec.engine.sampling.sampler import Sampler
+from mlcspec.engine.types import (
+    Deliver,
+    DraftSource,
+    FinishReason,
+    Logits,
+    Output,
+    Sampling,
+    TokenLogprob,
+    Usage,
+)
 from mlcspec.log import logger
 from mlcspec.runtime.rows import Namespace
 from mlcspec.text.grammars.grammar import Grammar
@@ -42,6 +52,7 @@ class Request:
         sampling, tokenizer, grammar = self.sampling, self.tokenizer, self.grammar
         self.tokens, self.slots, self.computed = list(self.tokens), array("i"), 0
         self.namespace = Namespace(sampling.cache_salt)
+        self.drafted = 0  # the first slots, which are known to have the draft's KV too
         self.done = self.was_preempted = False
         self.group = object()  # shared by the answers to one call, which take one turn together
         seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
@@ -53,8 +64,8 @@ class Request:
         if not sampling.ignore_eos:
             self.stop_ids.update(tokenizer.stop_token_ids)
             self._stop_strings += tokenizer.stop_strings if self.is_chat and not grammar else ()
-        own_grammar, has_token = grammar and grammar.copy(), tokenizer.has_token
-        self.sampler = Sampler(sampling, seed, self.choice, has_token, own_grammar, self.stop_ids)
+        masks = Masks(tokenizer.has_token, grammar, self.stop_ids, sampling.min_tokens)
+        self.sampler = Sampler(sampling, seed, self.choice, self.tokens, masks)
         parser = self.parser() if self._stop_strings else None
         self._text = OutputText(parser) if parser else self._text_stream()
         # The first position whose logits the caller still waits for.
@@ -78,11 +89,6 @@ class Request:
         """The first position whose logits are needed. The prefix cache may supply those before."""
         return len(self.tokens) - 1 if self.generated else self._unreported
 
-    @property
-    def needs_logits(self) -> bool:
-        s = self.sampling
-        return self.sampler.on_host or s.return_logits or s.logprobs is not None
-
     def parser(self) -> ReplyParser | None:
         """For this reply, from its start."""
         if not self.form:
@@ -90,50 +96,54 @@ class Request:
         s, stops = self.sampling, self._stop_strings
         return ReplyParser(self.form, stops, s.skip_special_tokens, s.min_tokens, self.grammar)
 
-    def score_prompt(self, position: int, logits: Logits) -> None:
+    def score_prompt(self, position: int, score: Logits | TokenLogprob | None) -> None:
         assert position == self._unreported
         self._unreported += 1
-        if self.evaluate:
-            self._output.logits.append(logits)
-        elif self.sampling.prompt_logprobs and position + 1 < self.usage.prompt_tokens:
-            token, count = self.tokens[position + 1], self.sampling.logprobs or 0
-            entry = token_logprob(logits, token, count, self.tokenizer.token_ids)
-            self._output.prompt_logprobs.append(entry)
+        if isinstance(score, TokenLogprob):
+            self._output.prompt_logprobs.append(score)
+        elif score is not None:
+            self._output.logits.append(score)
 
-    def commit(self, token: int, logits: Logits | None, guessed_by: DraftSource | None) -> None:
+    def commit(
+        self,
+        token: int,
+        guessed_by: DraftSource | None = None,
+        logits: Logits | None = None,
+        logprob: TokenLogprob | None = None,
+    ) -> None:
         """Every output token passes through here, one at a time. It alone ends an answer."""
-        assert not self.done and self.remaining > 0
-        output, sampling = self._output, self.sampling
+        assert not self.done
+        output, sampling, usage = self._output, self.sampling, self.usage
+        self.sampler.accept(token)
         self.tokens.append(token)
-        self.usage.completion_tokens += 1
-        self.usage.accepted_tokens += guessed_by is not None
-        if self.generated == 1:
+        generated = self.generated
+        usage.completion_tokens += 1
+        usage.accepted_tokens += guessed_by is not None
+        if generated == 1:
             self._first_token_at = time.perf_counter()
-            self.usage.ttft_s = self._first_token_at - self.submitted_at
+            usage.ttft_s = self._first_token_at - self.submitted_at
         output.token_ids.append(token)
         output.guessed_by.append(guessed_by)
         if logits is not None and sampling.return_logits:
             output.logits.append(logits)
-        if logits is not None and sampling.logprobs is not None:
-            entry = token_logprob(logits, token, sampling.logprobs, self.tokenizer.token_ids)
-            output.logprobs.append(entry)
+        if logprob:
+            output.logprobs.append(logprob)
 
         if token in self.stop_ids:
             return self.finish("stop")
         output.text += self._text.push(token)
-        if self.generated == sampling.min_tokens and isinstance(self._text, TextStream):
+        if generated == sampling.min_tokens and isinstance(self._text, TextStream):
             self._text = self._text_stream()
-        if self._text.stopped or (self.sampler.grammar and self.sampler.grammar.finished):
+        if self._text.stopped or self.sampler.masks.finished:
             self.finish("stop")
-        elif not self.remaining:
+        elif generated >= self.max_tokens:
             self.finish("length")
 
     def resume(self, so_far: Output) -> None:
         """Go on from what another engine wrote of this answer, as if it had been preempted here."""
         assert so_far.usage and not self.generated and len(so_far.token_ids) < self.max_tokens
         for token in so_far.token_ids:
-            self.sampler.accept(token)
-            self.commit(token, None, None)
+            self.commit(token)
         self.usage, self.was_preempted = replace(so_far.usage), True
         self._output = Output(self.index)
 

@@ -39,8 +39,9 @@ class Scheduler:
 
     def allot(self) -> None:
         """Settle who is running, and give each a slot for every token."""
-        for request in [*filter(self.outgrows_short_rope, self.running)]:
-            self._preempt(request)
+        if self.short_rope_context:
+            for request in [*filter(self.outgrows_short_rope, self.running)]:
+                self._preempt(request)
         for request in self.running:  # preempting shortens the list, from its far end
             self._give_slot(request)
         while (newcomer := self._next_in_turn()) and self._admit(newcomer):
@@ -49,7 +50,9 @@ class Scheduler:
     def plan(self, resting: Collection[Request] = ()) -> dict[Request, int]:
         """Token counts: one for every decoding request, then prefill."""
         plan = {request: 1 for request in self.running if request.decoding}
-        prefilling = [r for r in self.running if not r.decoding and r not in resting]
+        if len(plan) == len(self.running):
+            return plan
+        prefilling = [r for r in self.running if r not in plan and r not in resting]
         return plan | _share_rows(prefilling, min(self.prefill_chunk, self.max_rows - len(plan)))
 
     def remove(self, request: Request) -> None:
@@ -59,7 +62,7 @@ class Scheduler:
             self.slots.publish(request)
             self.slots.release(request.slots)
             del request.slots[:]
-            request.computed = 0
+            request.computed = request.drafted = 0
         else:
             self.waiting.discard(request)
 

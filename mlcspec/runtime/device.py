@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -16,27 +16,13 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.host.libraries import LIBRARY_SUFFIX
 from mlcspec.runtime import native
+from mlcspec.runtime.program import Program
 
 Tensor: TypeAlias = Any  # tvm_ffi.Tensor, of int32 or float32
-Functions: TypeAlias = Callable[[str], Any]  # a library's, by name
-Pass: TypeAlias = Callable[..., Tensor]  # (functions, *inputs)
-PassInputs: TypeAlias = Sequence[Tensor | NDArray[Any]]
 POOLED_ALLOCATOR = 2
 MOST_REPLAYED_ROWS = 64  # with more, the launches hide behind the work
 ALLOCATE = "vm.builtin.alloc_storage"
 _starting_machine = threading.Lock()
-
-
-class CaptureError(MlcspecError):
-    """A pass could not be made into a graph. Nothing of it has run."""
-
-
-class Replayer(Protocol):
-    def replay(self, run: Pass, paths: tuple[str, ...], inputs: PassInputs) -> Tensor | None:
-        """What `run` would return, or None if the caller had better run it."""
-
-    def clear(self) -> None:
-        """Call before replacing any tensor that a pass uses besides its inputs."""
 
 
 class Device(ABC):
@@ -45,6 +31,7 @@ class Device(ABC):
     driver = ""
     handle: Any  # tvm_ffi.Device
     max_buffer_bytes: int | None = None
+    is_asynchronous = False  # calls return before they have run, and a download waits for them
     compile_for: tuple[str, ...] = ()  # its --arch, where a machine's devices of a kind may differ
 
     @property
@@ -74,8 +61,8 @@ class Device(ABC):
 
     def copy_row(self, tensor: Tensor, source: int, target: int) -> None:
         """By way of the host, since not every device copies within itself."""
-        row, view = self.download(tensor, source), native.function("runtime.TVMTensorCreateView")
-        place = view(tensor, tvm_ffi.Shape(row.shape), tensor.dtype, target * row.nbytes)
+        row = self.download(tensor, source)
+        place = view(tensor, row.shape, str(tensor.dtype), target * row.nbytes)
         copy = native.function("runtime.TVMTensorCopyFromBytes")
         copy(place, ctypes.c_void_p(row.ctypes.data), row.nbytes)
 
@@ -93,9 +80,14 @@ class Device(ABC):
         """The ways, besides the plain one, in which this device can run the library."""
         return manifest.fast_paths
 
-    def graphs(self, library: Path) -> Replayer | None:
-        """A way to launch a whole pass at once, where the device has one."""
-        return None
+    def launcher(self) -> Callable[[Program], None]:
+        """What launches one queue's programs."""
+
+        def launch(program: Program) -> None:
+            inputs = [self.upload(np.asarray(program.values[index])) for index in program.inputs]
+            program.run(inputs, lambda library: library.function)
+
+        return launch
 
     def workspace_bytes(self, manifest: Manifest) -> int:
         """What calling the library takes, and TVM's pool then keeps."""
@@ -135,3 +127,8 @@ class Device(ABC):
 
     def _attach(self, library: Path) -> None:  # noqa: B027  (most devices have nothing to do)
         """Prepare a library that has just been loaded."""
+
+
+def view(tensor: Tensor, shape: tuple[int, ...], dtype: str, offset: int = 0) -> Tensor:
+    create = native.function("runtime.TVMTensorCreateView")
+    return create(tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), offset)

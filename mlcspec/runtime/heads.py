@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from mlcspec.artifact.library import function_name
-from mlcspec.runtime.device import Functions, Tensor
 from mlcspec.runtime.logits import Columns, DeviceLogits
 from mlcspec.runtime.model import Model
+from mlcspec.runtime.queue import Value
 from mlcspec.runtime.rows import Rows
 
 
@@ -25,44 +25,42 @@ class HeadModel(Model):
     def lm_head(self) -> Model:
         return self if "output" in self._tensor_names else self._target
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        own = "embedding" in self._tensor_names
-        return super().embed(tokens) if own else self._target.embed(tokens)
+    @property
+    def embedding(self) -> Model:
+        return self if "embedding" in self._tensor_names else self._target
 
-    def read_features(self, slots: Sequence[int], function: str = "read") -> Tensor:
+    def read_features(self, slots: Sequence[int], function: str = "read") -> Value:
         """The head's input states, from the target's at these slots."""
-        inputs = self._target.caches.features, self.device.indices(slots)
-        return self.library.call(function_name(self.spec, function), *inputs)
+        inputs = self._target.caches.features, np.array(slots, np.int32)
+        return self.call(function_name(self.spec, function), *inputs)
 
 
 class EagleModel(HeadModel):
     """EAGLE heads of both generations, MTP layers and Gemma 4's assistants."""
 
-    def draft_forward(self, rows: Rows, states: Tensor, picks: Sequence[int]) -> Tensor:
+    def draft_forward(self, rows: Rows, states: Value, picks: Sequence[int]) -> Value:
         """The next states, from the rows' tokens and from states[picks]."""
+        inputs = self.embed(rows.tokens), states, np.array(picks, np.int32)
+        return self._run(rows, function_name(self.spec, "forward"), *inputs)
 
-        def run(function: Functions, *inputs: Tensor) -> Tensor:
-            forward = function(function_name(self.spec, "forward"))
-            return forward(*inputs, self.caches.tensors, *self.library.last_arguments)
-
-        return self._run(run, rows, self.embed(rows.tokens), states, np.asarray(picks, np.int32))
-
-    def logits(self, states: Tensor, picks: Sequence[int], columns: Columns) -> DeviceLogits:
+    def logits(self, states: Value, picks: Sequence[int], columns: Columns) -> DeviceLogits:
         if self.spec.norms_to_score and self.lm_head is not self:
-            states = self.library.call("finish", states)
+            states = self.call("finish", states)
         return self.lm_head.project(states, picks, columns)
 
-    def feed_back(self, states: Tensor) -> Tensor:
+    def feed_back(self, states: Value) -> Value:
         """An assistant's states, as wide as its target's."""
-        return self.library.call("feed_back", states)
+        return self.call("feed_back", states)
 
 
 class MedusaModel(HeadModel):
-    def head_states(self, slots: Sequence[int]) -> Sequence[Tensor]:
-        return list(self.read_features(slots, "forward"))
+    def head_states(self, slots: Sequence[int]) -> Sequence[Value]:
+        assert self.spec.medusa
+        states = self.read_features(slots, "forward")
+        return [self.queue.item(states, head) for head in range(self.spec.medusa.heads)]
 
     def logits(
-        self, states: Sequence[Tensor], head: int, picks: Sequence[int], columns: Columns
+        self, states: Sequence[Value], head: int, picks: Sequence[int], columns: Columns
     ) -> DeviceLogits:
         own_matrix = self.spec.medusa and self.spec.medusa.output == "per_head"
         function = f"project_{head}" if own_matrix else "project"

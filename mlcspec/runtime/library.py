@@ -9,10 +9,8 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
-from mlcspec.artifact.library import GRAPHS, OVERLAP, TENSOR_CORES, WIDE, Manifest
-from mlcspec.log import logger
-from mlcspec.runtime.device import MOST_REPLAYED_ROWS, CaptureError, Device, Pass, Tensor
-from mlcspec.runtime.rows import Ragged
+from mlcspec.artifact.library import TENSOR_CORES, WIDE, Manifest
+from mlcspec.runtime.device import Device
 from mlcspec.runtime.token_table import TokenTable
 from mlcspec.spec.model import MTP, TOKEN_TABLE
 
@@ -30,8 +28,8 @@ class Library:
         self.fast_paths = device.fast_paths(manifest)  # any may be left out between two calls
         self.function = cache(device.load(path).__getitem__)
         self._takes_fast = bool(manifest.fast_paths)
-        self._graphs = device.graphs(path) if GRAPHS in self.fast_paths else None
-        self._captured_caches: object = None
+        # One of format 1 or 2 can only `rank`, under noise, and cannot `follow`.
+        self.samples, self.follows = (name in manifest.workspace for name in ("sample", "follow"))
 
         own = (part for part in manifest.parts if part.tensor.startswith(MTP) == own_draft)
         parts = [tensors[part.tensor][part.start : part.stop] for part in own]
@@ -55,21 +53,3 @@ class Library:
 
     def call(self, name: str, *inputs: Any) -> Any:
         return self.function(name)(*inputs, *self.last_arguments)
-
-    def run(self, run: Pass, inputs: Sequence[Any], rows: int, caches: object) -> Tensor:
-        """run(functions, *inputs) on the device, replayed as a graph where that pays."""
-        if self._graphs and GRAPHS in self.fast_paths and rows <= MOST_REPLAYED_ROWS:
-            if caches is not self._captured_caches:  # a graph keeps the addresses that it saw
-                self._graphs.clear()
-                self._captured_caches = caches
-            padded = [x.padded() if isinstance(x, Ragged) else x for x in inputs]
-            try:
-                if (out := self._graphs.replay(run, self.fast_paths, padded)) is not None:
-                    return out
-            except CaptureError as error:
-                failed = OVERLAP if OVERLAP in self.fast_paths else GRAPHS
-                self.fast_paths = tuple(path for path in self.fast_paths if path != failed)
-                logger.warning(f"{self.device.name} will run without {failed}. {error}")
-        arrays = (x.items if isinstance(x, Ragged) else x for x in inputs)
-        tensors = (self.device.upload(x) if isinstance(x, np.ndarray) else x for x in arrays)
-        return run(self.function, *tensors)

@@ -1,40 +1,53 @@
 """Logits that stay on the device, and the columns of the output matrix that they are for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import tvm_ffi
 from numpy.typing import NDArray
 
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.library import Library
+from mlcspec.runtime.queue import Queue, Value
 
-Noise = tuple[float, int, int]  # temperature and a 64-bit key, in halves
-_NOISE = np.dtype([("temperature", np.float32), ("low", np.uint32), ("high", np.uint32)])
+NO_COLUMN = -1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Columns:
     """Some tiles of an output matrix, and the token that each of their columns stands for."""
 
-    out_tiles: Tensor
-    ids: Tensor
+    all_ids: NDArray[np.int32]  # [every output tile, 32]
+    stored_ids: Tensor  # the same on the device, flat
+    out_tiles: Tensor | NDArray[np.int32]  # an array, unless they are all there
+
+    def only(self, out_tiles: NDArray[np.integer]) -> "Columns":
+        return Columns(self.all_ids, self.stored_ids, out_tiles.astype(np.int32))
+
+    @cached_property
+    def ids(self) -> NDArray[np.int32]:
+        is_whole = not isinstance(self.out_tiles, np.ndarray)
+        return (self.all_ids if is_whole else self.all_ids[self.out_tiles]).ravel()
+
+    def of(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Each token's column, or NO_COLUMN."""
+        return self._by_token.take(tokens, mode="clip")
+
+    @cached_property
+    def _by_token(self) -> NDArray[np.int32]:
+        columns = np.flatnonzero(self.ids >= 0)
+        by_token = np.full(max(self.ids.max(), 0) + 2, NO_COLUMN, np.int32)
+        by_token[self.ids[columns]] = columns
+        return by_token
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class DeviceLogits:
+    queue: Queue
     library: Library
-    tensor: Tensor
+    tensor: Value
+    rows: int
     columns: Columns
 
     def row(self, index: int) -> NDArray[np.float32]:
-        return self.library.device.download(self.tensor, index)[: len(self.library.token_map)]
-
-    def rank(self, noise: Sequence[Noise], count: int) -> tuple[list[list[int]], list[list[float]]]:
-        """Each row's best tokens under its noise, and their log-probabilities."""
-        device = self.library.device
-        packed = device.upload(np.array(noise, _NOISE).view(np.int32).reshape(-1, 3))
-        rank, shape = self.library.function("rank"), tvm_ffi.Shape((count,))
-        best = device.download(rank(self.tensor, self.columns.ids, packed, shape))
-        return best[..., 0].tolist(), best.view(np.float32)[..., 1].tolist()
+        return self.queue.download(self.tensor, index)[: len(self.library.token_map)]

@@ -8,16 +8,20 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact.layout import PADDING_ID, TILE, padded
 from mlcspec.artifact.library import NO_TOKEN, rotary_tables
+from mlcspec.artifact.sampling import MAX_SCORED
 from mlcspec.runtime.caches.base import CacheSizes
 from mlcspec.runtime.caches.storage import Caches
-from mlcspec.runtime.device import Functions, Pass, Tensor
+from mlcspec.runtime.draws import Draw, Draws
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.logits import Columns, DeviceLogits
+from mlcspec.runtime.queue import Queue, Value
 from mlcspec.runtime.rope import Rotations
 from mlcspec.runtime.rows import Ragged, Rows
 
 
 class Model:
+    max_scored = MAX_SCORED  # rows in one call of `project`
+
     def __init__(
         self,
         library: Library,
@@ -30,6 +34,8 @@ class Model:
         self.library, self.device, self.spec = library, library.device, library.spec
         self.max_rows, self.output_size = library.max_rows, len(library.token_map)
         self._target = target
+        self.queue: Queue = target.queue if target else Queue(self.device)
+        self.draws: Draws = target.draws if target else Draws(self.queue, self.max_rows)
         if target and self.spec.method.kv == "target":
             self.caches: Caches = target.caches.shared_with(self.spec)
         else:
@@ -37,24 +43,45 @@ class Model:
         self._rotations = Rotations(rotary_tables(self.spec))
         # A draft changes longrope's factors when its target does, or else keeps to the long ones.
         self._changes_rope = bool((target or self).spec.short_rope_context)
+        self._has_window_pool = self.spec.has_window_pool
 
     @property
     def lm_head(self) -> "Model":
         """The model whose output matrix scores this one's states."""
         return self
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self.library.call("embed", self.device.indices(self._known(tokens)))
+    @property
+    def embedding(self) -> "Model":
+        """The model that embeds this one's tokens."""
+        return self
 
-    def forward(self, rows: Rows) -> Tensor:
+    @property
+    def follows(self) -> bool:
+        """Whether it can run tokens that are still being drawn."""
+        libraries = self.embedding.library.follows and self.lm_head.library.samples
+        return libraries and not self.library.token_table
+
+    def call(self, function: str, *inputs: Any, rows: int = 0) -> Value:
+        """One that reads weights."""
+        library = self.library
+        return self.queue.call(library, function, *inputs, *library.last_arguments, rows=rows)
+
+    def tokens(self, tokens: Sequence[int]) -> Value:
+        """As an input. Either all are known, or each is the ~place where it is being drawn."""
+        owner, given = self.embedding, np.array(tokens, np.int32)
+        if tokens[0] < 0:
+            return self.queue.call(owner.library, "follow", self.draws.tensor, ~given)
+        # Only a draft can meet a token past its table, and then any row will do.
+        last = (owner.spec.vocab_size or 0) - 1
+        return given.clip(max=last) if max(tokens) > last else given
+
+    def embed(self, tokens: Sequence[int]) -> Value:
+        return self.embedding.call("embed", self.tokens(tokens))
+
+    def forward(self, rows: Rows) -> Value:
         """The rows' final states."""
-
-        def run(function: Functions, tokens: Tensor, *batch: Tensor) -> Tensor:
-            caches, last = self.caches, self.library.last_arguments
-            x, stored = function("embed")(tokens, *last), (caches.features, caches.tensors)
-            return function("forward")(x, *batch, caches.tap_indices, *stored, *last)
-
-        return self._run(run, rows, self._known(rows.tokens))
+        tapping = self.caches.tap_indices, self.caches.features
+        return self._run(rows, "forward", self.embed(rows.tokens), after=tapping)
 
     def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
         """[output tiles, 32]: each output's id, given which of the target's ids have a token."""
@@ -65,26 +92,39 @@ class Model:
         return ids.reshape(-1, TILE)
 
     def columns(self, ids: NDArray[np.int32], out_tiles: NDArray[Any] | None = None) -> Columns:
-        chosen = np.arange(len(ids)) if out_tiles is None else out_tiles
-        return Columns(self.device.indices(chosen), self.device.indices(ids[chosen].ravel()))
+        whole = Columns(ids, self.device.indices(ids.ravel()), self.device.indices(range(len(ids))))
+        return whole if out_tiles is None else whole.only(out_tiles)
 
     def project(
-        self, hidden: Tensor, picks: Sequence[int], columns: Columns, function: str = "project"
+        self, hidden: Value, picks: Sequence[int], columns: Columns, function: str = "project"
     ) -> DeviceLogits:
-        logits = self.library.call(function, hidden, self.device.indices(picks), columns.out_tiles)
-        return DeviceLogits(self.library, logits, columns)
+        assert len(picks) <= self.max_scored
+        logits = self.call(function, hidden, np.array(picks, np.int32), columns.out_tiles)
+        return DeviceLogits(self.queue, self.library, logits, len(picks), columns)
 
-    def _known(self, tokens: Sequence[int]) -> NDArray[np.int32]:
-        """Only a draft can meet a token past its table, and then any row will do."""
-        assert self.spec.vocab_size
-        return np.minimum(tokens, self.spec.vocab_size - 1, dtype=np.int32)
+    def draw(
+        self, hidden: Value, picks: Sequence[int], columns: Columns, draws: Sequence[Draw]
+    ) -> tuple[list[DeviceLogits], list[int]]:
+        """One draw from each pick's logits, which come in chunks. Gives those, and the places."""
+        chunks, places = [], []
+        for first in range(0, len(picks), self.max_scored):
+            chunk = slice(first, first + self.max_scored)
+            places += [self.draws.add(draw, row) for row, draw in enumerate(draws[chunk])]
+            chunks.append(self.project(hidden, picks[chunk], columns))
+            self.draws.run(chunks[-1])
+        return chunks, places
 
-    def _run(self, run: Pass, rows: Rows, *first: Tensor | NDArray[Any]) -> Tensor:
-        """run(functions, *first, *batch)"""
-        assert 0 < len(rows) <= self.max_rows
-        fields, table, positions = rows.arrays()
-        rotations = self._rotations.at(positions, rows.long_rope() if self._changes_rope else True)
-        inputs = [*first, fields, Ragged(table), rotations, *self.caches.hybrid.inputs(rows)]
+    def _run(self, rows: Rows, function: str, *first: Any, after: Sequence[Any] = ()) -> Value:
+        """function(*first, *batch, *after, caches, weights)"""
+        count = len(rows)
+        assert 0 < count <= self.max_rows
+        if self._changes_rope:
+            rotations = self._rotations.at(np.array(rows.positions, np.int32), rows.long_rope())
+        else:
+            rotations = self._rotations.looked_up(rows.positions)
+        # A shared table may yet grow, and the pool's copy of it must be as long.
+        table = Ragged(rows.arrays()[1]) if self._has_window_pool else rows.table
+        batch = [rows.fields(), table, rotations, *self.caches.hybrid.inputs(rows)]
         if self.library.token_table:
-            inputs.append(self.library.token_table(rows.tokens))
-        return self.library.run(run, inputs, len(rows), self.caches)
+            batch.append(self.library.token_table(rows.tokens))
+        return self.call(function, *first, *batch, *after, self.caches.tensors, rows=count)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from mlcspec.artifact.library import RotaryTable
 from mlcspec.spec.layers import Rope
 
+_BLOCK = 64  # positions
+
 
 class Rotations:
     """A pair that does not turn has cosine 1 and sine 0, so the kernels need no case for it."""
@@ -28,6 +30,22 @@ class Rotations:
                 columns = first + np.arange(count)
                 self._growing.append((rope, np.concatenate([columns, pairs + columns])))
         self._magnitudes = np.tile(magnitudes, 2)
+        self._table, self._tabled = np.empty((_BLOCK, 2 * pairs), np.float32), 0
+
+    def looked_up(self, positions: list[int]) -> NDArray[np.float32]:
+        """`at`, with the long factors. Each position is worked out once."""
+        if (last := max(positions)) >= self._tabled:
+            start, self._tabled = self._tabled, (last // _BLOCK + 1) * _BLOCK
+            if self._tabled > len(self._table):  # memory is taken only as it is written
+                old, self._table = self._table, np.empty_like(self._table, shape=self._room())
+                self._table[:start] = old[:start]
+            for first in range(start, self._tabled, _BLOCK):
+                block = np.arange(first, first + _BLOCK, dtype=np.int32)
+                self._table[first : first + _BLOCK] = self.at(block, long_rope=True)
+        return self._table.take(positions, axis=0)
+
+    def _room(self) -> tuple[int, int]:
+        return 2 * self._tabled, self._table.shape[1]
 
     def at(
         self, positions: NDArray[np.int32], long_rope: Sequence[bool] | bool = False

@@ -27,17 +27,28 @@ class TokenSequence(Protocol):
     cache_breakpoint: int  # the length of a prefix that a later prompt is likely to go on from
 
 
-class Ragged(NamedTuple):
-    """An input whose length varies from pass to pass, and is read only through indices."""
+class Ragged:
+    """An input whose length varies from pass to pass, and is read only through indices.
 
-    items: NDArray[np.int32]
+    It may grow until it is uploaded.
+    """
 
-    def padded(self) -> NDArray[np.int32]:
-        """So that passes of like length can share a graph."""
-        length = max(256, 1 << (len(self.items) - 1).bit_length())
-        longer = np.zeros((length, *self.items.shape[1:]), np.int32)
-        longer[: len(self.items)] = self.items
-        return longer
+    __slots__ = ("items",)
+
+    def __init__(self, items: "NDArray[np.int32] | array[int]") -> None:
+        self.items = items
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """With room to spare, up to a power of 4, so that many passes can share a graph."""
+        length = 4 ** max(4, ((len(self.items) - 1).bit_length() + 1) // 2)
+        return (length,) if isinstance(self.items, array) else (length, *self.items.shape[1:])
+
+    def tobytes(self) -> bytes:
+        return self.items.tobytes()
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[np.int32]:
+        return np.asarray(self.items, np.int32)
 
 
 class Rows:
@@ -46,11 +57,16 @@ class Rows:
     All rows write their slots before any attends, so the rows of a pass may see one another.
     """
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.sequences: dict[int, TokenSequence | None] = {}  # by the place of their slots
-        self._places: dict[TokenSequence, int] = {}
-        self._fields, self._table, self._positions = array("i"), array("i"), array("i")
+    def __init__(self, earlier: "Rows | None" = None) -> None:
+        """It shares the table of an `earlier` pass, if the sequences' slots have not changed."""
+        self.tokens: list[int] = []  # ~place stands for the token that is being drawn there
+        self.positions: list[int] = []
+        self._fields = array("i")
+        # By the place of their slots.
+        self.sequences: dict[int, TokenSequence | None] = earlier.sequences if earlier else {}
+        self._places: dict[TokenSequence, int] = earlier._places if earlier else {}
+        self._table: array[int] = earlier._table if earlier else array("i")
+        self.table: Ragged = earlier.table if earlier else Ragged(self._table)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -85,7 +101,7 @@ class Rows:
             slot = branch[-1] if branch else self._table[shared + count - 1]
         self._fields.extend((slot, shared, count, len(self._table), len(branch)))
         self._table.extend(branch)
-        self._positions.append(count + len(branch) - 1 if position is None else position)
+        self.positions.append(count + len(branch) - 1 if position is None else position)
         self.tokens.append(token)
         return len(self.tokens) - 1
 
@@ -94,7 +110,9 @@ class Rows:
         sequences = (self.sequences[place] for place in self._fields[SHARED::ROW_FIELDS])
         return [sequence is not None and sequence.namespace.long_rope for sequence in sequences]
 
+    def fields(self) -> NDArray[np.int32]:
+        return np.ndarray((len(self.tokens), ROW_FIELDS), np.int32, self._fields)
+
     def arrays(self) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
-        """(fields, table, positions)"""
-        fields = np.frombuffer(self._fields, np.int32).reshape(-1, ROW_FIELDS)
-        return fields, np.frombuffer(self._table, np.int32), np.array(self._positions, np.int32)
+        """(fields, table, positions), as they are now"""
+        return self.fields(), np.array(self._table, np.int32), np.array(self.positions, np.int32)

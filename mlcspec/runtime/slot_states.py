@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcspec.runtime.device import Tensor
-from mlcspec.runtime.gpu.base import Gpu, view
+from mlcspec.runtime.device import Tensor, view
+from mlcspec.runtime.gpu.base import Gpu
 from mlcspec.runtime.model import Model
 
 States = NDArray[np.int32]  # [slots, words]: each layer's keys and values, then any tapped states

@@ -56,8 +56,7 @@ def build_key(device_kind: str, arch: tuple[str, ...] = ()) -> str:
 @cache
 def compiler_key() -> str:
     """Of all the code that shapes a library."""
-    formats = (
-        f"artifact/{name}.py" for name in ("layout", "library", "quant_config", "recurrence")
-    )
+    names = "layout", "library", "quant_config", "recurrence", "sampling"
+    formats = (f"artifact/{name}.py" for name in names)
     ours = source_digest("compiler", "spec", *formats, "host/cxx.py")
     return short_digest((ours, version("apache-tvm"), version("apache-tvm-ffi")))[:8]

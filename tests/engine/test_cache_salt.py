@@ -90,6 +90,6 @@ def test_a_batch_of_callers_shares_no_shortlist(monkeypatch):
                 core.request([token], core.sampling(cache_salt=salt), print)
                 for token, salt in zip((40, 200), salts, strict=True)
             ]
-            return np.count_nonzero(core.device.download(cut.columns(requests).ids) >= 0)
+            return np.count_nonzero(cut.columns(requests).ids >= 0)
 
         assert [scored("a", "a"), scored("a", "b")] == [96, 259]

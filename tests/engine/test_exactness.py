@@ -10,6 +10,7 @@ from drafting import (
     PROMPTS,
     SEEDED,
     TREE,
+    WAYS,
     Machine,
     Recorder,
     Scripted,
@@ -25,6 +26,7 @@ from hypothesis import strategies as st
 from hardware import uses_stand_in
 from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.speculation.policy import FixedShape
+from mlcspec.engine.types import Output
 
 SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
 BIG_TREE = {"spec_draft_length": 8, "spec_tree_nodes": 64}
@@ -66,6 +68,33 @@ def test_every_mode_equals_plain(device, solo, unquantized, draft, shape):
         assert engine.core.stats.kv_in_use == 0
     assert 0 < sum(u.accepted_tokens for u in usages) < sum(u.drafted_tokens for u in usages)
     assert ("draft" in sources) == bool(draft)
+
+
+@pytest.mark.parametrize("draft", ["target", "eagle", "medusa"])
+def test_every_way_of_sampling_equals_plain_when_all_are_in_one_batch(device, unquantized, draft):
+    """Guesses come from a draft that sends all its steps at once, and from one that knows."""
+    with tiny(unquantized[draft], device, **TREE) as engine:
+        core, loop = engine.core, loop_of(engine)
+        alone = [
+            engine.generate([index, 9], max_tokens=12, speculative=False, **way)
+            for index, way in enumerate(WAYS.values())
+        ]
+        loop.drafters[0].looks_ahead = True
+        texts = [[index, 9, *output.token_ids] for index, output in enumerate(alone)]
+        loop.drafters.append(Scripted(texts, depth=(1, 3), decoys=1))
+        together, requests = [Output() for _ in WAYS], []
+        for text, way, output in zip(texts, WAYS.values(), together, strict=True):
+            sampling = core.sampling(max_tokens=12, **way)
+            requests.append(core.request(text[:2], sampling, output.extend))
+        core.submit(*requests)
+        while not core.worker.call(lambda loop: loop.scheduler.idle):
+            pass
+        assert core.stats.kv_in_use == 0
+    assert [(o.token_ids, o.logprobs) for o in together] == [
+        (o.token_ids, o.logprobs) for o in alone
+    ]
+    assert all(output.usage.accepted_tokens for output in together)
+    assert any("draft" in output.guessed_by for output in together)
 
 
 def test_a_prediction_changes_nothing_whether_right_or_wrong(device, solo):

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
-from drafting import CHAIN, GREEDY, SEEDED, TREE, bits, loop_of, script
+from drafting import CHAIN, GREEDY, SEEDED, TREE, bits, first_token, loop_of, script
 from published import FAMILIES, alone, answers, expected
 
 from checkpoints import load
@@ -14,7 +14,6 @@ from mlcspec.artifact.weights import Weights
 from mlcspec.engine.speculation.policy import FixedShape
 from mlcspec.engine.types import Output
 from mlcspec.errors import MlcspecError
-from mlcspec.runtime.logits import DeviceLogits
 from mlcspec.runtime.model import Model
 from mlcspec.stages.calibration.observer import Observer
 
@@ -28,32 +27,34 @@ CASES += [pytest.param(name, kind, marks=pytest.mark.gpu) for name in ON_GPUS fo
 each_case = pytest.mark.parametrize(("name", "device"), CASES, indirect=["device"])
 
 
-def first_chain(engine, tokens, monkeypatch):
+def first_chain(engine, tokens):
     """The draft's logits by token, for each guess after these tokens. Those not scored are -inf."""
-    (drafter,), ranked, chain = loop_of(engine).drafters, [], []
-    rank, guess = DeviceLogits.rank, drafter.expand
-    monkeypatch.setattr(DeviceLogits, "rank", lambda *a: ranked.append(a[0]) or rank(*a))
+    (drafter,), chain = loop_of(engine).drafters, []
+    guess = drafter.expand
 
     def watched(*arguments):
-        guesses, download = guess(*arguments), engine.core.device.download
-        ids, logits = download(ranked[-1].columns.ids), np.full(259, -np.inf)
-        logits[ids[ids >= 0]] = download(ranked[-1].tensor, 0)[ids >= 0]
+        project, rows = guess(*arguments)
+        scored, logits = project(rows), np.full(259, -np.inf)
+        ids = scored.columns.ids
+        logits[ids[ids >= 0]] = scored.queue.download(scored.tensor, 0)[ids >= 0]
         chain.append(logits)
-        return guesses
+        return project, rows
 
+    if drafter.model.spec.eagle.clusters:  # which are used only where a wait is free
+        drafter.looks_ahead = False
     drafter.expand = watched
-    engine.generate(tokens[:-1], max_tokens=5, logit_bias={tokens[-1]: 100}, **GREEDY)
+    engine.generate(tokens[:-1], max_tokens=5, logits_processor=first_token(tokens), **GREEDY)
     return chain[:3]
 
 
 @each_case
-def test_logits_agree_with_transformers(serve, name, device, monkeypatch):
+def test_logits_agree_with_transformers(serve, name, device):
     reference = expected(name)
     tokens = reference["tokens"].tolist()
     with serve(name, device, CHAIN) as engine:
         if "chain_logits" in reference:
             assert engine.core.speculative_mode == "mtp"
-            chain = first_chain(engine, tokens, monkeypatch)
+            chain = first_chain(engine, tokens)
             np.testing.assert_allclose(chain, reference["chain_logits"][:, :259], atol=2e-2, rtol=0)
         logits = engine.eval(tokens, logits_all=True)
     np.testing.assert_allclose(logits, reference["logits"], atol=2e-2, rtol=0)

@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from drafting import GREEDY, TREE, Recorder, bits, loop_of, path_of, script, tiny, with_tokenizer
+from drafting import (
+    GREEDY,
+    TREE,
+    Recorder,
+    bits,
+    first_token,
+    loop_of,
+    path_of,
+    script,
+    tiny,
+    with_tokenizer,
+)
 from safetensors.numpy import load_file
 
 from mlcspec import Engine
@@ -62,7 +73,7 @@ def first_tree(engine):
     policy, trees = loop_of(engine).policy, []
     select = policy.select
     policy.select = lambda roots: trees.append(select(roots)) or trees[-1]
-    engine.generate(TOKENS[:47], max_tokens=8, logit_bias={TOKENS[47]: 100}, **GREEDY)
+    engine.generate(TOKENS[:47], max_tokens=8, logits_processor=first_token(TOKENS[:48]), **GREEDY)
     return [path_of(node) for node in trees[0]]
 
 

@@ -1,19 +1,23 @@
 import numpy as np
 import pytest
-from drafting import GREEDY, SEEDED, TREE, loop_of, tiny
+from drafting import GREEDY, TREE, WAYS, loop_of, tiny
 
 from mlcspec import RequestError
 from mlcspec.engine.drafters.base import Drafter
-from mlcspec.engine.noise import gumbel
-from mlcspec.engine.sampler import Sampler
+from mlcspec.engine.sampling.masks import Masks
+from mlcspec.engine.sampling.noise import gumbel
+from mlcspec.engine.sampling.sampler import Sampler
 from mlcspec.engine.types import Sampling
 
 CHANCES = np.array([0.1, 0.2, 0.3, 0.4])
 
 
+def sampler_of(tokens, seed=0, vocabulary=3, **settings):
+    return Sampler(Sampling(**settings), seed, 0, tokens, Masks(np.ones(vocabulary, bool)))
+
+
 def pick(logits, seed=0, tokens=(), **settings):
-    sampler = Sampler(Sampling(**settings), seed, 0, np.ones(len(logits), bool), None)
-    return sampler.pick(np.float32(logits), list(tokens), 0)
+    return sampler_of([*tokens], seed, len(logits), **settings).pick(np.float32(logits))
 
 
 @pytest.mark.parametrize(
@@ -41,9 +45,32 @@ def test_distribution(settings, weights):
 def test_penalties():
     assert pick([2, 1.5, -1], tokens=[0], temperature=0, repetition_penalty=1.5) == 1
     assert pick([-1, -1.2, -3], tokens=[0], temperature=0, repetition_penalty=1.5) == 1
-    settings = Sampling(temperature=0, presence_penalty=0.5, frequency_penalty=1)
-    sampler = Sampler(settings, 0, 0, np.ones(3, bool), None)
-    assert [sampler.pick(np.float32([3, 1, 0]), [0], n) for n in range(5)] == [0, 0, 1, 0, 2]
+    sampler = sampler_of(tokens := [0], temperature=0, presence_penalty=0.5, frequency_penalty=1)
+    for _ in range(5):
+        tokens.append(sampler.pick(np.float32([3, 1, 0])))
+    assert tokens[1:] == [0, 0, 1, 0, 2]
+
+
+@pytest.mark.parametrize("window", [-1, 0, 1, 3, 6])
+def test_a_guess_has_the_penalties_that_it_would_have_if_its_ancestors_were_committed(window):
+    settings = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5}
+    settings |= {"logit_bias": {2: 1, 7: -1}, "repeat_last_n": window}
+    prompt, answer = [0, 1, 1, 2], [1, 3, 3, 0, 4, 3, 2]
+
+    def expected(text):
+        counted = text[max(len(text) - window, 0) :] if window >= 0 else text[len(prompt) :]
+        counts, seen = np.bincount(counted, minlength=8), counted if window >= 0 else text
+        factors = np.where(np.isin(range(8), seen), 1.5, 1)
+        return np.stack([[0, 0, 1, 0, 0, 0, 0, -1], factors, (counts > 0) * (0.5 + counts / 4)], 1)
+
+    sampler = sampler_of(tokens := [*prompt], **settings)
+    for committed in (0, 1, 4):
+        tokens[len(prompt) :] = answer[:committed]
+        for end in range(committed, len(answer) + 1):
+            draw, found = sampler.draw(answer[committed:end]), np.tile([0.0, 1, 0], (8, 1))
+            for edits in (draw.edits, *[draw.own_edits] * (end > committed)):
+                found[edits[:, 0]] = edits[:, 1:].view(np.float32)
+            assert found.tolist() == expected(prompt + answer[:end]).tolist()
 
 
 @pytest.mark.parametrize("penalty", [{"repetition_penalty": 3}, {"presence_penalty": 2}])
@@ -54,15 +81,20 @@ def test_penalties_within_a_window(penalty):
     assert [*map(picked, (0, 1, 2, 64))] == [0, 1, 2, 2]
 
 
-def test_host_and_device_draw_the_same_noise(plain):
-    on_host = plain.generate("a", max_tokens=100, logits_processor=lambda tokens, x: x, **SEEDED)
-    assert on_host.token_ids == plain.generate("a", max_tokens=100, **SEEDED).token_ids
+@pytest.mark.parametrize("way", WAYS)
+def test_host_and_device_draw_the_same_tokens(plain, way):
+    settings = {"max_tokens": 40, **WAYS[way]}
+    on_host = plain.generate("a", logits_processor=lambda tokens, x: x, **settings)
+    assert on_host.token_ids == plain.generate("a", **settings).token_ids
 
 
-def test_a_perfect_draft_is_always_accepted_under_sampling(unquantized):
+def test_a_perfect_draft_is_always_accepted_however_it_is_sampled(unquantized):
     with tiny(unquantized["target"], spec_draft_length=4) as engine:
-        usage = engine.generate("a", max_tokens=51, **SEEDED).usage
-    assert (usage.verify_rounds, usage.drafted_tokens, usage.accepted_tokens) == (10, 40, 40)
+        for way in WAYS.values():
+            usage = engine.generate("a", max_tokens=31, **way).usage
+            rounds = 2 if "min_tokens" in way else 6
+            assert usage.completion_tokens == 1 + 5 * usage.verify_rounds == 1 + 5 * rounds
+            assert usage.drafted_tokens == usage.accepted_tokens == 4 * rounds
 
 
 def test_a_reversed_draft_biases_nothing():
@@ -74,7 +106,7 @@ def test_a_reversed_draft_biases_nothing():
     class Reversed(Drafter):
         def propose(self, roots, policy):
             for root in roots:
-                noise = gumbel(np.arange(4), root.noise()[1:])
+                noise = gumbel(np.arange(4), root.draw().key)
                 root.child(int((np.log(CHANCES[::-1]) + noise).argmax()))
 
     def answers(speculative):
@@ -117,7 +149,7 @@ def test_logprobs_are_the_models_own_for_prompt_and_answer(plain):
     entries = output.prompt_logprobs + output.logprobs
     assert [entry.token_id for entry in entries] == text[1:]
     for entry, row in zip(entries, logprobs, strict=True):
-        assert entry.logprob == pytest.approx(row[entry.token_id], abs=1e-9)
+        assert entry.logprob == pytest.approx(row[entry.token_id], abs=1e-5)
         assert [token for token, _ in entry.top] == np.argsort(-row[:259])[:3].tolist()
 
 

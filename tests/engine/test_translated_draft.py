@@ -90,18 +90,17 @@ def merging(tmp_path_factory):
 
 def test_guesses_are_split_as_the_target_splits_them(merging, monkeypatch):
     text, (drafter,) = "x abc def abx abc def abc", loop_of(merging).drafters
-    guess, aliases = drafter.expand, {token: alias for alias, token in drafter._token_of.items()}
+    grow, aliases = drafter.grow, {token: alias for alias, token in drafter._token_of.items()}
     tokens, consumed = merging.tokenize(text), []
 
-    def knowing(nodes, columns, count):
-        guess(nodes, columns, count)
+    def knowing(nodes, candidates, policy):
         (node,), tokenizer = nodes, drafter._tokenizer
         written = merging.detokenize(node.request.tokens)
         consumed.append(drafter._texts[node.request].tokens == tokenizer.encode(written))
         rest = text[len(written) + len(drafter._runs[node].text) :] + "."
-        return [[aliases[tokens_of(tokenizer, rest.encode())[0]]]], [[0.0]]
+        return grow(nodes, [([aliases[tokens_of(tokenizer, rest.encode())[0]]], [0.0])], policy)
 
-    monkeypatch.setattr(drafter, "expand", knowing)
+    monkeypatch.setattr(drafter, "grow", knowing)
     settings = {"max_tokens": len(tokens) - 1, "logits_processor": dictate(tokens), **GREEDY}
     usage = merging.generate(tokens[:1], **settings).usage
     assert all(consumed) and usage.verify_rounds <= 3 < 13 <= usage.accepted_tokens

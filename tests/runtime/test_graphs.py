@@ -3,6 +3,7 @@
 import gc
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from drafting import loop_of, tiny
 
@@ -36,18 +37,30 @@ def forward(model, tokens):
     place = rows.share(range(len(tokens)))
     for position, token in enumerate(tokens):
         rows.add(token, place, position + 1)
-    return model.forward(rows)
+    with model.queue.together():
+        return model.forward(rows)
 
 
 def states(model, tokens):
-    return model.device.download(forward(model, tokens)).tobytes()
+    return model.queue.download(forward(model, tokens)).tobytes()
 
 
-def test_a_replay_leaves_earlier_results_alone(model):
-    texts = [[token, 7, 9] for token in range(5)]
-    held = [forward(model, text) for text in texts]
-    model.library.fast_paths = ()
-    assert [model.device.download(x).tobytes() for x in held] == [states(model, t) for t in texts]
+def test_a_replayed_result_outlasts_the_programs_that_read_it(model):
+    columns = model.columns(model.column_ids(np.ones(model.output_size, bool)))
+
+    def logits(tokens):
+        hidden, found = forward(model, tokens), []
+        for row in range(3):
+            with model.queue.together():
+                model.embed(tokens)  # as large as `hidden`, so it could take its buffer
+                projected = model.project(hidden, [row], columns)
+            found.append(projected.row(0).tobytes())
+        return found
+
+    texts = [[token, 7, 9] for token in range(4)]
+    replayed = [*map(logits, texts)]
+    model.library.fast_paths = tuple({*model.library.fast_paths} - {GRAPHS})
+    assert replayed == [*map(logits, texts)]
 
 
 def test_graphs_that_were_dropped_or_saw_an_earlier_cache_are_captured_again(model, monkeypatch):

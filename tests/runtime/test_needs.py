@@ -9,8 +9,9 @@ import pytest
 
 from hardware import usable
 from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.sampling import MAX_SCORED
 from mlcspec.compiler.build import compile_model
-from mlcspec.engine.setup.limits import Footprint
+from mlcspec.engine.setup.limits import RESERVE_BYTES, Footprint
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.discovery import open_device
 from mlcspec.runtime.library import Library
@@ -44,15 +45,16 @@ def test_a_device_that_gives_a_block_too_little_refuses_the_library(gpu, need):
         Library(device, target.library, target.weights.tensors)
 
 
-def test_the_pool_leaves_room_for_a_large_vocabularys_logits(tmp_path):
+def test_the_pool_leaves_room_for_a_large_vocabularys_logits_and_their_scores(tmp_path):
     spec = ModelSpec(
         "llama", 64, 512_000, 256, decoder=Decoder((Layer(Attention(2, 1, 32), Mlp(64)),), 1e-5)
     )
     compile_model(spec, "q0f16", "cpu", tmp_path / "model.so")
     manifest = Manifest.read(tmp_path / "model.so")
     target = replace(prepare(VECTORS / "target", None, "cpu"), manifest=manifest)
-    logits = 4 * spec.vocab_size * manifest.max_rows
-    assert logits < Footprint.of(open_device("cpu"), [target], 0).workspace < 1.5 * logits
+    logits = 2 * 4 * spec.vocab_size * MAX_SCORED
+    workspace = Footprint.of(open_device("cpu"), [target], 0).workspace - RESERVE_BYTES
+    assert logits < workspace < 1.1 * logits
 
 
 @pytest.mark.gpu

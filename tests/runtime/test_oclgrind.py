@@ -19,6 +19,7 @@ from mlcspec.artifact.weights import Weights
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.caches.base import CacheSizes
 from mlcspec.runtime.discovery import open_device
+from mlcspec.runtime.draws import Draw
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Namespace, Rows
@@ -44,7 +45,12 @@ def passes(kind, folder, library, counts, lacking_slots=0):
         hidden, picks = model.forward(rows), range(count)[-3:]
         whole = model.project(hidden, picks, model.columns(ids))
         listed = model.project(hidden, picks, model.columns(ids, np.array([8, 0, 3])))
-        whole.rank([(0.0, 0, 0)] * len(picks), 1), listed.rank([(0.7, 1, 2)] * len(picks), 3)
+        edits, mask = np.int32([[3, 0, 1 << 30, 0]]), np.int32([-2] * 9)
+        model.draws.best(whole, [Draw()] * len(picks))
+        model.draws.best(
+            listed, [Draw(3, 0.7, (1, 2), 9, 0.5, 2.0, mask, edits, edits)] * len(picks)
+        )
+        model.tokens([~0])
         logits.append(whole.row(-1))
     return np.array(logits)
 

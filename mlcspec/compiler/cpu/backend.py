@@ -10,11 +10,29 @@ from tvm.tirx import compilation_pipeline
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.backend import Backend
-from mlcspec.compiler.cpu import activations, attention, experts, matmul, rank, recurrence, rowwise
+from mlcspec.compiler.cpu import (
+    activations,
+    attention,
+    experts,
+    matmul,
+    recurrence,
+    rowwise,
+    sampling,
+)
 from mlcspec.compiler.cpu.isa import ISAS, Isa
 from mlcspec.compiler.cpu.kv_cache import AttentionPlan, rotate_and_cache
 from mlcspec.compiler.cpu.main_loop import Product
-from mlcspec.compiler.ops import AttentionArgs, Matrix, Mixture, Norm, Ops, Reader, Value, shape_of
+from mlcspec.compiler.ops import (
+    AttentionArgs,
+    Matrix,
+    Mixture,
+    Norm,
+    Ops,
+    Reader,
+    SampleArgs,
+    Value,
+    shape_of,
+)
 from mlcspec.compiler.tir import Expr
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import CPU_FEATURES, host_cpu_path
@@ -61,7 +79,7 @@ def cpu_backend(arch: Sequence[str]) -> Backend:
 
 class CpuOps(Ops):
     max_rows = 256
-    rowwise, recurrence = rowwise, recurrence
+    rowwise, recurrence, sampling = rowwise, recurrence, sampling
 
     def __init__(self, isa: Isa, target: Any) -> None:
         super().__init__()
@@ -174,6 +192,7 @@ class CpuOps(Ops):
         inputs += [sinks, self.new(tiles, "int32"), self.new(partials)]
         return self._emit(attention.attend, (plan,), inputs, (rows, shape.out_width))
 
-    def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
-        shape = (shape_of(logits)[0], count, 2)
-        return self._emit(rank.rank, (), [logits, ids, noise], shape, "int32")
+    def sample(self, args: SampleArgs, lists: Value, drawn: Value) -> None:
+        count, columns = shape_of(args.draws)[0], shape_of(args.logits)[1]
+        scores, peaks = self.new((count, columns)), self.new((count, shape_of(args.out_tiles)[0]))
+        self.launch(sampling.sample, (), *args, scores, peaks, lists, drawn)

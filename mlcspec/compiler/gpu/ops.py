@@ -7,11 +7,21 @@ from typing import Any, NamedTuple
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import TENSOR_CORES, WIDE
 from mlcspec.artifact.quant_config import QuantConfig
-from mlcspec.compiler.gpu import attention, experts, matmul, rank, recurrence, rowwise
+from mlcspec.compiler.gpu import attention, experts, matmul, recurrence, rowwise, sampling
 from mlcspec.compiler.gpu.activations import ACT_ROWS, ActivationFormat, quantize
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
-from mlcspec.compiler.ops import AttentionArgs, Matrix, Mixture, Norm, Ops, Reader, Value, shape_of
+from mlcspec.compiler.ops import (
+    AttentionArgs,
+    Matrix,
+    Mixture,
+    Norm,
+    Ops,
+    Reader,
+    SampleArgs,
+    Value,
+    shape_of,
+)
 from mlcspec.compiler.tir import Expr
 
 
@@ -28,7 +38,7 @@ Operands = list[_Operand]
 
 
 class GpuOps(Ops):
-    rowwise, recurrence = rowwise, recurrence
+    rowwise, recurrence, sampling = rowwise, recurrence, sampling
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
@@ -216,11 +226,11 @@ class GpuOps(Ops):
         self.launch(attention.merge, (plan, form), *inputs, out, *destination)
         return out
 
-    def rank(self, logits: Value, ids: Value, noise: Value, count: Expr) -> Value:
-        rows, columns = shape_of(logits)
-        chunks = (columns + (rank.CHUNK - 1)) // rank.CHUNK
-        best = [self.new((rows, chunks, count), dtype) for dtype in ("float32", "int32")]
-        denominators = self.new((rows, chunks, 2))
-        self.launch(rank.rank_chunks, (), logits, ids, noise, *best, denominators)
-        inputs = [*best, denominators, ids]
-        return self._emit(rank.rank_winners, (), inputs, (rows, count, 2), "int32")
+    def sample(self, args: SampleArgs, lists: Value, drawn: Value) -> None:
+        count, columns = shape_of(args.draws)[0], shape_of(args.logits)[1]
+        chunks = (columns + (sampling.CHUNK - 1)) // sampling.CHUNK
+        sizes = sampling.CHUNK, sampling.CHUNK, sampling.GROUPS * sampling.SUMMARY
+        scored = [self.new((count, chunks, size)) for size in sizes]
+        settings = (self.dialect.max_threads,)
+        self.launch(sampling.score_chunks, settings, *args, *scored, lists)
+        self.launch(sampling.draw_tokens, settings, *args, *scored, drawn)

@@ -15,6 +15,7 @@ from mlcspec.engine.devices.check_cache import CheckCache
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
 from mlcspec.runtime.device import MOST_REPLAYED_ROWS
+from mlcspec.runtime.draws import Draw
 from mlcspec.runtime.encoder import EncoderModel, Layout, Text, finished
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.model import Model
@@ -29,7 +30,7 @@ _REPEATS = 2  # a pass that has run once is next captured in a graph, then repla
 _CHAIN = 3  # rows that see each other. Odd, so that rows a tile apart differ
 _CONTEXT = 127  # so each chain crosses from one of attention's spans into the next
 _ENCODER_LAYERS = 2  # the others have the same kernels
-_OUT_TILES, _RANKED = 70, 4
+_OUT_TILES, _RANKED, _TOP_K, _TOP_P = 70, 4, 40, 0.8
 
 
 @dataclass(frozen=True)
@@ -130,10 +131,15 @@ class _Probe:
         for row, (chain, depth) in enumerate(places):
             root = _CHAIN + row - row % _CHAIN
             rows.add(self._chains[chain][depth], context, _CONTEXT, range(root, root + depth + 1))
-        hidden = model.forward(rows)
-        logits = model.project(hidden, range(len(rows)), self._columns)
-        best = logits.rank([(1.0, *place) for place in places], _RANKED)
-        values = np.hstack([*map(model.device.download, (hidden, logits.tensor)), *best])
+        draws = [Draw(_RANKED, 1.0, place, _TOP_K, _TOP_P) for place in places]
+        with model.queue.together():
+            hidden = model.forward(rows)
+            logits, drawn_at = model.draw(hidden, range(len(rows)), self._columns, draws)
+        drawn, download = model.draws.read(), model.queue.download
+        best = [np.ravel(drawn.candidates(place, _RANKED)) for place in drawn_at]
+        values = np.hstack(
+            [download(hidden), np.vstack([download(x.tensor) for x in logits]), best]
+        )
         return np.where(np.isnan(values), np.nan, values)  # a NaN's own bits are arbitrary
 
 

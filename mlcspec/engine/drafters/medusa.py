@@ -1,13 +1,16 @@
 """Medusa: head k reads the state that chose the root, and predicts the token k + 1 after it."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from mlcspec.engine.drafters.base import Candidates, ModelDrafter
+from mlcspec.artifact.library import NO_TOKEN
+from mlcspec.engine.drafters.base import ModelDrafter, Step
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
-from mlcspec.runtime.device import Tensor
+from mlcspec.runtime.draws import Draw
 from mlcspec.runtime.heads import MedusaModel
 from mlcspec.runtime.logits import Columns, DeviceLogits
+from mlcspec.runtime.queue import Value
 from mlcspec.runtime.rows import Rows
 
 
@@ -16,7 +19,7 @@ class MedusaDrafter(ModelDrafter):
     runs_nodes = False
 
     model: MedusaModel
-    _states: Sequence[Tensor]  # by head
+    _states: Sequence[Value]  # by head
     _row_of: dict[Request, int]
 
     @property
@@ -27,16 +30,14 @@ class MedusaDrafter(ModelDrafter):
     def first_logits(self, rows: Rows, columns: Columns) -> DeviceLogits:
         return self.model.logits(self.model.head_states([0]), 0, [0], columns)
 
-    def expand(self, nodes: list[Node], columns: Columns, count: int) -> Candidates:
+    def expand(self, nodes: list[Node], columns: Columns) -> Step:
         head = nodes[0].depth
         if head == 0:
             self._states = self.model.head_states([node.request.slots[-2] for node in nodes])
             self._row_of = {node.request: row for row, node in enumerate(nodes)}
-        # A head does not see the path, so one answer serves all of a request's nodes.
-        asking = {node.request: node for node in nodes}
-        rows = [self._row_of[request] for request in asking]
-        logits = self.model.logits(self._states, head, rows, columns)
-        tokens, logprobs = logits.rank([node.noise() for node in asking.values()], count)
-        answer = {request: index for index, request in enumerate(asking)}
-        order = [answer[node.request] for node in nodes]
-        return [tokens[index] for index in order], [logprobs[index] for index in order]
+        rows = [self._row_of[node.request] for node in nodes]
+        return partial(self.model.logits, self._states, head, columns=columns), rows
+
+    def draw_after(self, node: Node, count: int) -> Draw:
+        """A head does not see the path, so one answer serves all of a request's nodes."""
+        return node.request.sampler.draw([NO_TOKEN] * node.depth, count)

@@ -1,7 +1,8 @@
 """A small language model with the target's tokenizer."""
 
-from mlcspec.engine.batch import Batch
-from mlcspec.engine.drafters.base import Candidates, ModelDrafter
+from functools import partial
+
+from mlcspec.engine.drafters.base import ModelDrafter, Step
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.logits import Columns, DeviceLogits
@@ -15,15 +16,15 @@ class SmallDrafter(ModelDrafter):
     def first_logits(self, rows: Rows, columns: Columns) -> DeviceLogits:
         return self.model.project(self.model.forward(rows), [0], columns)
 
-    def expand(self, nodes: list[Node], columns: Columns, count: int) -> Candidates:
+    def expand(self, nodes: list[Node], columns: Columns) -> Step:
         if nodes[0].parent is None:
             for batch, _ in self.catch_up(nodes):
                 hidden = self.model.forward(batch)
         else:
-            batch = Batch()
+            batch = self.new_batch()
             for node in nodes:
                 batch.add_node(node)
                 self.slots.draft_has_kv[node.slot] = True  # it stays right if it is accepted
             hidden = self.model.forward(batch)
-        logits = self.model.project(hidden, range(len(batch) - len(nodes), len(batch)), columns)
-        return logits.rank([node.noise() for node in nodes], count)
+        rows = range(len(batch) - len(nodes), len(batch))
+        return partial(self.model.project, hidden, columns=columns), rows

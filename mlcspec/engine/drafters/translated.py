@@ -7,11 +7,12 @@ more token may extend that path or change its end, and takes its share of the ch
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcspec.engine.drafters.base import Candidates, usable
+from mlcspec.engine.drafters.base import Step, usable
 from mlcspec.engine.drafters.retokenized import RetokenizedText, RetokenizedTexts, tokens_of
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.small import SmallDrafter
@@ -19,9 +20,9 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.policy import Policy
 from mlcspec.engine.speculation.tree import Node, likeliest
+from mlcspec.runtime.draws import Candidates
 from mlcspec.runtime.logits import Columns
 from mlcspec.runtime.model import Model
-from mlcspec.runtime.rows import Rows
 from mlcspec.text.tokenizer.tokenizer import Tokenizer
 
 # A token, how much of the text it sees, and its branch.
@@ -52,6 +53,7 @@ class TranslatedDrafter(SmallDrafter):
         ids = np.where(ids < 0, ids, aliases[ids])
         shortlist = Shortlist(model, self._target_tokenizer.has_token, cut, ids)
         super().__init__(model, target, slots, shortlist)
+        self.looks_ahead = False  # only the host can tell which nodes a run stands for
         self._texts = RetokenizedTexts(self._target_tokenizer, self._tokenizer, slots)
 
     def can_draft(self, request: Request) -> bool:
@@ -79,7 +81,7 @@ class TranslatedDrafter(SmallDrafter):
         self._texts.drop_ended()
         self.slots.forget_prefixes()
 
-    def expand(self, nodes: list[Node], columns: Columns, count: int) -> Candidates:
+    def expand(self, nodes: list[Node], columns: Columns) -> Step:
         texts = [self._texts[node.request] for node in nodes]
         if nodes[0].parent is None:
             for text in texts:
@@ -94,16 +96,18 @@ class TranslatedDrafter(SmallDrafter):
             runs = zip(texts, (self._runs[node] for node in nodes), strict=True)
             rows = [(text, run.token, len(text.tokens), run.branch) for text, run in runs]
         for stop in reversed(range(len(rows), 0, -self.max_rows)):  # the last batch has the nodes
-            batch = Rows()
+            batch = self.new_batch()
             for text, token, seen, branch in rows[max(0, stop - self.max_rows) : stop]:
                 batch.add(token, batch.place_of(text), seen, branch)
             hidden = self.model.forward(batch)
-        logits = self.model.project(hidden, range(len(batch) - len(nodes), len(batch)), columns)
-        return logits.rank([node.noise() for node in nodes], count)
+        last = range(len(batch) - len(nodes), len(batch))
+        return partial(self.model.project, hidden, columns=columns), last
 
-    def grow(self, frontier: list[Node], candidates: Candidates, policy: Policy) -> Iterator[Node]:
+    def grow(
+        self, frontier: list[Node], candidates: list[Candidates], policy: Policy
+    ) -> Iterator[Node]:
         earlier, self._runs = self._runs, {}
-        for node, aliases, logprobs in zip(frontier, *candidates, strict=True):
+        for node, (aliases, logprobs) in zip(frontier, candidates, strict=True):
             node.expanded = True
             for alias, chance in usable(aliases, logprobs):
                 run = self._extended(earlier[node], self._token_of[alias], chance, policy.height)

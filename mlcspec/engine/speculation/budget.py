@@ -1,6 +1,6 @@
 """The measured budget: draft and verify only the nodes that are expected to save time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -89,17 +89,25 @@ class Budget(Policy):
         chosen = self._worth_expanding(newest, price.current, self._entry_prob())
         return chosen[: _MAX_FRONTIER * price.decoding]
 
+    def forecast(self, parents: list[Node], free: bool) -> dict[Node, int]:
+        """A chain, as far as the request's hit rate says that it pays."""
+        children = [node.foreseen_child(self._hit_rates.of(node.request)) for node in parents]
+        chosen = {*self._worth_expanding(children, self._price.current, self.min_path_prob)}
+        return {child: 0 for child in children if child in chosen}
+
     def select(self, roots: list[Node]) -> list[Node]:
         return self._chosen
 
     @contextmanager
-    def drafting(self, rows: int) -> Iterator[None]:
+    def drafting(self, steps: Sequence[int]) -> Iterator[None]:
         start = self._clock()
         yield
         seconds = self._clock() - start
         self._stepping_seconds += seconds
-        self._draft.observe(rows, self._price.passes(seconds))
-        self._drafting_time += self._draft.cost(min(rows, _USUAL_STEP_ROWS * self._price.decoding))
+        cost, usual = self._draft.cost, _USUAL_STEP_ROWS * self._price.decoding
+        share = cost(longest := max(steps)) / sum(map(cost, steps))
+        self._draft.observe(longest, self._price.passes(seconds) * share)
+        self._drafting_time += sum(cost(min(rows, usual)) for rows in steps)
 
     @contextmanager
     def verifying(self, rows: int, decode_only: bool) -> Iterator[None]:

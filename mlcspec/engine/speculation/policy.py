@@ -1,13 +1,15 @@
 """What to draft and what to verify. A policy changes the speed, never the output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import Protocol
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node, likeliest, likeliest_of_trees
+
+_USUAL_CHANCES = (0.65, 0.12, 0.05, 0.03)  # of a draft's best candidates
 
 
 class Proposer(Protocol):
@@ -39,11 +41,18 @@ class Policy(ABC):
         """Which of the newest nodes to expand. `free`: many cost no more than one."""
 
     @abstractmethod
+    def forecast(self, parents: list[Node], free: bool) -> dict[Node, int]:
+        """In place of `frontier`, where asking the device for the newest nodes would mean a wait.
+
+        The children to expand, whatever their tokens, each with its rank among its siblings.
+        """
+
+    @abstractmethod
     def select(self, roots: list[Node]) -> list[Node]:
         """The nodes to verify, parents before their children."""
 
-    def drafting(self, rows: int) -> AbstractContextManager[None]:
-        """Around one step of a draft model."""
+    def drafting(self, steps: Sequence[int]) -> AbstractContextManager[None]:
+        """Around a draft model's steps up to a wait. By its end, `steps` has the rows of each."""
         return nullcontext()
 
     def verifying(self, rows: int, decode_only: bool) -> AbstractContextManager[None]:
@@ -74,6 +83,13 @@ class FixedShape(Policy):
         count = self._max_nodes if free else self.width
         trees = groupby(newest, lambda node: node.request)
         return [node for _, level in trees for node in likeliest(level)[:count]]
+
+    def forecast(self, parents: list[Node], free: bool) -> dict[Node, int]:
+        if free or self.width == 1:
+            return {parent.foreseen_child(1.0): 0 for parent in parents}
+        chances = [*enumerate(_USUAL_CHANCES[: self.width])]
+        ranks = {p.foreseen_child(chance): rank for p in parents for rank, chance in chances}
+        return {node: ranks[node] for node in self.frontier([*ranks], free)}
 
     def select(self, roots: list[Node]) -> list[Node]:
         return likeliest_of_trees(roots, self._max_nodes)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from mlcspec.artifact.library import GRAPHS
 from mlcspec.engine.speculation.costs import KNOTS
+from mlcspec.runtime.draws import Draw
 from mlcspec.runtime.logits import Columns
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
@@ -25,7 +26,9 @@ def chain_of(count: int, context: int = 0, vocabulary: int = 1) -> Rows:
 def pass_seconds(model: Model, columns: Columns, count: int, context: int = 0) -> float:
     """Verifying a chain of `count` tokens after `context` others."""
     start, rows = time.perf_counter(), chain_of(count, context, model.output_size)
-    model.project(model.forward(rows), range(count), columns).rank([(0.0, 0, 0)] * count, 1)
+    with model.queue.together():
+        model.draw(model.forward(rows), range(count), columns, [Draw()] * count)
+    model.draws.read()
     return time.perf_counter() - start
 
 

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mlcspec.artifact.library import NO_TOKEN
 from mlcspec.engine.request import Request
 from mlcspec.engine.types import DraftSource
+from mlcspec.runtime.draws import Draw
 
 Source = Literal["draft", "copy", "prediction", "ngrams"]
 
@@ -62,9 +64,17 @@ class Node:
             queue.extend(node.children.values())
             yield node
 
-    def noise(self) -> tuple[float, int, int]:
+    def guesses(self) -> list[int]:
+        """The tokens from below the root down to this node."""
+        return [*self.parent.guesses(), self.token] if self.parent else []
+
+    def draw(self, count: int = 1) -> Draw:
         """That of the token after it."""
-        return self.request.sampler.noise(self.request.generated + self.depth)
+        return self.request.sampler.draw(self.guesses(), count)
+
+    def foreseen_child(self, chance: float) -> "Node":
+        """One whose token is not known yet. It is no part of the tree."""
+        return Node(self.request, NO_TOKEN, self, self.depth + 1, chance=chance)
 
     @property
     def can_grow(self) -> bool:

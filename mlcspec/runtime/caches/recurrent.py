@@ -11,7 +11,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,11 +22,6 @@ from mlcspec.runtime.rows import Namespace, Ragged, Rows, TokenSequence
 _TOKEN_BYTES = 4
 _FIRST_DOUBLING = 8  # 256 tokens
 _OPENING = 16  # tokens with which a template may open an answer, and which it later rewrites
-
-
-class _Drafted(NamedTuple):
-    token: int
-    entry: int
 
 
 _Key = tuple[Namespace, bytes]  # of a snapshot: the tokens that it has taken in
@@ -42,7 +36,7 @@ class _Running:
     state: int
     namespace: Namespace = field(default_factory=Namespace)
     tokens: "array[int]" = field(default_factory=lambda: array("i"))  # that it has taken in
-    drafts: dict[int, _Drafted] = field(default_factory=dict)  # by slot
+    drafts: dict[int, int] = field(default_factory=dict)  # their replay entries, by slot
     stops: set[int] = field(default_factory=set)  # lengths at which to take a snapshot
     breakpoint: _Key | None = None  # the snapshot that it keeps for its conversation's next turn
 
@@ -154,22 +148,23 @@ class RecurrentStates(HybridCache):
                 assert len(running.tokens) <= start or not sequence
                 skipped = table[place + len(running.tokens) : place + start].tolist()
                 accepted = [running.drafts.pop(slot) for slot in skipped] if sequence else []
-                replayed += [drafted.entry for drafted in accepted]
+                replayed += accepted
                 self._drop_drafts(running)
+                if sequence:  # a draft's rows may not have known their tokens
+                    running.tokens.extend(sequence.tokens[len(running.tokens) : start])
                 self._commit(walk, accepted, {row: rows.tokens[row] for _, row in committed[place]})
-            self._draft(walk, branches.get(place, []), rows.tokens)
+            self._draft(walk, branches.get(place, []))
             walks.append((len(steps), len(walk.steps)))
             steps += walk.steps
         for entry in replayed:  # only now, or another walk might write it meanwhile
             heapq.heappush(self._free_entries, entry)
         return np.array(walks, np.int32), Ragged(np.array(steps, np.int32).reshape(-1, STEP_FIELDS))
 
-    def _commit(self, walk: _Walk, accepted: list[_Drafted], tokens: dict[int, int]) -> None:
-        """`tokens` are by row."""
+    def _commit(self, walk: _Walk, accepted: list[int], tokens: dict[int, int]) -> None:
+        """`accepted` are entries to replay first. `tokens` are by row."""
         running = walk.running
-        for drafted in accepted:
-            walk.step(entry=drafted.entry)
-            running.tokens.append(drafted.token)
+        for entry in accepted:
+            walk.step(entry=entry)
         for row, token in tokens.items():
             walk.step(row)
             running.tokens.append(token)
@@ -177,7 +172,7 @@ class RecurrentStates(HybridCache):
                 self._snapshot(walk)
         walk.store(running.state)
 
-    def _draft(self, walk: _Walk, branches: list[tuple[list[int], int]], tokens: list[int]) -> None:
+    def _draft(self, walk: _Walk, branches: list[tuple[list[int], int]]) -> None:
         """Depth first. Where the tree forks, the walk starts again and replays the way there."""
         drafts, here = walk.running.drafts, list[int]()
         for branch, row in sorted(branches):
@@ -185,9 +180,9 @@ class RecurrentStates(HybridCache):
             if ancestors != here:
                 walk.rewind()
                 for ancestor in ancestors:
-                    walk.step(entry=drafts[ancestor].entry)
-            entry = drafts[slot].entry if slot in drafts else heapq.heappop(self._free_entries)
-            drafts[slot], here = _Drafted(tokens[row], entry), branch
+                    walk.step(entry=drafts[ancestor])
+            entry = drafts[slot] if slot in drafts else heapq.heappop(self._free_entries)
+            drafts[slot], here = entry, branch
             walk.step(row, entry)
 
     def _snapshot(self, walk: _Walk) -> None:
@@ -218,7 +213,7 @@ class RecurrentStates(HybridCache):
 
     def _drop_drafts(self, running: _Running, but_for: Sequence[int] = ()) -> None:
         for slot in running.drafts.keys() - set(but_for):
-            heapq.heappush(self._free_entries, running.drafts.pop(slot).entry)
+            heapq.heappush(self._free_entries, running.drafts.pop(slot))
 
     def _retire_ended(self) -> None:
         """What a text leaves becomes a snapshot: for its next turn, or for when it runs again."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
-from mlcspec.runtime.device import Device, Tensor
+from mlcspec.runtime.device import Device, Tensor, view
 
 _AVAILABLE_MEMORY = 15  # in TVM's DeviceAttrKind
 _INDEXABLE_BYTES = 4 << 30  # kernels index with int32
@@ -44,6 +44,7 @@ class Adapter:
 
 class Gpu(Device):
     tvm_kind: ClassVar[str]
+    is_asynchronous = True
 
     @classmethod
     @abstractmethod
@@ -92,7 +93,7 @@ class Gpu(Device):
         words = max(_SMALLEST_LOAN, 1 << (math.prod(shape) - 1).bit_length())
         with self._lending:
             buffers = self._loans[words]
-            buffer = next((buffer for buffer in buffers if not _has_views(buffer)), None)
+            buffer = next((buffer for buffer in buffers if not is_shared(buffer)), None)
             if buffer is None:
                 buffers.append(buffer := self.allocate((words,), "int32"))
             return view(buffer, shape, dtype)
@@ -150,11 +151,6 @@ class Gpu(Device):
         return ask(self.handle.dlpack_device_type(), self.handle.index, kind)
 
 
-def view(tensor: Tensor, shape: tuple[int, ...], dtype: str, offset: int = 0) -> Tensor:
-    create = native.function("runtime.TVMTensorCreateView")
-    return create(tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), offset)
-
-
-def _has_views(tensor: Tensor) -> bool:
-    """A view holds a reference, and in tvm_ffi's C ABI an object starts with the count of them."""
-    return ctypes.c_uint32.from_address(tensor.__chandle__()).value > 1
+def is_shared(held: Any) -> bool:
+    """Whether a view, say, refers to it too. In tvm_ffi's C ABI, objects start with the count."""
+    return ctypes.c_uint32.from_address(held.__chandle__()).value > 1

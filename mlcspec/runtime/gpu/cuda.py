@@ -1,8 +1,7 @@
 """NVIDIA cards, through TVM's own CUDA runtime."""
 
 import ctypes
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ from mlcspec.errors import MlcspecError
 from mlcspec.host import nvidia
 from mlcspec.host.libraries import open_packaged
 from mlcspec.runtime import native
-from mlcspec.runtime.device import Replayer, Tensor
+from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware
+from mlcspec.runtime.program import Program
 
 tvm_ffi.register_error("CUDAError", MlcspecError)
 
@@ -38,7 +38,7 @@ class Cuda(Gpu):
         return [*map(_adapter, cards)]
 
     def __init__(self, index: int) -> None:
-        self._sources: list[NDArray[Any]] = []  # of the copies that may not have run yet
+        self._sources: list[Any] = []  # of the copies that may not have run yet
         super().__init__(index)
 
     def __del__(self) -> None:
@@ -67,10 +67,10 @@ class Cuda(Gpu):
         code, oldest = code_for(manifest.arch, self.arch), {TENSOR_CORES: 80, OVERLAP: 90}
         return tuple(path for path in manifest.fast_paths if code >= oldest.get(path, 0))
 
-    def graphs(self, library: Path) -> Replayer:
-        from mlcspec.runtime.gpu.graphs import CudaGraphs  # other devices need no cuda-bindings
+    def launcher(self) -> Callable[[Program], None]:
+        from mlcspec.runtime.gpu.graphs import CudaLauncher  # other devices need no cuda-bindings
 
-        return CudaGraphs(self, library)
+        return CudaLauncher(self, self._sources)
 
     def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
         # A card that can reach the host's memory reads it only when the copy's turn comes.
@@ -87,10 +87,6 @@ class Cuda(Gpu):
         if self.hardware == Hardware.INTEGRATED:  # the driver would count the page cache as taken
             return int(psutil.virtual_memory().available)
         return super().free_bytes()
-
-    def workspace_bytes(self, manifest: Manifest) -> int:
-        in_graphs = (manifest.workspace.get(name, 0) for name in ("embed", "forward"))
-        return super().workspace_bytes(manifest) + sum(in_graphs)
 
     def abandon_if_lost(self, holder: object) -> None:
         # After a kernel's fault every call fails. TVM's destructors would then end the process.

@@ -1,120 +1,192 @@
-"""CUDA graphs: a pass's launches are captured once for each shape, then replayed by one call.
+"""Programs on CUDA: their inputs go up in one copy, and one graph replays all their launches.
 
-A graph keeps the addresses that it saw, so a model's graphs share a workspace that never returns
-to TVM's pool. Inputs are copied into it, and the output out of it.
+A graph is captured for each shape of program that comes twice. It keeps the addresses that it saw,
+so programs share a workspace that never returns to TVM's pool.
 """
 
-import itertools
-import math
+import ctypes
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tvm_ffi
 from cuda.bindings import driver
+from numpy.typing import NDArray
 
-from mlcspec.artifact.library import OVERLAP
+from mlcspec.artifact.library import GRAPHS, OVERLAP
 from mlcspec.errors import MlcspecError
 from mlcspec.host.nvidia import checked
+from mlcspec.log import logger
 from mlcspec.runtime import native
-from mlcspec.runtime.device import ALLOCATE, CaptureError, Pass, PassInputs, Tensor
-from mlcspec.runtime.gpu.base import Gpu, view
+from mlcspec.runtime.device import ALLOCATE, MOST_REPLAYED_ROWS, Tensor, view
+from mlcspec.runtime.gpu.base import Gpu, is_shared
+from mlcspec.runtime.program import Callee, Functions, Program
+from mlcspec.runtime.rows import Ragged
 
-MOST_SHAPES = 128
+MOST_SHAPES = 256
+_ALIGNMENT = 64
+_LEAST_INPUT_WORDS = 1 << 18
+_OBJECT_HEADER = 24  # bytes before a tensor's DLTensor, in tvm_ffi's C ABI
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_DEFAULT_STREAM = driver.CUstream(0)
+
+Input = NDArray[Any] | Ragged
+Item = TypeVar("Item")
+
+
+class _Layout:
+    """Where a program's inputs lie in one buffer. The longest is last, and needs no padding."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._forms = [(x.shape, str(np.asarray(x).dtype)) for x in inputs]
+        sizes = [4 * int(np.prod(shape)) for shape, _ in self._forms]
+        self._starts, self._order, self.bytes = [0] * len(inputs), list[tuple[int, int]](), 0
+        for index in sorted(range(len(inputs)), key=sizes.__getitem__):
+            room = -(-sizes[index] // _ALIGNMENT) * _ALIGNMENT
+            self._starts[index], self.bytes = self.bytes, self.bytes + room
+            self._order.append((index, room))
+
+    def packed(self, inputs: Sequence[Input]) -> bytes:
+        pieces: list[bytes] = []
+        for index, room in self._order:
+            pieces += (data := inputs[index].tobytes()), bytes(room - len(data))
+        return b"".join(pieces[:-1])
+
+    def tensors(self, buffer: Tensor) -> list[Tensor]:
+        tensors = [view(buffer, *form) for form in self._forms]
+        for tensor, start in zip(tensors, self._starts, strict=True):
+            # Kernels refuse a view with an offset, so its address is moved instead.
+            ctypes.c_uint64.from_address(tensor.__chandle__() + _OBJECT_HEADER).value += start
+            assert tensor.data_ptr() == buffer.data_ptr() + start
+        return tensors
 
 
 @dataclass(frozen=True)
-class Captured:
+class _Graph:
     executable: Any  # a CUgraphExec
-    inputs: list[Tensor]
-    output: Tensor  # in the workspace, so good only until the next replay
+    layout: _Layout
+    buffer: Tensor  # of its inputs
+    results: list[tuple[Any, ...]]  # how to make a tensor of each that is kept
+    constants: list[Any]  # held, so that nothing else takes their addresses
 
 
-class CudaGraphs:
-    def __init__(self, gpu: Gpu, library: Path) -> None:
-        self._gpu = gpu
-        self._seen: deque[Hashable] = deque(maxlen=MOST_SHAPES)
-        self._captured: OrderedDict[Hashable, Captured] = OrderedDict()
-        self._workspace = _Workspace(gpu)
-        self._function = cache(gpu.load(library, self._workspace.allocate).__getitem__)
+class CudaLauncher:
+    def __init__(self, gpu: Gpu, sources: list[Any]) -> None:
+        """What is put in `sources` is kept until the device has read it."""
+        self._gpu, self._sources, self._workspace = gpu, sources, _Workspace()
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._machines: dict[Callee, Functions] = {}
+        self._buffer: Tensor = None
 
-    def replay(self, run: Pass, paths: tuple[str, ...], inputs: PassInputs) -> Tensor | None:
-        key = (paths, *(tuple(x.shape) for x in inputs))
-        if key not in self._captured:
-            if key not in self._seen:  # capturing costs several passes, and some shapes come once
-                self._seen.append(key)
-                return None
-            if len(self._captured) == MOST_SHAPES:
-                self._captured.popitem(last=False)
-            try:
-                self._captured[key] = self._capture(run, inputs, OVERLAP in paths)
-            except (MlcspecError, RuntimeError) as error:
-                raise CaptureError(str(error)) from error
-        self._captured.move_to_end(key)
-        graph = self._captured[key]
-        for given, own in zip(inputs, graph.inputs, strict=True):
-            if isinstance(given, np.ndarray):
-                self._gpu.fill(own, given)
-            else:
-                _copy(given, own)
-        checked(driver.cuGraphLaunch, graph.executable, 0)
-        return _copy(graph.output, self._gpu.borrow(tuple(graph.output.shape), "float32"))
-
-    def clear(self) -> None:
-        self._seen.clear()
-        self._captured.clear()
-
-    def _capture(self, run: Pass, given: PassInputs, overlap: bool) -> Captured:
-        inputs = self._workspace.begin_pass(given)
+    def __call__(self, program: Program) -> None:
         self._gpu.select()
+        inputs = [program.values[index] for index in program.inputs]
+        if graph := self._graph_for(program, inputs):
+            self._upload(graph.layout.packed(inputs), graph.buffer)
+            checked(driver.cuGraphLaunch, graph.executable, _DEFAULT_STREAM)
+            for result, recipe in zip(program.kept(), graph.results, strict=True):
+                result.tensor = native.function("vm.builtin.alloc_tensor")(*recipe)
+        else:
+            buffer = self._buffer_for(layout := _Layout(inputs))
+            self._upload(layout.packed(inputs), buffer)
+            program.run(layout.tensors(buffer), self._functions)
+
+    def _graph_for(self, program: Program, inputs: list[Input]) -> _Graph | None:
+        libraries = {call.callee for call in program.calls if call.callee}
+        if program.reads_earlier or program.rows > MOST_REPLAYED_ROWS:
+            return None
+        if not all(GRAPHS in library.fast_paths for library in libraries):
+            return None
+        overlap = all(OVERLAP in library.fast_paths for library in libraries)
+        forms: list[Hashable] = [*map(id, program.values)]
+        for index, x in zip(program.inputs, inputs, strict=True):
+            forms[index] = x.shape
+        key = overlap, tuple(program.calls), tuple(forms), *[kept.index for kept in program.kept()]
+        if graph := self._graphs.get(key):
+            self._graphs.move_to_end(key)
+            return graph
+        if key not in self._seen:  # capturing costs several passes, and some shapes come once
+            return _remember(self._seen, key, None)
+        try:
+            return _remember(self._graphs, key, self._capture(program, inputs, overlap))
+        except (MlcspecError, RuntimeError) as error:
+            failed = OVERLAP if overlap else GRAPHS
+            for library in libraries:
+                library.fast_paths = tuple(path for path in library.fast_paths if path != failed)
+            logger.warning(f"{self._gpu.name} will run without {failed}. {error}")
+            return None
+
+    def _capture(self, program: Program, inputs: list[Input], overlap: bool) -> _Graph:
+        buffer = self._buffer_for(layout := _Layout(inputs))
         with ExitStack() as cleanup:
             stream = checked(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             cleanup.callback(driver.cuStreamDestroy, stream)
             checked(driver.cuStreamBeginCapture, stream, _RELAXED)
             try:
                 with tvm_ffi.use_raw_stream(self._gpu.handle, int(stream)):
-                    output = run(self._function, *inputs)
+                    program.run(layout.tensors(buffer), self._functions)
             finally:
-                graph = checked(driver.cuStreamEndCapture, stream)
-                cleanup.callback(driver.cuGraphDestroy, graph)
+                captured = checked(driver.cuStreamEndCapture, stream)
+                cleanup.callback(driver.cuGraphDestroy, captured)
             if overlap:
-                _overlap_kernels(graph)
-            executable = checked(driver.cuGraphInstantiate, graph, 0)
-        captured = Captured(executable, inputs, output)
-        weakref.finalize(captured, driver.cuGraphExecDestroy, executable).atexit = False
-        return captured
+                _overlap_kernels(captured)
+            executable = checked(driver.cuGraphInstantiate, captured, 0)
+        results = [self._workspace.recipe(result.tensor) for result in program.kept()]
+        constants = [x for index, x in enumerate(program.values) if index not in program.inputs]
+        graph = _Graph(executable, layout, buffer, results, constants)
+        weakref.finalize(graph, driver.cuGraphExecDestroy, executable).atexit = False
+        return graph
+
+    def _functions(self, library: Callee) -> Functions:
+        if library not in self._machines:
+            machine = self._gpu.load(library.path, self._workspace.allocate)
+            self._machines[library] = cache(machine.__getitem__)
+        return self._machines[library]
+
+    def _buffer_for(self, layout: _Layout) -> Tensor:
+        """Graphs keep the one that they were captured with."""
+        if self._buffer is None or 4 * self._buffer.shape[0] < layout.bytes:
+            words = max(_LEAST_INPUT_WORDS, 1 << (layout.bytes // 4).bit_length())
+            self._buffer = self._gpu.allocate((words,), "int32")
+        return self._buffer
+
+    def _upload(self, data: bytes, buffer: Tensor) -> None:
+        self._sources.append(data)
+        checked(driver.cuMemcpyHtoDAsync, buffer.data_ptr(), data, len(data), _DEFAULT_STREAM)
 
 
 class _Workspace:
-    """A pass asks for the same buffers in the same order, whatever its shape."""
+    """A pool of storage. Launches run in order, so what no tensor refers to can be used again."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._turns = gpu, itertools.count()
-        self._buffers: dict[Hashable, Any] = {}
-
-    def begin_pass(self, inputs: PassInputs) -> list[Tensor]:
-        """Places for inputs like these."""
-        self._turns, places = itertools.count(), []
-        for x in inputs:
-            words = 1 << (math.prod(x.shape) - 1).bit_length()
-            buffer = self._next(words, self._gpu.borrow, (words,), "int32")
-            places.append(view(buffer, tuple(x.shape), str(x.dtype)))
-        return places
+    def __init__(self) -> None:
+        self._by_size: defaultdict[tuple[int, ...], list[Any]] = defaultdict(list)
+        self._by_address: dict[int, Any] = {}
 
     def allocate(self, machine: Any, shape: Any, *rest: Any) -> Any:
-        return self._next(tuple(shape), native.function(ALLOCATE), machine, shape, *rest)
+        for storage in (alike := self._by_size[tuple(shape)]):
+            if not is_shared(storage):
+                return storage
+        alike.append(storage := native.function(ALLOCATE)(machine, shape, *rest))
+        recipe = storage, 0, tvm_ffi.Shape(()), tvm_ffi.dtype("uint8")
+        self._by_address[native.function("vm.builtin.alloc_tensor")(*recipe).data_ptr()] = storage
+        return storage
 
-    def _next(self, size: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
-        if (key := (next(self._turns), size)) not in self._buffers:
-            self._buffers[key] = make(*arguments)
-        return self._buffers[key]
+    def recipe(self, tensor: Tensor) -> tuple[Any, ...]:
+        """For another tensor in its place. Unlike the tensor, it leaves that storage free."""
+        return self._by_address[tensor.data_ptr()], 0, tvm_ffi.Shape(tensor.shape), tensor.dtype
+
+
+def _remember(items: OrderedDict[Hashable, Item], key: Hashable, item: Item) -> Item:
+    if len(items) >= MOST_SHAPES:
+        items.popitem(last=False)
+    items[key] = item
+    return item
 
 
 def _overlap_kernels(graph: Any) -> None:
@@ -126,8 +198,3 @@ def _overlap_kernels(graph: Any) -> None:
     edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
     checked(driver.cuGraphAddDependencies, graph, before, after, [edge] * count, count)
-
-
-def _copy(source: Tensor, target: Tensor) -> Tensor:
-    native.function("runtime.TVMTensorCopyFromTo")(source, target)
-    return target

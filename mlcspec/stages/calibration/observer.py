@@ -14,7 +14,7 @@ from mlcspec.artifact.library import cache_owners
 from mlcspec.artifact.quant_config import QuantConfig, input_scales_of
 from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.runtime.cpu import Cpu
-from mlcspec.runtime.device import Functions, Tensor
+from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
@@ -32,10 +32,7 @@ class _ObservedLayer(Model):
     """One layer of a checkpoint, in the library of compiler/observed.py."""
 
     def observe(self, rows: Rows, *states: Floats) -> list[Floats]:
-        def run(function: Functions, *inputs: Tensor) -> Tensor:
-            return function("observe")(*inputs, self.caches.tensors, *self.library.last_arguments)
-
-        return [self.device.download(tensor) for tensor in self._run(run, rows, *states)]
+        return [self.device.download(tensor) for tensor in self._run(rows, "observe", *states)]
 
 
 class Observer:

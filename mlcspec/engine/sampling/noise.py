@@ -1,6 +1,7 @@
 """Keyed Gumbel noise: a function of the seed, the choice, the output position and the token id."""
 
 import hashlib
+import struct
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ from numpy.typing import NDArray
 
 # Two draws differ by less than this, so a token further than it behind the best cannot win.
 NOISE_RANGE = 19.5
+_KEY = struct.Struct("<II")
 
 
 def noise_key(seed: int, choice: int, position: int) -> tuple[int, int]:
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
-    return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")
+    return _KEY.unpack(
+        hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
+    )
 
 
 def gumbel(token_ids: NDArray[np.integer[Any]], key: tuple[int, int]) -> NDArray[np.float64]:

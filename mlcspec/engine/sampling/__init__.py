@@ -1,0 +1,1 @@
+"""A request's settings and text as the draws that choose its tokens."""
