@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Rows = slice | NDArray[Any]
 Offsets = Literal["none", "added", "zero points"]
 # What each 4-bit float (E2M1) stands for, doubled to make it whole.
-FP4_LEVELS = np.int8([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+FP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
 
 
 @lru_cache(64)
@@ -94,8 +94,8 @@ class Codes:
             return (each if integers is None else each * integers)[..., None]
 
         codes = np.pad(self.codes, ((0, 0), (0, -inputs % run))) if inputs % run else self.codes
-        values = FP4_LEVELS[codes] if coding.fp4 else codes
-        values = values.reshape(rows, runs, run).astype(np.float32)
+        levels = FP4_LEVELS[codes] if coding.fp4 else codes
+        values = levels.reshape(rows, runs, run).astype(np.float32)
         with np.errstate(all="ignore"):  # conversion names a tensor that is not finite
             if self.offsets is None:
                 values -= 0 if coding.fp4 else 1 << (coding.bits - 1)

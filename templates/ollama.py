@@ -9,6 +9,7 @@ _STAND_INS = (
     ("gemma4", "gemma-4", _BOS),
     ("<|turn>", "gemma-4", _BOS),
     ("qwen3.5", "qwen3.5", ""),
+    ("<|channel|>", "harmony", ""),
     ("<start_of_turn>", "gemma", _BOS),
     ("<|start_header_id|>", "llama-3", _BOS),
     ("<|im_sep|>", "", ""),  # Phi-4's, which only looks like ChatML

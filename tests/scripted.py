@@ -14,7 +14,7 @@ _END = "<|end|>"
 
 
 def _checkpoint(folder, family):
-    capabilities = FAMILIES[family]
+    capabilities = FAMILIES.get(family, family)
     shutil.copytree(VECTORS / "target", folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 2048}
     files = replace(capabilities, special=capabilities.special + _INFILL).files()

@@ -8,7 +8,7 @@ from mlcspec.text.grammars.constraint import Constraint
 from mlcspec.text.grammars.trial import Requester
 from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.replies.grammar import reply_grammar
-from mlcspec.text.replies.parser import ReplyParser
+from mlcspec.text.replies.parser import parser_type
 from mlcspec.text.replies.parts import Reasoning, Text
 from mlcspec.text.tools import Call, Toolset
 from support import VECTORS, reply_tokens
@@ -61,6 +61,7 @@ _VOCABULARIES = {  # by the start of a template's name: special tokens, then ord
     "deepseek": (("<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"), _TAGS[:2]),
     "gemma4": (_GEMMA_4, ()),
     "gemma": (_tokens("<start_of_turn> <end_of_turn>"), ()),
+    "gptoss": (_tokens("<|start|> <|channel|> <|constrain|> <|message|> <|call|> <|return|>"), ()),
     "llama": (_tokens("<|start_header_id|> <|end_header_id|> <|eot_id|> <|python_tag|>"), ()),
     "mistral_medium": (_MISTRAL + _NEW_MISTRAL, ()),
     "mistral": (_MISTRAL, ()),
@@ -90,6 +91,8 @@ FAMILIES = {
     "mistral": published("mistral_medium_3_5"),
     "gemma": published("gemma4_v5"),
 }
+
+HARMONY = published("gptoss")  # apart from those: no tag opens its calls
 
 
 def tool(name, strict=False, **properties):
@@ -125,7 +128,7 @@ def grammar_of(form):
 
 def read(form, reply, cut=False, **options):
     """The reasoning, the text and the calls of a reply, which is text or token ids."""
-    parser = ReplyParser(form, **options)
+    parser = parser_type(form)(form, **options)
     ids = reply_tokens(form.tokenizer, reply) if isinstance(reply, str) else reply
     events = parser.push(ids) + parser.finish(cut)
     texts = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))

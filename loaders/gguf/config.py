@@ -83,7 +83,7 @@ class _Translator:
         if name in _WITH_EXPERTS and self._blocks_with("ffn_gate_inp.weight"):
             config |= self._experts()
         if self._model.is_gpt_oss:
-            config |= self._gpt_oss(config.get("moe_intermediate_size"))
+            config |= self._gpt_oss()
         elif name.startswith("gemma"):
             config |= self._gemma4() if name.startswith("gemma4") else self._gemma()
         else:
@@ -168,9 +168,9 @@ class _Translator:
             "mtp_num_hidden_layers": int(has_mtp or "mtp.fc.weight" in tensors),
         }
 
-    def _gpt_oss(self, expert_size: int | None) -> Config:
+    def _gpt_oss(self) -> Config:
         return {
-            "intermediate_size": expert_size,
+            "intermediate_size": self._largest("expert_feed_forward_length"),
             "attention_bias": True,
             "sliding_window": self._keys.size("attention.sliding_window"),
             "layer_types": self._window_pattern(2),

@@ -18,9 +18,9 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.types import Output
 from mlcspec.errors import EngineStoppedError
 from mlcspec.text.grammars.trial import Requester
+from mlcspec.text.replies.base import ReplyParser
 from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.replies.grammar import reply_grammar
-from mlcspec.text.replies.parser import ReplyParser
 from mlcspec.text.replies.thought_budget import ThoughtBudget
 from mlcspec.text.tools import Call
 

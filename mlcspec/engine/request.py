@@ -22,9 +22,10 @@ from mlcspec.log import logger
 from mlcspec.runtime.rows import Namespace
 from mlcspec.text.grammars.grammar import Grammar
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
+from mlcspec.text.replies.base import ReplyParser
 from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.replies.output_text import OutputText
-from mlcspec.text.replies.parser import ReplyParser
+from mlcspec.text.replies.parser import parser_type
 from mlcspec.text.tokenizer.detokenizer import TextStream
 
 Evaluate = Literal["last", "all"]  # the prompt's logits to return
@@ -94,7 +95,8 @@ class Request:
         if not self.form:
             return None
         s, stops = self.sampling, self._stop_strings
-        return ReplyParser(self.form, stops, s.skip_special_tokens, s.min_tokens, self.grammar)
+        kind = parser_type(self.form)
+        return kind(self.form, stops, s.skip_special_tokens, s.min_tokens, self.grammar)
 
     def score_prompt(self, position: int, score: Logits | TokenLogprob | None) -> None:
         assert position == self._unreported

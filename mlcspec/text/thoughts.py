@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlcspec.text import harmony
+
 
 @dataclass(frozen=True)
 class ThoughtFormat:
@@ -30,6 +32,7 @@ class ThoughtFormat:
 
 THINK = ThoughtFormat("<think>", "</think>", inner_gap="\n", outer_gap="\n\n")
 GRANITE = ThoughtFormat("<think>", "</think>", answer_tags=("<response>", "</response>"))
+HARMONY = ThoughtFormat(harmony.opening("analysis"), harmony.NEXT_MESSAGE)
 THOUGHT_FORMATS = (
     THINK,
     ThoughtFormat("[THINK]", "[/THINK]"),

@@ -9,11 +9,11 @@ from canitoolcall.fixtures import load_families, load_fixtures
 from canitoolcall.results import Observation, ParsedToolCall, ParseResult, Status
 
 from mlcspec.text.replies.form import ReplyForm
-from mlcspec.text.replies.parser import ReplyParser
+from mlcspec.text.replies.parser import parser_type
 from mlcspec.text.replies.parts import Reasoning, Text
 from mlcspec.text.tools import Call, Toolset
 from support import reply_tokens
-from tool_models import FAMILIES
+from tool_models import FAMILIES, HARMONY
 
 OURS = {
     "qwen3-hermes": "qwen3",
@@ -21,12 +21,15 @@ OURS = {
     "llama": "llama",
     "mistral": "mistral",
     "gemma4": "gemma",
+    "gpt-oss": HARMONY,
 }
 THEIRS = load_families()
 FIXTURES = [
     fixture
     for fixture in load_fixtures()
     if fixture.family in OURS and "Llama-4" not in fixture.models[0]  # which we do not load
+    # These spell marks in plain tokens, which takes their vocabulary: see check_harmony.
+    if not fixture.id.startswith("gpt-oss/harmony-marker-in-")
 ]
 # These keep the space between the text and a call. Others, of the same shape, drop it, as we do.
 SPACE_DIFFERS = {"llama/l3-sglang-text-before-python-tag", "gemma4/sglang-text-before-call"}
@@ -42,7 +45,7 @@ def family_of(fixture):
 
 
 def parsed(form, groups, cut):
-    parser = ReplyParser(form)
+    parser = parser_type(form)(form)
     events = [event for group in groups for event in parser.push(group)] + parser.finish(cut)
     content, reasoning = (
         "".join(event.text for event in events if isinstance(event, kind))
@@ -53,7 +56,7 @@ def parsed(form, groups, cut):
 
 
 def test_the_fixtures_were_found():
-    assert {fixture.family for fixture in FIXTURES} == OURS.keys() and len(FIXTURES) >= 223
+    assert {fixture.family for fixture in FIXTURES} == OURS.keys() and len(FIXTURES) >= 268
 
 
 @pytest.mark.faults

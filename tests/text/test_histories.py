@@ -23,6 +23,7 @@ ENDINGS = {  # of a prompt that ends inside the model's turn
     "deepseek_r1_distill": "<\uff5cAssistant\uff5c><think>\n|outputs▁end\uff5c>",
     **dict.fromkeys(["gemma", "gemma3"], "<start_of_turn>model\n"),
     **dict.fromkeys(["gemma4", "gemma4_v2", "gemma4_v5", "gemma4_v9", "gemma4_v10"], GEMMA_4),
+    "gptoss": r"<\|start\|>assistant",
     **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], r"assistant<\|end_header_id\|>\n\n"),
     **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3", "mistral_7b_v0_3"], MISTRAL),
     **dict.fromkeys(["mistral_nemo", "mistral_medium_3_5"], MISTRAL),
@@ -31,6 +32,7 @@ ENDINGS = {  # of a prompt that ends inside the model's turn
     **dict.fromkeys(["qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507"], CHATML),
     **dict.fromkeys(["qwen3_thinking_2507", "qwen3_coder", "qwen3_coder_v2"], CHATML),
     **dict.fromkeys(["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"], CHATML),
+    **dict.fromkeys(["qwen3_8_v2", "qwen2_5_vl", "qwen3_vl", "qwen3_coder_next"], CHATML),
     **dict.fromkeys(["smollm2", "smollm3", "smollm3_v2"], CHATML),
     "tinyllama": r"<\|assistant\|>\n",
 }
@@ -40,6 +42,7 @@ TEMPLATES = [pytest.param(n, marks=() if n in USUAL else pytest.mark.faults) for
 FIND = tool("find", word={"type": "string", "description": "What to find"})
 FIND["function"]["description"] = "Finds a word."
 TOOLS = Toolset([FIND])
+REASONED = {"reasoning_content": "Hm.", "thinking": "Hm."}  # templates differ
 SEEDS = 25
 
 
@@ -109,7 +112,7 @@ def test_every_text_reaches_the_prompt_once_and_in_order(family, name):
         tools = TOOLS if tokenizer.chat.calls and seed % 4 else None
         text = spelled(tokenizer, tokenizer.encode_chat(messages, tools=tools))
         found = re.findall(r"(?<!0)W\d+X", text)  # an id has zeros before its word
-        if name in ("llama3_1", "llama3_2"):  # each call goes beside its own result
+        if name in ("gptoss", "llama3_1", "llama3_2"):  # each call goes beside its own result
             results = {m["content"] for m in messages if m["role"] == "tool"}
             assert [w for w in found if w in results] == [w for w in order if w in results]
             found, order = ([w for w in each if w not in results] for each in (found, order))
@@ -148,7 +151,7 @@ def histories_in_form(name, has_calls):
     if has_calls:
         yield [*system, *answered], [FIND]
         if name not in ("gemma4_v2", "smollm3", "smollm3_v2"):  # they print no call or no result
-            steps = [calling("a"), result("a"), calling("b", reasoning_content="Hm."), result("b")]
+            steps = [calling("a"), result("a"), calling("b", **REASONED), result("b")]
             yield [user("Hi"), *steps], [FIND]
             yield [user("Hi"), *steps, says("assistant", "Yes"), user("Why?")], [FIND]
     if name.startswith("qwen3_") and has_calls:

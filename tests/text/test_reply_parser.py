@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.replies.output_text import OutputText
-from mlcspec.text.replies.parser import ReplyParser
 from mlcspec.text.replies.parts import Reasoning, Text
+from mlcspec.text.replies.tag_parser import TagParser
 from mlcspec.text.replies.thought_budget import ThoughtBudget
 from mlcspec.text.tokenizer.detokenizer import TextStream
 from mlcspec.text.tools import Call
@@ -97,7 +97,7 @@ def test_2_any_tokens_give_the_same_events_however_they_are_split(family, name):
     def check(parts, cut, data):
         ids = reply_tokens(tokenizer, "".join(parts))
         at = data.draw(st.integers(0, len(ids)))
-        whole, halves = ReplyParser(form), ReplyParser(form)
+        whole, halves = TagParser(form), TagParser(form)
         events = whole.push(ids) + whole.finish(cut)
         assert events == halves.push(ids[:at]) + halves.push(ids[at:]) + halves.finish(cut)
         assert all(json.dumps(vars(event), ensure_ascii=False).encode() for event in events)
@@ -109,7 +109,7 @@ def test_2_any_tokens_give_the_same_events_however_they_are_split(family, name):
 @pytest.mark.parametrize("name", ["qwen3", "untokenized"])
 def test_2_text_and_calls_come_as_soon_as_they_are_certain(family, name):
     tokenizer = family(name)
-    parser = ReplyParser(form_of(tokenizer, TOOLS))
+    parser = TagParser(form_of(tokenizer, TOOLS))
     steps = ["<think>\na", "\n</think>\n\nb", " <tool_call>{", CALL[13:]]
     assert [parser.push(reply_tokens(tokenizer, step)) for step in steps] == [
         [Reasoning("a")],
@@ -223,7 +223,7 @@ def test_7_a_call_in_plain_tokens_counts_unless_it_is_quoted(answering, name):
 
 def test_7_a_quoted_call_holds_up_no_later_text(answering):
     form = answering("qwen3")
-    parts = ReplyParser(form).push(plainly(form, f"{CALL}\nSo"))
+    parts = TagParser(form).push(plainly(form, f"{CALL}\nSo"))
     assert "".join(part.text for part in parts) == f"{CALL}\nSo"
 
 
@@ -261,7 +261,7 @@ def test_7_and_8_values_arrive_as_they_were_written(answering, name):
 def test_8_arguments_are_always_a_json_object(answering, written, arguments):
     form = answering("qwen3")
     ids = reply_tokens(form.tokenizer, f'<tool_call>{{"name": "time"{written}}}</tool_call>')
-    assert ReplyParser(form).push(ids) == [Call("time", arguments)]
+    assert TagParser(form).push(ids) == [Call("time", arguments)]
 
 
 @pytest.mark.parametrize(
@@ -305,7 +305,7 @@ def test_plain_text_is_the_engines_text(family, skip, parts, stop):
     form = form_of(family("granite"), TOOLS)
     ids = reply_tokens(form.tokenizer, "".join(parts))
     stream = TextStream(form.tokenizer, (), stop, False, skip)
-    parser, engines = ReplyParser(form, stop, skip), OutputText(ReplyParser(form, stop, skip))
+    parser, engines = TagParser(form, stop, skip), OutputText(TagParser(form, stop, skip))
     text = "".join(map(stream.push, ids)) + stream.finish()
     shown = "".join(event.text for event in parser.push(ids) + parser.finish(False))
     assert (shown, parser.stop_string) == (text, stream.stop_string)
@@ -329,7 +329,7 @@ def test_stop_strings_apply_to_the_answer_alone(family, name, tools, stop, answe
     start = f"{'' if form.starts_in_thought else '<think>'}{thought}\n</think>\n\n"
     ids = reply_tokens(form.tokenizer, f"{start}Four.\n\nQuestion: more")
     assert read(form, ids, stop=[stop]) == (thought, answer, [])
-    engines = OutputText(ReplyParser(form, [stop]))
+    engines = OutputText(TagParser(form, [stop]))
     assert "".join(map(engines.push, ids)) + engines.finish() == start + answer
 
 
@@ -347,7 +347,7 @@ def test_6_a_second_thought_is_reasoning_too(family):
 
 def test_3_a_cut_call_is_reported(answering):
     form = answering("qwen3")
-    parser = ReplyParser(form)
+    parser = TagParser(form)
     assert parser.push(reply_tokens(form.tokenizer, CALL[:25])) + parser.finish(cut=True) == []
     assert parser.cut_call == CALL[:25]
 
@@ -418,7 +418,7 @@ def test_the_engine_stops_where_the_parts_do_and_loses_no_text(family, name):
     @given(st.lists(st.sampled_from(words), max_size=8), st.sampled_from(["\n", "b\n", "é ", "<"]))
     def check(parts, stop):
         ids, text = [token for part in parts for token in part], ""
-        engines, parser = OutputText(ReplyParser(form, [stop])), ReplyParser(form, [stop])
+        engines, parser = OutputText(TagParser(form, [stop])), TagParser(form, [stop])
         for token in ids:
             text += engines.push(token)
             parser.push([token])

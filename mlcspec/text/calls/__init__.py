@@ -2,10 +2,11 @@
 
 from mlcspec.text.calls.base import CallFormat
 from mlcspec.text.calls.gemma import GemmaCalls
+from mlcspec.text.calls.harmony import HarmonyCalls
 from mlcspec.text.calls.json_calls import Hermes, JsonList, LlamaCalls, MistralNamed
 from mlcspec.text.calls.qwen_xml import QwenXml
 
-LLAMA = LlamaCalls()
+LLAMA, HARMONY_CALLS = LlamaCalls(), HarmonyCalls()
 _FORMATS = (  # the more particular signs first
     GemmaCalls(),
     QwenXml(),

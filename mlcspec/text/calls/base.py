@@ -47,6 +47,13 @@ class CallFormat(ABC):
     def call_rule(self, lark: Lark, name: str, schema: Schema, strict: bool) -> str:
         """One call. Unless `strict`, what cannot be enforced may be left out."""
 
+    def preamble(self, text: str, call_start: str) -> str:
+        """What puts text before a call, which a template begins with `call_start`.
+
+        After text, a call is one only with its opener, which Llama's template leaves out.
+        """
+        return text if self.opener in call_start else text + self.opener
+
     def blocks_rule(self, lark: Lark, call: str, parallel: bool) -> str:
         """All that follows the first opener."""
         rest = lark.rule(f"{call} {lark.mark(self.closer)}" if self.closer else call)

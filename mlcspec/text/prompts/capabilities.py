@@ -11,10 +11,19 @@ from mlcspec.templates import OWN, Template
 from mlcspec.templates.outline import Outline
 from mlcspec.templates.pool import RenderBudget
 from mlcspec.templates.render import render
-from mlcspec.text.calls import find_call_format
+from mlcspec.text import harmony
+from mlcspec.text.calls import HARMONY_CALLS, find_call_format
 from mlcspec.text.calls.base import CallFormat
 from mlcspec.text.prompts.messages import Message, says
-from mlcspec.text.thoughts import EFFORTS, GRANITE, SWITCHES, THINK, THOUGHT_FORMATS, ThoughtFormat
+from mlcspec.text.thoughts import (
+    EFFORTS,
+    GRANITE,
+    HARMONY,
+    SWITCHES,
+    THINK,
+    THOUGHT_FORMATS,
+    ThoughtFormat,
+)
 from mlcspec.text.tokenizer.escaping import with_escapes_restored
 
 # The first pair that a vocabulary has. Without any, the first is written as ordinary text.
@@ -62,6 +71,11 @@ class Capabilities:
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         text = render(self.template, messages, {**self._named_tokens, **variables})
         return with_escapes_restored(text)
+
+    @cached_property
+    def is_harmony(self) -> bool:
+        marks = (harmony.START, harmony.CHANNEL, harmony.MESSAGE)
+        return all(map(self.outline.mentions, marks)) and {*harmony.MARKS} <= {*self._added}
 
     # Turns
 
@@ -149,6 +163,8 @@ class Capabilities:
     @cached_property
     def thought(self) -> ThoughtFormat | None:
         """The template's word counts first. Ours speak of marks that a model may not have."""
+        if self.is_harmony:
+            return HARMONY
         mentions = self.outline.mentions
         known = [each for each in THOUGHT_FORMATS if each.closer in self._added]
         if self.template.name == OWN:
@@ -191,6 +207,8 @@ class Capabilities:
     @cached_property
     def call_format(self) -> CallFormat | None:
         """None unless it both lists tools and shows how to call them."""
+        if self.is_harmony:
+            return HARMONY_CALLS if self.prints_calls else None
         if "probe_tool" not in (listing := self._probe([QUESTION])):
             return None
         if self.prints_calls:
@@ -200,6 +218,11 @@ class Capabilities:
     @cached_property
     def takes_bare_tools(self) -> bool:
         return bool(self._probe([QUESTION], {"name": "probe_tool"}))
+
+    @cached_property
+    def takes_any_default(self) -> bool:
+        """gpt-oss's joins that of a listed value to a text, which fails unless it is one."""
+        return bool(self._probe([QUESTION], _tool({"type": "integer", "enum": [1], "default": 1})))
 
     @cached_property
     def prints_references(self) -> bool:
@@ -219,6 +242,8 @@ class Capabilities:
 
     @cached_property
     def prints_text_before_calls(self) -> bool:
+        if self.is_harmony:  # its template takes that text for reasoning
+            return False
         text = self._probe([QUESTION, self._call | {"content": "ProbeAnswer"}, _RESULT])
         return 0 <= text.find("ProbeAnswer") < text.find("probe_call")
 

@@ -4,16 +4,19 @@ import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import itemgetter
 from typing import Any
 
 from mlcspec.errors import RequestError
 from mlcspec.templates import OWN, Template
+from mlcspec.text import harmony
 from mlcspec.text.grammars.schema import ANY_OBJECT, Schema
 from mlcspec.text.prompts.capabilities import QUESTION, Capabilities
 from mlcspec.text.prompts.history import fitted
 from mlcspec.text.prompts.message_escaping import MessageEscaper
 from mlcspec.text.prompts.messages import Message, checked, joined, says
-from mlcspec.text.prompts.tool_schemas import written_out
+from mlcspec.text.prompts.tool_schemas import with_defaults_as_text, written_out
 from mlcspec.text.prompts.tool_steps import TextBeforeCalls
 from mlcspec.text.thoughts import SWITCHES, nearest_effort
 from mlcspec.text.tokenizer.files import TokenizerFiles
@@ -63,6 +66,7 @@ class Chat:
         self._escaper = MessageEscaper(self._plain, self._with_tools, added, special)
         self.markers, self.turn_markers = self._escaper.markers, self._escaper.turn_markers
         self.calls, self.thought = self._with_tools.call_format, self._plain.thought
+        self.is_harmony = self._plain.is_harmony
 
     def prompt(
         self, messages: Sequence[Mapping[str, Any]], options: ChatOptions
@@ -75,7 +79,7 @@ class Chat:
             capabilities = self._with_tools if tools else self._plain
             variables = self._variables(tools, options, capabilities)
             turns = [self._escaper.escaped(turn, capabilities) for turn in turns]
-            _mark_last_question(turns)
+            _mark_last_question(_settled(turns) if self.is_harmony else turns)
             turns[-1]["content"] += _CUT * options.continue_final_message
             if options.json_schema is not None:
                 # The template's default system message may say how to reason or call, so it stays.
@@ -140,6 +144,8 @@ class Chat:
         if "parameters" in function and not self._with_tools.prints_references:
             share = _MOST_SCHEMA_GROWTH // len(tools.definitions)
             function["parameters"] = written_out(function["parameters"], share)
+        if "parameters" in function and not self._with_tools.takes_any_default:
+            function["parameters"] = with_defaults_as_text(function["parameters"])
         if not self._with_tools.takes_bare_tools:
             function |= {key: blank for key, blank in _BLANK_TOOL.items() if not function.get(key)}
         return self._escaper.escape({**tool, "function": function})
@@ -167,6 +173,8 @@ class Chat:
         """What stops the reasoning of a model whose template does not."""
         if not (thought := self.thought):
             return ""
+        if capabilities.is_harmony:  # a call cannot follow the final channel's header
+            return harmony.opening("final") if capabilities is self._plain else thought.around("")
         if thought.is_open_after(last := self._last_turn(text)):
             return thought.closing
         reasons = capabilities.template.name != OWN or capabilities.outline.mentions(thought.closer)
@@ -181,6 +189,8 @@ def _reasoning_variables(options: ChatOptions, capabilities: Capabilities) -> di
     level = nearest_effort(options.effort, capabilities.efforts) if options.effort else None
     if level and options.thinking is not False:
         variables["reasoning_effort"] = level
+    elif options.thinking is False and capabilities.is_harmony:  # it has no switch
+        variables["reasoning_effort"] = "low"
     return variables
 
 
@@ -189,6 +199,15 @@ def schema_instruction(schema: Schema) -> str:
         return "Give your final answer as a JSON object."
     shown = json.dumps(schema, ensure_ascii=False, default=str)
     return f"Give your final answer as JSON that follows this schema:\n{shown}"
+
+
+def _settled(turns: list[Message]) -> list[Message]:
+    """Those before the first call since the last answer. The next answer drops its reasoning."""
+    own = [
+        (at, "tool_calls" in turn) for at, turn in enumerate(turns) if turn["role"] == "assistant"
+    ]
+    calls = [at for at, _ in takewhile(itemgetter(1), reversed(own))]
+    return turns[: min(calls, default=len(turns))]
 
 
 def _mark_last_question(turns: list[Message]) -> None:

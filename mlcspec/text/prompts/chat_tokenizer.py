@@ -11,6 +11,7 @@ from mlcspec.loaders.files.source import Source
 from mlcspec.log import logger
 from mlcspec.templates import CHOICES
 from mlcspec.templates.pool import RenderBudget
+from mlcspec.text import harmony
 from mlcspec.text.grammars.schema import Schema
 from mlcspec.text.prompts.chat import Chat, ChatOptions, schema_instruction
 from mlcspec.text.prompts.framing import ChatFraming, Framing
@@ -42,7 +43,6 @@ class ChatTokenizer(Tokenizer):
             *conversation.stop_token_ids,
             *call_stops(files, self.added),
         }
-        self.stop_token_ids = tuple(sorted(token for token in stops if token < self.vocab_size))
         self.stop_strings = conversation.stop_str
 
         suppressed = [token for token in config.suppress_tokens if token < self.vocab_size]
@@ -56,6 +56,9 @@ class ChatTokenizer(Tokenizer):
         )
         special = {self._added[i].content for i in {*self._special, *stops} if i in self._added}
         self.chat = Chat(template, files, self.added, special) if template else None
+        if self.chat and self.chat.is_harmony:  # where it ends a message, though some files list it
+            stops.discard(self.added[harmony.END])
+        self.stop_token_ids = tuple(sorted(token for token in stops if token < self.vocab_size))
         self.infill = Infill(self.added, special)
         self.framing: Framing | None = None
         if not (encoder := config.spec.encoder):

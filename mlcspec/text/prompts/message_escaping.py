@@ -5,6 +5,7 @@ from typing import Any
 
 from mlcspec.text.prompts.capabilities import Capabilities
 from mlcspec.text.prompts.messages import REASONING_KEYS, Message
+from mlcspec.text.thoughts import THINK
 from mlcspec.text.tokenizer.escaping import ESCAPE, Escaper
 
 
@@ -50,6 +51,8 @@ class MessageEscaper:
         role, runs = message.pop("role"), message.pop("content")
         if role not in self._roles:  # a template may make a marker of it, as in <|{{ role }}|>
             role = self.escape(role[:1]) + ESCAPE + self.escape(role[1:])
+        if role == "assistant" and capabilities.is_harmony:
+            runs = [(thinks, _without_thought(text)) for thinks, text in runs]
         escape = self._answers[capabilities] if role == "assistant" else self.escape
         runs = [(thinks, (self.escape if thinks else escape)(text)) for thinks, text in runs]
         fields = self.escaped_values(message)
@@ -80,6 +83,12 @@ def _with_thoughts_placed(
     marks = capabilities.thought
     texts = (marks.around(text) if thinks and marks else text for thinks, text in runs)
     return {"content": "".join(texts), **fields}
+
+
+def _without_thought(text: str) -> str:
+    """An Engine's text has Harmony's reasoning in tags, which its template would not drop."""
+    _, closed, answer = text.partition(THINK.closing)
+    return answer if closed and text.startswith(THINK.opening) else text
 
 
 def _is_plain(text: str) -> bool:

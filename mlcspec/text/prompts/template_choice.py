@@ -10,6 +10,7 @@ from mlcspec import templates
 from mlcspec.artifact.config import TemplateConfig
 from mlcspec.errors import MlcspecError, RequestError
 from mlcspec.templates.render import compiled, render
+from mlcspec.text import harmony
 from mlcspec.text.tokenizer.files import TokenizerFiles
 
 _PROBE = ({"role": "user", "content": "Question"}, {"role": "assistant", "content": "ProbeAnswer"})
@@ -17,7 +18,8 @@ _CALLS = [
     {"id": f"probe000{n}", "type": "function", "function": {"name": f"probe_{n}", "arguments": {}}}
     for n in (1, 2)
 ]
-_GEMMA_RESULT = "<|tool_response>"
+# The first Gemma 4 template ends no calls with its own, and gpt-oss's prints no second call.
+_UNSHOWN_STOPS = ("<|tool_response>", harmony.CALL)
 
 
 def find_template(
@@ -73,8 +75,7 @@ def call_stops(files: TokenizerFiles, added: Mapping[str, int]) -> set[int]:
         before += _rendered(template, [*_PROBE, _PROBE[0]], files.named_tokens, prompted=True)
         if second_call:  # what also closes the first call ends no turn
             found |= {text for text in added if ending.endswith(text) and text not in before}
-        if _GEMMA_RESULT in template.source:  # the first Gemma 4 template does not show it there
-            found.add(_GEMMA_RESULT)
+        found |= {text for text in _UNSHOWN_STOPS if text in template.source}
     return {added[text] for text in found if text in added}
 
 

@@ -22,6 +22,21 @@ def written_out(parameters: Schema, most_characters: int) -> dict[str, Any]:
     return fields | {"type": "object"} if "properties" in fields else fields
 
 
+def with_defaults_as_text(parameters: Schema) -> dict[str, Any]:
+    """Those of the parameters that list their values."""
+
+    def changed(schema: Any) -> Any:
+        fields = _fields(schema)
+        if not fields.get("enum") or isinstance(fields.get("default", ""), str):
+            return schema
+        return fields | {"default": json.dumps(fields["default"], default=str)}
+
+    properties = {
+        name: changed(each) for name, each in _fields(parameters.get("properties")).items()
+    }
+    return {**parameters, "properties": properties} if properties else {**parameters}
+
+
 class _Writer:
     def __init__(self, root: Schema, most_characters: int) -> None:
         self._root = root

@@ -171,11 +171,10 @@ class TextBeforeCalls:
         if not self._texts:
             return prompt
         start, notation = self._capabilities.call_start, self._capabilities.call_format
-        # After text, a call is one only with its opener, which Llama's template leaves out.
-        opener = notation.opener if notation and notation.opener not in start else ""
         pieces = prompt.split(self._tag)
         for index in range(1, len(pieces), 2):
             if text := self._texts.pop(pieces[index], ""):  # a result may repeat the name
                 before = pieces[index - 1].removesuffix(start)
-                pieces[index - 1] = before + text + opener + pieces[index - 1][len(before) :]
+                text = notation.preamble(text, start) if notation else text
+                pieces[index - 1] = before + text + pieces[index - 1][len(before) :]
         return "".join(pieces[::2])

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from mlcspec.text import harmony
 from mlcspec.text.grammars.constraint import Constraint
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
+from mlcspec.text.thoughts import HARMONY
 from mlcspec.text.tools import Toolset
 
 
@@ -27,13 +29,15 @@ class ReplyForm:
         self.calls = chat.calls if chat and tools else None
         self.can_call = bool(self.calls and tools and tools.callable)
         self.thought = thought = chat.thought if chat else None
-        last = self._last_turn() if thought else ""
+        self.is_harmony = thought is HARMONY
+        last = self._last_messages() if self.is_harmony else self._last_turn() if thought else ""
         self.starts_in_thought = bool(thought and thought.is_open_after(last))
         has_thought = bool(thought and thought.closer in last and not self.starts_in_thought)
         self.starts_in_answer = has_thought and continues
-        self.may_think = (
-            bool(thought) and not has_thought
-        )  # else a thought is read, but not awaited
+        if self.is_harmony:
+            self.starts_in_answer = last.endswith(harmony.MESSAGE) and not self.starts_in_thought
+        # Otherwise a thought is read, but not awaited.
+        self.may_think = bool(thought) and not (has_thought or self.starts_in_answer)
 
     @property
     def holds_calls(self) -> bool:
@@ -55,6 +59,17 @@ class ReplyForm:
         """Those of the texts that spell a marker's token, by its id."""
         added, chat = self.tokenizer.added, self.tokenizer.chat
         return {added[t]: t for t in texts if chat and t in added and t in chat.markers}
+
+    def _last_messages(self) -> str:
+        """The header that a prompt in Harmony ends with or is past, after any empty thought."""
+        tokenizer, ids = self.tokenizer, [*self.prompt_ids]
+        start, message = (tokenizer.added[mark] for mark in (harmony.START, harmony.MESSAGE))
+        last = [*takewhile(lambda token: token != start, reversed(ids))][::-1]
+        if message in last:
+            return tokenizer.decode(last[: last.index(message) + 1], skip_special_tokens=False)
+        no_thought = HARMONY.around("")
+        ending = tokenizer.decode(ids[-len(no_thought) :], skip_special_tokens=False)
+        return no_thought if ending.endswith(no_thought) else ""
 
     def _last_turn(self) -> str:
         """Where a thought has tokens for marks, it spells only those: text cannot imitate them."""

@@ -12,6 +12,7 @@ from mlcspec.text.grammars.lark import ANY_TEXT, Lark, escaped, lacking
 from mlcspec.text.grammars.regular import as_regex
 from mlcspec.text.grammars.schema import ANY_OBJECT, Schema, structure_of
 from mlcspec.text.grammars.trial import Requester
+from mlcspec.text.replies import harmony_grammar
 from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.tools import Tool
 
@@ -25,7 +26,9 @@ def reply_grammar(form: ReplyForm, requester: Requester) -> Grammar | None:
         return _for_calls(form, requester)
     if constraint := form.constraint:
         lark = Lark(form.tokenizer, requester)
-        text = lark.grammar(f"{_thought(form, lark)} {constraint.rule(lark)}")
+        answer = constraint.rule(lark)
+        answer = harmony_grammar.answer(form, lark, answer) if form.is_harmony else answer
+        text = lark.grammar(f"{_thought(form, lark)} {answer}")
         return Grammar(form.tokenizer, text, constraint.blame, requester)
     if form.calls and not form.can_call:
         lark = Lark(form.tokenizer, requester)
@@ -101,6 +104,8 @@ def _with_calls(form: ReplyForm, schemas: Mapping[str, Schema], requester: Reque
     calls, tools, lark = form.calls, form.tools, Lark(form.tokenizer, requester)
     rules = [_call(form, lark, tool, schemas.get(tool.name, ANY_OBJECT)) for tool in tools.callable]
     with blaming("tools"):
+        if form.is_harmony:
+            return _with_harmony_calls(form, lark, lark.either(rules))
         blocks = lark.rule(calls.blocks_rule(lark, lark.either(rules), tools.parallel))
         opener = lark.mark(calls.opener) + "?" * calls.opener_is_optional
         if tools.required:
@@ -119,6 +124,16 @@ def _with_calls(form: ReplyForm, schemas: Mapping[str, Schema], requester: Reque
         return lark.grammar(f"{_thought(form, lark, gap)} {lark.either(answers)}")
 
 
+def _with_harmony_calls(form: ReplyForm, lark: Lark, call: str) -> str:
+    assert form.tools
+    is_free = not (form.tools.required or form.constraint)
+    answers = [harmony_grammar.call(form, lark, call, may_speak=is_free)]
+    if not form.tools.required:
+        held = form.constraint.rule(lark) if form.constraint else None
+        answers.append(harmony_grammar.answer(form, lark, held))
+    return lark.grammar(f"{_thought(form, lark)} {lark.either(answers)}")
+
+
 def _call(form: ReplyForm, lark: Lark, tool: Tool, schema: Schema) -> str:
     assert form.calls
     with blaming("tools", _subject(tool)):
@@ -128,6 +143,8 @@ def _call(form: ReplyForm, lark: Lark, tool: Tool, schema: Schema) -> str:
 
 def _thought(form: ReplyForm, lark: Lark, gap: bool = True) -> str:
     """A turn cannot end inside it. `gap`: what follows has no room for blank lines of its own."""
+    if form.is_harmony:
+        return harmony_grammar.thought(form, lark)
     if not form.thought or not (form.starts_in_thought or form.expects_thought):
         return ""
     rest = lark.through(form.thought.closer) + " /\\n{1,2}/?" * gap
@@ -137,6 +154,8 @@ def _thought(form: ReplyForm, lark: Lark, gap: bool = True) -> str:
 def _words(form: ReplyForm, lark: Lark) -> str:
     """Text, so with no added token. Nor may it spell out a marker, or call without one."""
     assert form.calls and form.tools
+    if form.is_harmony:
+        return harmony_grammar.answer(form, lark)
     conditions = [lacking(*form.calls.marks, *form.calls.tags)]
     if form.calls.calls_are_objects:
         names = "|".join(escaped(dumps(name)[:-1]) for name in form.tools.by_name)

@@ -2,6 +2,7 @@
 
 import re
 
+from mlcspec.text import harmony
 from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.tokenizer.detokenizer import TextStream
 
@@ -14,10 +15,12 @@ _UNSHOWN_TOKEN = re.compile(f"{_UNSHOWN}[^{_UNSHOWN}]*{_UNSHOWN}")
 class MarkedStream:
     def __init__(self, form: ReplyForm, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer = form.tokenizer
-        self._skips, begun, thought = skip_special_tokens, form.continued_ids, form.thought
+        self.skips_special_tokens = skip_special_tokens
+        begun, thought = form.continued_ids, form.thought
         self._stream = TextStream(tokenizer, begun, (), bool(begun), skip_special_tokens)
         marks = [thought.opener, thought.closer] if thought else []
         marks += form.calls.marks if form.calls and form.can_call else ()
+        marks += harmony.MARKS if form.is_harmony else ()
         self._marks = {tokenizer.added[mark]: mark for mark in marks if mark in tokenizer.added}
         # A special token shows no text, so a reply cannot be quoting it.
         special = [mark for token, mark in self._marks.items() if not tokenizer.text_bytes(token)]
@@ -48,7 +51,7 @@ class MarkedStream:
         return _UNSHOWN_TOKEN.sub("", text).replace(_MARK, "")
 
     def _is_skipped(self, token: int) -> bool:
-        return self._skips and not self._tokenizer.text_bytes(token)
+        return self.skips_special_tokens and not self._tokenizer.text_bytes(token)
 
 
 def after(text: str, count: int) -> str:

@@ -1,6 +1,6 @@
 """The engine's text for a chat: the whole reply, up to a stop string in its answer."""
 
-from mlcspec.text.replies.parser import ReplyParser
+from mlcspec.text.replies.base import ReplyParser
 
 
 class OutputText:

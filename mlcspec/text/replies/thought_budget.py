@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.text.replies.form import ReplyForm
-from mlcspec.text.replies.parser import ReplyParser
+from mlcspec.text.replies.parser import parser_type
 
 _LEAD = 1000  # over the best logit: beyond any bias, and yet a grammar can overrule it
 
@@ -22,7 +22,7 @@ class ThoughtBudget:
     def __call__(self, token_ids: list[int], logits: NDArray[np.float32]) -> NDArray[np.float32]:
         beyond = len(token_ids) - self._end
         if 0 <= beyond < len(self._closing):
-            parser = ReplyParser(self._form)
+            parser = parser_type(self._form)(self._form)
             parser.push(token_ids[self._start :])
             if parser.is_thinking:
                 logits[self._closing[beyond]] = logits.max() + _LEAD

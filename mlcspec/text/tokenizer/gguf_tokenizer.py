@@ -54,7 +54,7 @@ _NAMED = {
     "gpt-4o": _Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
     "deepseek-coder": _Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
 }
-_SPLITTINGS = {name: splitting for names, splitting in _NAMED.items() for name in names.split()}
+SPLITTINGS = {name: splitting for names, splitting in _NAMED.items() for name in names.split()}
 _PADDING = re.compile(r"\[PAD\d+\]")  # the converter's name for an id that has no token
 _GEMMA4_MARKER = re.compile(r"<\|.*>|<.*\|>")  # special, but the converter lets llama.cpp show it
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -109,15 +109,15 @@ def _find_splitting(vocabulary: Vocabulary) -> _Splitting:
             name = "qwen35" if architecture.startswith("qwen35") else "qwen2"
         elif vocabulary.tokens[128009:128010] == ["<|eot_id|>"]:
             name = "llama-bpe"
-    if name not in _SPLITTINGS:
+    if name not in SPLITTINGS:
         raise MlcspecError(
             f"{vocabulary.model.origin} splits text with the pre-tokenizer {name or 'default'}, "
-            f"which is not supported (only {', '.join(sorted(_SPLITTINGS))}). Use a newer file of "
+            f"which is not supported (only {', '.join(sorted(SPLITTINGS))}). Use a newer file of "
             "the model, or its original weights."
         )
     if architecture == "smollm3":  # Llama 3's tokenizer without its BOS, which gets another name
-        return _Splitting(_SPLITTINGS[name].patterns, ignore_merges=True)
-    return _SPLITTINGS[name]
+        return _Splitting(SPLITTINGS[name].patterns, ignore_merges=True)
+    return SPLITTINGS[name]
 
 
 def _byte_level(vocabulary: Vocabulary, splitting: _Splitting) -> Tokenizer:
