@@ -3,7 +3,13 @@
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.checkpoint import Checkpoint, Description, Tensors
-from mlcspec.loaders.detect import HEAD_TYPES, MODEL_TYPES, choose_kind, kinds_in
+from mlcspec.loaders.detect import (
+    HEAD_TYPES,
+    MODEL_TYPES,
+    choose_kind,
+    kinds_in,
+    names_a_block_draft,
+)
 from mlcspec.loaders.encoders.loading import EncoderLoader, is_encoder
 from mlcspec.loaders.families import language_model
 from mlcspec.loaders.families.registry import FAMILIES
@@ -105,27 +111,25 @@ def _read_config(source: Source, model_type: str) -> ConfigFields:
             )
         raise MlcspecError(f"{source.name} has no config.json. Give the folder that holds it.")
     config = ConfigFields(values, source.name + "/config.json" * (not source.gguf))
-    _refuse_dflash(source, config)
+    _refuse_mask_embedding(source)
     _check_family(config, model_type)
     if source.gguf and config.text("model_type") not in _HEAD_TYPES:
         language_model.read_spec(config)  # its tensors are put in order by these sizes
     return config
 
 
-def _refuse_dflash(source: Source, config: ConfigFields) -> None:
-    """Its config calls it a Qwen3, and its tensors would pass for an EAGLE head's."""
-    if config.has("dflash_config") or "dflash" in str(config.values.get("architectures")).lower():
+def _refuse_mask_embedding(source: Source) -> None:
+    if (name := "mask_embedding.pt") in source.names():
         raise MlcspecError(
-            f"{source.name} is a DFlash draft, which is not supported. Leave it out: Qwen3.5 "
-            "drafts with its own MTP layer, Gemma 4 with its assistant, and any model with an "
-            "EAGLE head or a small model."
+            f"{source.name} is a draft whose mask token has an embedding of its own ({name}), "
+            "which is not supported. Use another draft."
         )
 
 
 def _is_whole_model(source: Source, config: ConfigFields, model_type: str) -> bool:
     """Whether that much is plain without downloading weights."""
     family, layers = config.text("model_type"), config.values.get("num_hidden_layers")
-    if model_type in _HEAD_TYPES or family in _HEAD_TYPES:
+    if model_type in _HEAD_TYPES or family in _HEAD_TYPES or names_a_block_draft(config):
         return False
     if source.gguf or layers == 1:
         return bool(source.gguf)

@@ -132,19 +132,21 @@ def pass_time(rows):
 class Machine:
     """Puts an engine's budget on a fake clock, where a target's one-row pass takes a second."""
 
-    def __init__(self, engine, draft_share=0.1):
+    def __init__(self, engine, draft_share=0.1, pass_time=pass_time):
         self.now, self.slowness, self.pass_time, self.engine = 0.0, 1.0, pass_time, engine
         loop = loop_of(engine)
         verify, draft = ({n: share * pass_time(n) for n in KNOTS} for share in (1, draft_share))
         loop.policy = Budget(verify, lambda: self.now, draft=draft)
         self.charge(loop.target, "forward", 1)
         for model in heads_of(loop):
-            step = {"llama": "forward", "medusa": "project"}.get(model.spec.kind, "draft_forward")
+            step = {"llama": "forward", "medusa": "project", "dflash": "block_forward"}
+            step = step.get(model.spec.kind, "draft_forward")
             self.charge(model, step, draft_share)
 
     def charge(self, model, method, share):
         def timed(rows, *more):
             count = len(more[0] if method == "project" else rows)
+            count *= more[0] if method == "block_forward" else 1
             self.now += self.slowness * share * self.pass_time(count)
             return getattr(type(model), method)(model, rows, *more)
 

@@ -6,7 +6,7 @@ from mlcspec.artifact.layout import TILE, padded
 from mlcspec.compiler import formulas
 from mlcspec.compiler.blocks import DecoderLayers
 from mlcspec.compiler.graph import Graph
-from mlcspec.compiler.ops import Value
+from mlcspec.compiler.ops import Value, shape_of
 from mlcspec.compiler.parameters import floats, indices
 from mlcspec.compiler.tir import size
 from mlcspec.spec.block_draft import BlockDraft, Transition
@@ -124,6 +124,18 @@ class BlockGraph(Graph):
         assert self.spec.block
         return self.spec.block
 
+    def _add_functions(self) -> None:
+        self.max_out_tiles = padded(self.spec.draft_vocab_size or self.spec.vocab_size or 0) // TILE
+        super()._add_functions()
+        if transition := self.block.transition:
+            self._transition(transition)
+        if self.block.confidence != "none":
+            self._confidence()
+        if self.block.has_steps and not self.block.own_embedding:
+            self._follow()
+        if self.block.has_steps and not self.block.own_output:
+            self._sample()
+
     def _forward(self) -> None:
         self._read()
         ops, rows = self.ops, size("rows")
@@ -134,10 +146,6 @@ class BlockGraph(Graph):
             for layer in range(len(self.spec.layers)):
                 x = blocks.layer(layer, x)
             self._return(self._normed(x, "final_norm"))
-        if transition := self.block.transition:
-            self._transition(transition)
-        if self.block.confidence != "none":
-            self._confidence()
 
     def _read(self) -> None:
         ops, rows, count = self.ops, size("rows"), len(self.block.feature_layers)
@@ -154,21 +162,24 @@ class BlockGraph(Graph):
             self._return(context)
 
     def _transition(self, transition: Transition) -> None:
-        ops, weights, width = self.ops, self.weights, self.weights.shapes["successors"][0] * TILE
-        logits, step = floats("logits", size("scored"), width), self._step_inputs()
-        with self._function("transition", logits, *step):
-            hidden, picks, tokens = step
+        ops, weights, width = self.ops, self.weights, TILE * self.max_out_tiles
+        logits, step = floats("logits", size("all_scored"), width), self._step_inputs()
+        (hidden, picks, tokens), scored = step, indices("scored", shape_of(step[1])[0])
+        with self._function("transition", logits, scored, *step):
             before = ops.embed(tokens, weights.matrix("predecessor_embedding"))
             if transition.candidates:
                 gate = ops.linear(ops.take(hidden, picks), weights.matrix("selector"))
                 before = ops.pointwise(formulas.multiply, before, gate)
-            unbiased = ops.take(logits, picks)
+            unbiased = ops.take(logits, scored)
             self._return(ops.linear(before, weights.matrix("successors"), residual=unbiased))
         if transition.candidates:
-            logits = floats("logits", rows := size("rows"), width)
-            ranked = indices("ranked", rows, transition.candidates, 2)
-            with self._function("keep_best", logits, ranked, weighted=False):
-                self._return(ops.keep_best(logits, ranked))
+            logits, drawn = (
+                floats("logits", rows := size("scored"), width),
+                indices("drawn", size("words")),
+            )
+            least = indices("least", rows)
+            with self._function("keep_best", logits, drawn, least, weighted=False):
+                self._return(ops.keep_best(logits, drawn, least))
 
     def _confidence(self) -> None:
         ops, weights, step = self.ops, self.weights, self._step_inputs()
@@ -182,6 +193,5 @@ class BlockGraph(Graph):
 
     def _step_inputs(self) -> tuple[Value, Value, Value]:
         """The blocks' states, the rows of them that guess next, and the tokens before those."""
-        rows = size("rows")
-        hidden = floats("hidden", size("sources"), self.width)
+        rows, hidden = size("scored"), floats("hidden", size("sources"), self.width)
         return hidden, indices("picks", rows), indices("tokens", rows)

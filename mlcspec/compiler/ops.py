@@ -341,9 +341,9 @@ class Ops(ABC):
         inputs = [x, terms, base, places, residual]
         return self._emit(self.rowwise.convolve, (shape, residual is not None), inputs, shape_of(x))
 
-    def keep_best(self, logits: Value, ranked: Value) -> Value:
-        """Rule out each row's columns that score below the last of `ranked`, whose ids they are."""
-        return self._emit(self.rowwise.keep_best, (), [logits, ranked], shape_of(logits))
+    def keep_best(self, logits: Value, drawn: Value, least: Value) -> Value:
+        """Rule out each row's logits that are below the one whose bits are drawn[least[row]]."""
+        return self._emit(self.rowwise.keep_best, (), [logits, drawn, least], shape_of(logits))
 
     def norm(self, x: Value, norm: Norm) -> Value:
         settings = (shape_of(x)[1], norm.size, norm.eps)

@@ -55,3 +55,8 @@ class BlockDraft:
     @property
     def guesses(self) -> int:
         return self.size - self.first_guess
+
+    @property
+    def has_steps(self) -> bool:
+        """After its pass, it reads the tokens that it has guessed."""
+        return bool(self.transition) or self.confidence != "none"

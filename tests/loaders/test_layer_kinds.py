@@ -133,12 +133,6 @@ def test_an_assistant_is_known_by_its_tensors(tmp_path):
     assert not spec.eagle.clusters and "token_map" not in spec.tensors()
 
 
-@pytest.mark.parametrize("sign", [{"architectures": ["DFlashDraftModel"]}, {"dflash_config": {}}])
-def test_dflash_is_refused_by_name(tmp_path, sign):
-    folder = save(tmp_path, {"model_type": "qwen3"} | sign, {"fc.weight": noise(32, 64)})
-    assert "is a DFlash draft, which is not supported" in refusal(load, folder)
-
-
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gemma4"])
 @pytest.mark.parametrize("stands_alone", [False, True])
 @pytest.mark.parametrize("text", ["model.", TEXT, f"{TEXT}language_model.language_model."])

@@ -12,7 +12,7 @@ from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
 from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.ops import ConvolutionShape
-from mlcspec.compiler.tir import Buffer, Expr, argument, i64, let, like, size, when
+from mlcspec.compiler.tir import Buffer, Expr, argument, bits_as, i64, let, like, size, when
 
 
 def inverse_root_mean(squares: Expr, count: int, eps: float) -> Expr:
@@ -131,12 +131,11 @@ def convolve(shape: ConvolutionShape, is_second: bool) -> None:
 
 
 def keep_best() -> None:
-    rows, width, count = size("rows"), size("columns"), size("ranked")
-    logits = argument("logits", (rows, width))
-    ranked, y = argument("ranked", (rows, count, 2), "int32"), argument("y", (rows, width))
+    rows, width = size("rows"), size("columns")
+    logits, drawn = argument("logits", (rows, width)), argument("drawn", (size("words"),), "int32")
+    places, y = argument("places", (rows,), "int32"), argument("y", (rows, width))
     with v.parallel(rows) as row:
-        last = tirx.max(i64(load(ranked, [row, count - 1, 0])), 0)
-        least = splat(let(load(logits, [row, last])), TILE)
+        least = splat(let(bits_as(load(drawn, [load(places, [row])]), "float32")), TILE)
         with loop(width // TILE) as tile:
             at = [row, tile * TILE]
             scores = let(load(logits, at, TILE))

@@ -139,12 +139,12 @@ def convolve(shape: ConvolutionShape, is_second: bool) -> None:
 
 
 def keep_best() -> None:
-    rows, width, count = extent("rows"), extent("width"), extent("count")
-    logits, ranked = tensor("logits", (rows, width)), tensor("ranked", (rows, count, 2), "int32")
-    y = tensor("y", (rows, width))
+    rows, width = extent("rows"), extent("width")
+    logits, drawn = tensor("logits", (rows, width)), tensor("drawn", (extent("words"),), "int32")
+    places, y = tensor("places", (rows,), "int32"), tensor("y", (rows, width))
     with each(rows * width) as item:
         row, column = divide(item, width)
-        score, least = let(logits[row, column]), logits[row, tirx.max(ranked[row, count - 1, 0], 0)]
+        score, least = let(logits[row, column]), let(bits_as(drawn[places[row]], "float32"))
         y[row, column] = tirx.Select(score >= least, score, real(LOWEST))
 
 

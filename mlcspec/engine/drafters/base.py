@@ -33,26 +33,69 @@ class Drafter(ABC):
         """Drop all that is kept of earlier requests' text."""
 
 
+class ModelDrafter(Drafter):
+    """One that runs a draft model."""
+
+    model_type: ClassVar[type[Model]] = Model
+    skipped = 0  # leading tokens that the model has no row for
+    shortlists = True  # under the budget, it scores only likely tokens
+    step_rows = 1  # that one request usually takes
+
+    def __init__(self, model: Model, target: Model, slots: Slots, shortlist: Shortlist) -> None:
+        self.model, self.target, self.slots, self.shortlist = model, target, slots, shortlist
+        self.max_rows, self.hybrid = min(model.max_rows, target.max_rows), model.caches.hybrid
+
+    @abstractmethod
+    def time_step(self, count: int = 1) -> float:
+        """The seconds of a step on `count` rows. No request may hold the first slots."""
+
+    def can_draft(self, request: Request) -> bool:
+        return True
+
+    def forget(self) -> None:
+        self.hybrid.forget()
+
+    def grow(
+        self, frontier: list[Node], candidates: list[Candidates], policy: Policy
+    ) -> Iterator[Node]:
+        """Add the candidates to the trees. Yields the nodes that the next step could expand."""
+        for parent, own in zip(frontier, candidates, strict=True):
+            parent.expanded = True
+            for token, chance in usable(*own):
+                child = parent.child(token)
+                child.evidence["draft"] = chance
+                yield child
+            policy.estimate(parent.children.values())
+
+    def pending(self, request: Request) -> range:
+        """The positions that the model has yet to prefill. The last is always the root's."""
+        if self.model.spec.method.kv != "own":
+            return range(len(request.tokens))[-1:]
+        slots, has_kv = request.slots, self.slots.draft_has_kv
+        known = max(request.drafted, self.skipped)
+        while known < len(slots) - 1 and has_kv[slots[known]]:
+            known += 1
+        request.drafted, filled = known, slots[:known]
+        return range(self.hybrid.resumable(request, filled), len(request.tokens))
+
+
 Project = Callable[[Sequence[int]], DeviceLogits]  # some rows of a step
 Step = tuple[Project, Sequence[int]]  # and the row of each node that it expands
 Level = dict[Node, int]  # those nodes, and the places of their draws
 
 
-class ModelDrafter(Drafter):
+class LevelDrafter(ModelDrafter):
     """Grows every request's tree a level at a time, with one batch for each level.
 
     Where the device would have to be waited for, all levels are planned and sent at once. A node's
     token is then ~place, where the step before draws it.
     """
 
-    model_type: ClassVar[type[Model]] = Model
     max_depth = 1 << 30
-    skipped = 0  # leading tokens that the model has no row for
     runs_nodes = True  # each node that it expands takes a row and a KV slot
 
     def __init__(self, model: Model, target: Model, slots: Slots, shortlist: Shortlist) -> None:
-        self.model, self.target, self.slots, self.shortlist = model, target, slots, shortlist
-        self.max_rows, self.hybrid = min(model.max_rows, target.max_rows), model.caches.hybrid
+        super().__init__(model, target, slots, shortlist)
         self.looks_ahead = model.device.is_asynchronous and model.follows
         self._batch: Batch | None = None  # the round's latest
 
@@ -65,19 +108,12 @@ class ModelDrafter(Drafter):
         """One row of logits, after a step on rows in the first slots. It is run to be timed."""
 
     def time_step(self, count: int = 1) -> float:
-        """The seconds of a step on `count` rows. No request may hold the first slots."""
         rows, start = chain_of(count, vocabulary=self.target.output_size), time.perf_counter()
         with self.model.queue.together():
             self.model.draws.add(Draw(), 0)
             self.model.draws.run(self.first_logits(rows, self.shortlist.columns([])))
         self.model.draws.read()
         return time.perf_counter() - start
-
-    def can_draft(self, request: Request) -> bool:
-        return True
-
-    def forget(self) -> None:
-        self.hybrid.forget()
 
     def propose(self, roots: list[Node], policy: Policy) -> None:
         eligible = (root for root in roots if self.can_draft(root.request))
@@ -173,18 +209,6 @@ class ModelDrafter(Drafter):
         candidates = [drawn.candidates(place, count) for place in level.values()]
         return [node for node in self.grow([*level], candidates, policy) if node.can_grow]
 
-    def grow(
-        self, frontier: list[Node], candidates: list[Candidates], policy: Policy
-    ) -> Iterator[Node]:
-        """Add the candidates to the trees. Yields the nodes that the next step could expand."""
-        for parent, own in zip(frontier, candidates, strict=True):
-            parent.expanded = True
-            for token, chance in usable(*own):
-                child = parent.child(token)
-                child.evidence["draft"] = chance
-                yield child
-            policy.estimate(parent.children.values())
-
     def new_batch(self) -> Batch:
         """A round's batches share one table of slots."""
         self._batch = Batch(self.skipped, self._batch)
@@ -192,17 +216,6 @@ class ModelDrafter(Drafter):
 
     def backlog(self, request: Request) -> int:
         return len(self.pending(request))
-
-    def pending(self, request: Request) -> range:
-        """The positions that the model has yet to prefill. The last is always the root's."""
-        if self.model.spec.method.kv != "own":
-            return range(len(request.tokens))[-1:]
-        slots, has_kv = request.slots, self.slots.draft_has_kv
-        known = max(request.drafted, self.skipped)
-        while known < len(slots) - 1 and has_kv[slots[known]]:
-            known += 1
-        request.drafted, filled = known, slots[:known]
-        return range(self.hybrid.resumable(request, filled), len(request.tokens))
 
     def catch_up(self, roots: Sequence[Node]) -> Iterator[tuple[Batch, list[int]]]:
         """Batches of the pending tokens, each with the slots of the tokens before them.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from mlcspec.artifact.library import NO_TOKEN
-from mlcspec.engine.drafters.base import ModelDrafter, Step
+from mlcspec.engine.drafters.base import LevelDrafter, Step
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.draws import Draw
@@ -14,7 +14,7 @@ from mlcspec.runtime.queue import Value
 from mlcspec.runtime.rows import Rows
 
 
-class MedusaDrafter(ModelDrafter):
+class MedusaDrafter(LevelDrafter):
     model_type = MedusaModel
     runs_nodes = False
 

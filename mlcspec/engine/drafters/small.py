@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from mlcspec.engine.drafters.base import ModelDrafter, Step
+from mlcspec.engine.drafters.base import LevelDrafter, Step
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.logits import Columns, DeviceLogits
 from mlcspec.runtime.rows import Rows
 
 
-class SmallDrafter(ModelDrafter):
+class SmallDrafter(LevelDrafter):
     def can_draft(self, request: Request) -> bool:
         return len(request.tokens) < (self.model.spec.context_size or 0)
 

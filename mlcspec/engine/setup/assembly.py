@@ -1,5 +1,6 @@
 """Load a target and its draft on a device, and put the loop together."""
 
+import logging
 import shlex
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.library import Library
+from mlcspec.runtime.logits import Columns
 from mlcspec.runtime.model import Model
 from mlcspec.spec.draft_methods import part
 from mlcspec.stages.prepare import Artifact
@@ -84,7 +86,9 @@ def assemble(
             tokenizers = tokenizer, draft_tokenizer
             drafter = TranslatedDrafter(draft_model, model, own_slots, tokenizers, cut=not length)
         else:
-            shortlist = Shortlist(draft_model.lm_head, has_token, cut=not length)
+            shortlist = Shortlist(
+                draft_model.lm_head, has_token, cut=drafter_type.shortlists and not length
+            )
             drafter = drafter_type(draft_model, model, slots, shortlist)
         drafter.time_step()
         drafters.append(drafter)
@@ -97,12 +101,16 @@ def assemble(
         nodes = nodes or 1 + length * width
         # A node is verified together with its ancestors, so a deeper one never could be.
         policy = FixedShape(min(length, nodes - 1, max_rows - 1), width, nodes)
+        if draft and drafter and logger.isEnabledFor(logging.INFO):  # only the log needs these
+            _log_draft(draft, drafter, *_costs(model, columns, drafter, drafter.step_rows))
     else:
-        most_rows = min(limits.slots, max_rows)
+        passes, steps = _costs(model, columns, drafter, min(limits.slots, max_rows))
+        if draft and drafter:
+            _log_draft(draft, drafter, passes, steps)
         policy = Budget(
-            measure_costs(model, partial(pass_seconds, model, columns), most_rows),
+            passes,
             time.perf_counter,
-            draft=measure_costs(drafter.model, drafter.time_step, most_rows) if drafter else None,
+            draft=steps,
             depths=3 if draft and draft.config.spec.is_head else 1,
             width=width,
             nodes=nodes,
@@ -117,6 +125,25 @@ def assemble(
         prefix_folder = None
     disk_cache = DiskPrefixCache(prefix_folder, target, model, slots) if prefix_folder else None
     return Loop(model, columns, scheduler, drafters, policy, disk_cache)
+
+
+def _costs(
+    model: Model, columns: Columns, drafter: ModelDrafter | None, most_rows: int
+) -> tuple[dict[int, float], dict[int, float]]:
+    """The seconds of the target's pass and of any draft's step, by rows."""
+    passes = measure_costs(model, partial(pass_seconds, model, columns), most_rows)
+    return passes, measure_costs(drafter.model, drafter.time_step, most_rows) if drafter else {}
+
+
+def _log_draft(
+    draft: Artifact, drafter: ModelDrafter, passes: dict[int, float], steps: dict[int, float]
+) -> None:
+    method, rows = draft.config.spec.method, max(n for n in steps if n <= drafter.step_rows)
+    step, cost = f"A block of {rows} rows" if rows > 1 else "A step", steps[rows] / passes[1]
+    logger.info(
+        f"Drafting with {draft.name}, {method.description} (--speculative-mode {method.mode}). "
+        f"{step} takes {1e3 * steps[rows]:,.1f} ms, or {cost:.2f} of one of the model's passes."
+    )
 
 
 def report_faults(

@@ -10,11 +10,14 @@ from mlcspec.engine.speculation.costs import CostCurve
 from mlcspec.engine.speculation.pacing import Pacing
 from mlcspec.engine.speculation.policy import Policy, Proposer
 from mlcspec.engine.speculation.price import Price
+from mlcspec.engine.speculation.rests import RestLog
 from mlcspec.engine.speculation.tree import Node, likeliest_of_trees
 
 Clock = Callable[[], float]
 
 _GOOD_HIT_RATE = 0.8
+# Some rounds are surer than the hit rate says, and only those verify a block's last guesses.
+_BLOCK_OPTIMISM = 0.75
 _MAX_FRONTIER = 16
 _USUAL_STEP_ROWS = 8  # for a request. More are catching up, which says nothing of the next round
 
@@ -38,6 +41,7 @@ class Budget(Policy):
         self._draft = CostCurve(steps, scale_rate=0.15)
         self._pacing = Pacing(price)
         self._acceptance, self._hit_rates = Acceptance(depths), HitRates()
+        self._usual_step_rows, self._rests = _USUAL_STEP_ROWS, RestLog() if draft else None
 
     def begin_round(self, decoding: int, rows: int) -> None:
         price = self._price
@@ -49,6 +53,8 @@ class Budget(Policy):
 
     def run_drafter(self, drafter: Proposer, roots: list[Node]) -> None:
         """Credit it with the time that its tokens should save, less its time on the host."""
+        if self.min_path_prob >= 1:
+            self._explain_rest(roots[0].request, 1, self._price.cheapest_row)
         if self.min_path_prob >= 1 or self._pacing.resting or not self._pacing.affords(drafter):
             return
         self._roots = roots
@@ -81,6 +87,8 @@ class Budget(Policy):
         if paying := [root for root, backlog in backlogs.items() if pays(root.request, backlog)]:
             return self._worth_expanding(paying, price.plain, price.plain * first_row)
         root = min(backlogs, key=backlogs.__getitem__)
+        needed = price.plain * (first_row + cost(2 * count) / count)
+        self._explain_rest(root.request, backlogs[root], needed)
         hope = saving(_GOOD_HIT_RATE)
         return [root] if self._pacing.grants_probe(root.request, cost(backlogs[root]), hope) else []
 
@@ -95,6 +103,27 @@ class Budget(Policy):
         chosen = {*self._worth_expanding(children, self._price.current, self.min_path_prob)}
         return {child: 0 for child in children if child in chosen}
 
+    def block_size(self, roots: list[Node], sizes: Sequence[int], spare_rows: int) -> int:
+        """The one whose guesses promise the most beyond the cost of drafting and verifying them."""
+        price, count = self._price, len(roots)
+        rates = [self._hit_rates.of(root.request) ** _BLOCK_OPTIMISM for root in roots]
+        costs = [price.of_draft_tokens(depth * count) for depth in range(sizes[0] + 1)]
+        gains = (
+            max(sum(rate**depth for rate in rates) - (costs[depth] - costs[depth - 1]), 0)
+            for depth in range(1, len(costs))
+        )
+        totals = [0.0, *accumulate(gains)]
+
+        def profit(size: int) -> float:
+            return totals[size - spare_rows] - price.current * self._draft.cost(size * count)
+
+        size = max(sizes, key=profit)
+        self._usual_step_rows = max(size, _USUAL_STEP_ROWS)
+        return size
+
+    def is_worth_growing(self, node: Node) -> bool:
+        return node.path_prob > Policy.min_path_prob
+
     def select(self, roots: list[Node]) -> list[Node]:
         return self._chosen
 
@@ -104,7 +133,7 @@ class Budget(Policy):
         yield
         seconds = self._clock() - start
         self._stepping_seconds += seconds
-        cost, usual = self._draft.cost, _USUAL_STEP_ROWS * self._price.decoding
+        cost, usual = self._draft.cost, self._usual_step_rows * self._price.decoding
         share = cost(longest := max(steps)) / sum(map(cost, steps))
         self._draft.observe(longest, self._price.passes(seconds) * share)
         self._drafting_time += sum(cost(min(rows, usual)) for rows in steps)
@@ -124,6 +153,19 @@ class Budget(Policy):
     def learn(self, request: Request) -> None:
         self._hit_rates.learn(request)
         self._pacing.learn(request)
+
+    def _explain_rest(self, request: Request, backlog: int, needed: float) -> None:
+        """`needed` is the hit rate at which a guess would just pay for its step and its row."""
+        if not (rests := self._rests) or self._price.rows > self._price.decoding:
+            return  # a round that also prefills says nothing of the next
+        if (hit_rate := self._hit_rates.of(request)) > needed:
+            rests.short_answer(self._draft.cost(backlog), self._pacing.horizon(request))
+        elif self._price.decoding > 1:
+            rests.crowded(self._price.decoding)
+        elif needed >= 1:
+            rests.too_slow(needed)
+        else:
+            rests.seldom_right(hit_rate, needed)
 
     def _choose(self) -> None:
         """The nodes so far that are worth their rows, and the accepted tokens expected of them."""

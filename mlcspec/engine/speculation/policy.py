@@ -48,6 +48,17 @@ class Policy(ABC):
         """
 
     @abstractmethod
+    def block_size(self, roots: list[Node], sizes: Sequence[int], spare_rows: int) -> int:
+        """The rows of a block for each root, best of `sizes`, whose first is the most.
+
+        All but `spare_rows` of them guess a token.
+        """
+
+    def is_worth_growing(self, node: Node) -> bool:
+        """Whether to give it the children that a block has already guessed."""
+        return True
+
+    @abstractmethod
     def select(self, roots: list[Node]) -> list[Node]:
         """The nodes to verify, parents before their children."""
 
@@ -90,6 +101,9 @@ class FixedShape(Policy):
         chances = [*enumerate(_USUAL_CHANCES[: self.width])]
         ranks = {p.foreseen_child(chance): rank for p in parents for rank, chance in chances}
         return {node: ranks[node] for node in self.frontier([*ranks], free)}
+
+    def block_size(self, roots: list[Node], sizes: Sequence[int], spare_rows: int) -> int:
+        return min(max(self.height, 1) + spare_rows, sizes[0])
 
     def select(self, roots: list[Node]) -> list[Node]:
         return likeliest_of_trees(roots, self._max_nodes)
