@@ -9,7 +9,10 @@ from xml.etree import ElementTree
 # Of single kernels, and of engines on the tiny checkpoints in the other two folders of data.
 SUITES = {
     "kernels": ["tests/compiler"],
-    "vectors": ["tests/engine/test_exactness.py", "tests/engine/test_references.py"],
+    "vectors": [
+        f"tests/engine/test_{name}.py"
+        for name in ("exactness", "references", "block_drafts", "eagle3_variants")
+    ],
     "families": ["tests/engine/test_layer_kinds.py", "tests/engine/test_references.py"],
 }
 

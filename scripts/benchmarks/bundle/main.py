@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bundle import exactness, kernel_times, llama_bench, speed
+from bundle import blocks, exactness, kernel_times, llama_bench, speed
 from bundle.jobs import Job
 from bundle.random_model import write_model
 from bundle.results import LLAMA_CPP, SECTIONS, Results, read, table
@@ -56,8 +56,13 @@ def main():
     (output := options.output.resolve()).mkdir(parents=True, exist_ok=True)
     (lines := output / "results.jsonl").unlink(missing_ok=True)
     find_drivers()
-    if {*options.sections} - {"exactness"}:
+    if {*options.sections} - {"exactness", "blocks"}:
         time_engines(options, lines)
+    if "blocks" in options.sections and (device := BUILT["devices"][0]) in options.devices:
+        shape = SHAPES[BUILT["shape"]]
+        Job(Results(lines, device), "blocks", blocks.measure, shape, ROOT / "blocks").finish(
+            options.limit
+        )
     for device in BUILT["tested"] if "exactness" in options.sections else ():
         if device in options.devices:
             arguments = ROOT, BUILT["suites"], options.k, output / "tests.log"

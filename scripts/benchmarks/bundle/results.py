@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-SECTIONS = ("exactness", "prefill", "decode", "rows", "requests", "rounds", "kernels")
+SECTIONS = ("exactness", "prefill", "decode", "rows", "requests", "rounds", "blocks", "kernels")
 LLAMA_CPP = "llama.cpp"
 RATE, MILLISECONDS = "tokens/s", "ms"
 

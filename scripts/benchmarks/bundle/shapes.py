@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from mlcspec.spec.block_draft import BlockDraft
 from mlcspec.spec.layers import Attention, Layer, Mlp, Rope
 from mlcspec.spec.model import Decoder, Eagle, ModelSpec
 
@@ -10,6 +11,7 @@ from mlcspec.spec.model import Decoder, Eagle, ModelSpec
 class Shape:
     target: ModelSpec
     head: ModelSpec
+    with_blocks: tuple[ModelSpec, ModelSpec]  # another target, and its DFlash draft
     contexts: tuple[int, ...] = (512, 4096, 32768)  # all else is measured after the first
     rows: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64)
     requests: tuple[int, ...] = (1, 8, 64)
@@ -28,12 +30,27 @@ def _with_eagle(hidden, vocabulary, layer, depth):
     return target, ModelSpec("eagle", hidden, vocabulary, decoder=decoder, eagle=Eagle(hidden))
 
 
+def _with_dflash(target, depth, block):
+    decoder = replace(target.decoder, layers=target.layers[:depth])
+    return target, ModelSpec(
+        "dflash", target.hidden_size, target.vocab_size, decoder=decoder, block=block
+    )
+
+
+_QWEN_LAYERS = Decoder(
+    (Layer(Attention(32, 8, 128, Rope(1e6), qk_norm=True), Mlp(9728)),) * 36, 1e-6
+)
+_QWEN3_4B = ModelSpec("llama", 2560, 151936, 40960, decoder=_QWEN_LAYERS, tied_embeddings=True)
+_SMALL = _with_eagle(256, 2048, Layer(Attention(2, 1, 128), Mlp(256)), 1)
+
 SHAPES = {
     "llama-3-8b": Shape(
-        *_with_eagle(4096, 128256, Layer(Attention(32, 8, 128, Rope(500000.0)), Mlp(14336)), 32)
+        *_with_eagle(4096, 128256, Layer(Attention(32, 8, 128, Rope(500000.0)), Mlp(14336)), 32),
+        _with_dflash(_QWEN3_4B, 5, BlockDraft(16, 151669, (2, 10, 18, 26, 34))),
     ),
     "small": Shape(
-        *_with_eagle(256, 2048, Layer(Attention(2, 1, 128), Mlp(256)), 1),
+        *_SMALL,
+        _with_dflash(_SMALL[0], 1, BlockDraft(4, 0, (0, 1))),
         contexts=(16, 40),
         rows=(1, 8),
         requests=(1, 3),

@@ -24,12 +24,17 @@ ROOT = Path(__file__).resolve().parents[3]
 def timed(shape, devices):
     """Each is (name, spec, quantization, device). Only the first device drafts."""
     wanted = [("target", shape.target, QuantConfig(Q4), device) for device in devices]
-    return [*wanted, ("head", shape.head, QuantConfig(Q4), devices[0])]
+    others = {shape.head: "head"} | dict(zip(shape.with_blocks, ("qwen", "dflash"), strict=True))
+    others.pop(shape.target, None)
+    return wanted + [(name, spec, QuantConfig(Q4), devices[0]) for spec, name in others.items()]
 
 
 def tested(folder, device):
     """For the checkpoints in a folder of the tests' data."""
-    configs = (ROOT / "tests" / "data" / folder).glob("*/config.json")
+    configs = [*(ROOT / "tests" / "data" / folder).glob("*/config.json")]
+    if folder == "vectors":  # and the drafts for its target that are tested on every device
+        names = "dflash2", "dspark", "speculators_eagle3", "trained"
+        configs += (ROOT / "tests" / "data" / "drafts" / name / "config.json" for name in names)
     specs = {path.parent.name: loaders.describe(Source.find(path)).spec for path in sorted(configs)}
     wanted = [(name, spec, "q0f32") for name, spec in specs.items()]
     others = ("q4", "q4f16_1", "q8f16_1", "q0f16", "q0bf16") if "target" in specs else ()
