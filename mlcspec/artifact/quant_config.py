@@ -21,7 +21,8 @@ from mlcspec.spec.layers import TensorSpec
 from mlcspec.spec.model import TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 
 DEFAULT_QUANTIZATION = "q4"
-ENCODER_QUANTIZATION = "q8"  # the default of a model that embeds or reranks
+# An encoder's. At 8 bits a vector keeps its direction, but close scores would change places.
+ENCODER_QUANTIZATIONS = {"embed": "q8", "rerank": "q0f16"}
 # Whatever the rest is quantized to. The first two are tiny, and a choice or an exponential hangs on
 # them. Of the third a token reads only its own output tile.
 _FIXED = {"router": "q0f16", "state_gates": "q0f16", TOKEN_TABLE: "q8f16_1"}

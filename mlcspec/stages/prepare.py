@@ -9,7 +9,7 @@ from mlcspec import loaders, templates
 from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
 from mlcspec.artifact.layout import NATIVE, find_quantization
 from mlcspec.artifact.library import Manifest
-from mlcspec.artifact.quant_config import DEFAULT_QUANTIZATION, ENCODER_QUANTIZATION, QuantConfig
+from mlcspec.artifact.quant_config import DEFAULT_QUANTIZATION, ENCODER_QUANTIZATIONS, QuantConfig
 from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.encoders.loading import is_encoder
@@ -114,8 +114,11 @@ def convert(
 
 
 def _last_encoder(source: Source) -> Converted | None:
-    last = last_conversion(source, Recipe(find_quantization(ENCODER_QUANTIZATION), AUTO))
-    return last if last and last.config.spec.encoder else None
+    for task, name in ENCODER_QUANTIZATIONS.items():
+        last = last_conversion(source, Recipe(find_quantization(name), AUTO))
+        if last and last.config.spec.task == task:
+            return last
+    return None
 
 
 def _open_converted(
@@ -214,7 +217,9 @@ def source_quantization(source: Source, wanted: str | None, default: str | None 
     is_quantized = given or base.gguf_parts or loaders.has_integer_codes(base)
     if is_quantized:
         return NATIVE.name
-    return ENCODER_QUANTIZATION if is_encoder(base) else DEFAULT_QUANTIZATION
+    if is_encoder(base):
+        return ENCODER_QUANTIZATIONS[loaders.describe(base).spec.task]
+    return DEFAULT_QUANTIZATION
 
 
 def _check_quantization(source: Source, actual: str, wanted: str | None, original: str) -> None:
