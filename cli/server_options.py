@@ -25,7 +25,7 @@ def _listed(value: Any) -> Any:
         ) from None
 
 
-Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+_Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 _Lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
 
@@ -60,12 +60,14 @@ class ServerOptions(Validated):
     max_body_bytes: int = _option(
         Settings.max_body_bytes, "A larger request gets a 413.", "N", ge=1
     )
-    allow_hosts: Words = _option(
+    allow_hosts: _Words = _option(
         (), "Names that it answers to besides localhost, as a proxy's.", "LIST"
     )
-    allow_origins: Words = _option((), "Web origins that may call: a JSON list, or commas.", "LIST")
-    allow_methods: Words = _option(("*",), "For those origins. Default: *.", "LIST")
-    allow_headers: Words = _option(("*",), "For those origins. Default: *.", "LIST")
+    allow_origins: _Words = _option(
+        (), "Web origins that may call: a JSON list, or commas.", "LIST"
+    )
+    allow_methods: _Words = _option(("*",), "For those origins. Default: *.", "LIST")
+    allow_headers: _Words = _option(("*",), "For those origins. Default: *.", "LIST")
     allow_credentials: bool = _option(False, "Let those origins send cookies.")
     enable_debug: bool = _option(False, "Add the /debug routes.")
     replicas: str | None = _option(

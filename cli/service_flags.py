@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 from mlcspec import log
 from mlcspec.cli.config_file import ConfigFile, Keys
 from mlcspec.cli.foreign_flags import foreign_flag_advice
-from mlcspec.cli.server_options import ServerOptions, Words
+from mlcspec.cli.server_options import ServerOptions
 from mlcspec.cli.terminal import expanded
 from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.engine.setup.overrides import Overrides, unknown_key
@@ -33,7 +33,7 @@ _MEANT = {"name": "served_model_name", "names": "served_model_name", "draft": "a
 
 
 class ServedOptions(EngineOptions):
-    served_model_name: Words = Field(
+    served_model_name: tuple[str, ...] = Field(
         (), description="The names that requests give. Default: the model's.", title="NAME..."
     )
 
@@ -215,7 +215,7 @@ def _from_folder(folder: Path, key: str, setting: _Setting) -> _Setting:
 
     value, as_written = setting.value, ""
     if key == "model":
-        value = [located(name, may_be_id=True) for name in value]
+        value = tuple(located(name, may_be_id=True) for name in value)
         as_written = setting.value[0] if len(value) == 1 and value != setting.value else ""
     elif key == "additional_models":
         value = [(located(name, may_be_id=True), lib and located(lib)) for name, lib in value]
@@ -226,17 +226,18 @@ def _from_folder(folder: Path, key: str, setting: _Setting) -> _Setting:
 
 def _checked(key: str, value: Any, place: Callable[[], str] | None) -> _Setting:
     with _blaming(place):
-        if key == "model":
+        if key in ("model", "served_model_name"):
             names = value.splitlines() if isinstance(value, str) else value
             if not (names and all(map(str.strip, names))):
-                raise MlcspecError("The model's name is empty. Give a folder or a hub id.")
-            return _Setting(names, place)
+                raise MlcspecError("A model's name is empty. Give one, or leave this out.")
+            return _Setting(tuple(names), place)
         if key in ServerOptions.model_fields:
             return _Setting(getattr(ServerOptions(**{key: value}), key), place)
         if key in ("model_lib", "prefix_cache_dir") and value.startswith("~"):
             value = str(expanded(Path(value)))
         value = getattr(ServedOptions(model="any", **{key: value}), key)
-        _check_known(key, value)
+        if value:  # an empty one leaves the choice to the engine
+            _check_known(key, value)
         return _Setting(value, place)
 
 

@@ -92,12 +92,12 @@ class Server:
             return response
 
     def metrics(self, model=None):
-        """By name, or by name and labels. Of a server with several models, give the one to see."""
+        """By name, or by name and labels. They are the first model's, unless another is given."""
         found = {}
         for family in text_string_to_metric_families(self.fetch("/metrics").text):
             for name, labels, value, *_ in family.samples:
                 if labels.pop("model", model) == model or model is None:
-                    found[(name, *labels.values()) if labels else name] = value
+                    found.setdefault((name, *labels.values()) if labels else name, value)
         return found
 
     def wait_until_idle(self):

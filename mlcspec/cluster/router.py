@@ -80,7 +80,9 @@ class Router(EngineClient):
     async def open(self, name: str, lease: ExitStack) -> ModelClient:
         if name not in self._models:
             if name not in self._opening or self._opening[name].done():
-                self._opening[name] = asyncio.create_task(self._open(name))
+                self._opening[name] = task = asyncio.create_task(self._open(name))
+                # Its error counts as seen, though all who waited for it may have left.
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
             await asyncio.shield(self._opening[name])
         return self._models[name]
 

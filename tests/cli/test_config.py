@@ -63,6 +63,11 @@ def test_a_file_from_windows_reads_like_a_clean_one(config):
     assert Service.read(str(config)) == clean
 
 
+def test_a_name_may_have_spaces_and_commas(config):
+    config.write_text(FILE.replace('["chat", "gpt-4"]', '"Taë 7B, tuned"'))
+    assert Service.read(str(config)).models[0].names == ("Taë 7B, tuned",)
+
+
 def test_a_flag_beats_the_environment_which_beats_the_file(config, monkeypatch):
     variables = {"CONFIG": config, "PORT": 9001, "HOST": "::1", "ENABLE_DEBUG": "true", "MODE": ""}
     for name, value in (variables | {"OVERRIDES": "threads=5;prefill_chunk_size=9"}).items():

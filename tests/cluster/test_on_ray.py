@@ -23,7 +23,7 @@ from crashing import (
     wait_for_replicas,
 )
 from mlcspec import Engine
-from serving import events, hosted
+from serving import events, hosted, wait_until
 from support import VECTORS
 
 pytestmark = pytest.mark.cluster
@@ -69,6 +69,8 @@ def check_second_model(server):
     (row,) = server.client.embeddings.create(model=str(ENCODER), input="a cat").data
     with Engine(ENCODER, "cpu") as engine:
         assert row.embedding == engine.embed("a cat").tolist()
+    wait_until(lambda: any('"Loaded"' in line and "bert" in line for line in server.log))
+    assert all(json.loads(line) for line in server.log if '"Loaded"' in line)
 
 
 def test_a_stream_outlives_its_replica(tmp_path):
@@ -77,6 +79,7 @@ def test_a_stream_outlives_its_replica(tmp_path):
         expected = answer(plain, CHAT, STREAM)
 
     flags += ["--served-model-name", "any", "--embedding-model", str(ENCODER)]
+    flags += ["--log-format", "json"]
     with serve_replicas(*flags, "--replicas", "2", "--api-key", "k", key="k") as server:
         first = replicas(server)
         assert [set(replica) for replica in first] == [

@@ -91,6 +91,17 @@ def test_the_least_recently_used_idle_model_leaves_and_is_freed():
         assert (c["model_loaded"], c["kv_capacity_tokens"], c["finished_requests_sum"]) == (0, 0, 1)
 
 
+def test_a_model_keeps_its_answers_while_others_come_and_go(device):
+    options = EngineOptions(model=built()[0], device=device, overrides="spec_draft_length=1")
+    entries = (Entry(options, (name,)) for name in "abc")
+    with service(*entries, most_bytes=room_for(2)) as (server, registry), registry.using("a"):
+        alone = ask(server, "a")[1]["choices"]
+        with ThreadPoolExecutor(4) as clients:
+            replies = [*clients.map(lambda name: ask(server, name)[1]["choices"], "baca")]
+        assert [*replies, ask(server, "a")[1]["choices"]] == [alone] * 5
+        assert len(loaded(registry)) == 2
+
+
 def test_a_busy_model_finishes_its_requests_and_cannot_keep_another_out():
     entries = entry("a"), entry("b", quantization="q4f16_1")
     with service(*entries, most_bytes=room_for(1)) as (server, registry):

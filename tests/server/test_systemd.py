@@ -41,9 +41,9 @@ def started(tmp_path, *models):
 
 @pytest.fixture
 def endless(tmp_path):
-    """A model that never finishes loading: its library is a pipe that nobody writes to."""
-    os.mkfifo(pipe := tmp_path / "pipe.so")
-    return f'{built(quantization="q4f16_1")[0]}"\nmodel_lib = "{pipe}'
+    """A model that never finishes loading: its calibration text is a pipe that nobody writes to."""
+    os.mkfifo(pipe := tmp_path / "pipe.txt")
+    return f'{built(quantization="q4f16_1")[0]}"\ncalibration = "{pipe}'
 
 
 def ending(server):
