@@ -58,11 +58,18 @@ def rotated(x):
     return x
 
 
+def rounds_to_tf32(kind, device):
+    """In the fast set of kernels."""
+    return device == "cuda" and kind.bits == 16
+
+
 def as_read(x, kind, input_scales, device):
     """Quantized weights meet int8 activations, with a scale for each tile.
 
     On the CPU, rotated ones have the weights' scale groups.
     """
+    if rounds_to_tf32(kind, device):
+        x = ((x.astype(np.float32).view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32)
     if kind.float_type:
         return x.astype(float)
     tiles = kind.scale_group(x.shape[1] // 32) if device == "cpu" and kind.rotated else 1

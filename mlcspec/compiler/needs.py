@@ -11,12 +11,16 @@ from mlcspec.artifact.library import Kernel
 
 
 def kernel_needs(module: Any) -> tuple[Kernel, ...]:
-    """One for each launch of blocks, so none on the CPU."""
+    """One for each launch of blocks, so none on the CPU.
+
+    Those on tensor cores are left out. They fit every card that runs them, but not sm_75.
+    """
     return tuple(
         Kernel(name.name_hint, _threads(launch), _shared_bytes(launch))
         for name, function in module.functions_items()
         if isinstance(function, tirx.PrimFunc)
         for launch in _launches(function.body)
+        if not any(name.value.startswith("mma_") for name in _find(launch, tvm.ir.StringImm))
     )
 
 

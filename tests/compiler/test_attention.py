@@ -36,7 +36,8 @@ TABLES = {"everything": Tables(30, 20, 10)}
 for shapes in (SHAPES, LONG_SHAPES):
     shapes |= {f"{name}-int8": replace(shape, cache_dtype="int8") for name, shape in shapes.items()}
 QUICK = ["grouped-int8", "everything"]
-INT8 = [name for name in SHAPES | LONG_SHAPES if name.endswith("int8")]
+# On GPUs, test_split_kv.py covers these in less time.
+CPU_ONLY = [*(name for name in SHAPES | LONG_SHAPES if name.endswith("int8")), "sinks"]
 FLOATS = Matrix(1, 1, QUANTIZATIONS["q0f32"], ())  # a reader that needs no quantized activations
 
 
@@ -68,9 +69,10 @@ def as_cached(shape, heads):
     return codes * scales @ hadamard(shape)[:, : shape.head_dim] / shape.hadamard
 
 
-def assert_close(shape, out, expected, atol):
+def assert_close(call, shape, out, expected, atol):
     """With an int8 cache, a device may round the queries and the weights to 8 bits as well."""
     if not shape.int8:
+        atol += 6e-3 * (call.device.kind == "cuda")  # tensor cores take both in float16
         return np.testing.assert_allclose(out[:, : expected.shape[1]], expected, atol=atol)
     errors = np.linalg.norm(out[:, : expected.shape[1]] - expected, axis=1)
     errors /= np.linalg.norm(expected, axis=1)
@@ -141,7 +143,7 @@ def compiled(build, device, name, slots=SLOTS, path=None):
     return shape, tables, build(device, {"attention": (signature, body)}, arch)
 
 
-@on_every_device(SHAPES, quick=QUICK, cpu_only=["sinks", *INT8])
+@on_every_device(SHAPES, quick=QUICK, cpu_only=CPU_ONLY)
 def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
     check_prompt_and_tree(*compiled(build, device, name))
 
@@ -175,7 +177,9 @@ def check_prompt_and_tree(shape, tables, call):
     whole = run(range(len(paths)), 0)
     out, width = np.stack([whole[row] for row in range(len(paths))]), shape.heads * shape.head_dim
     # A key on the edge of a float16 step may round either way.
-    assert_close(shape, out, reference(shape, qkv, gains, rotations, tables, paths), atol=1e-3)
+    assert_close(
+        call, shape, out, reference(shape, qkv, gains, rotations, tables, paths), atol=1e-3
+    )
     assert not out[:, width:].any()
     for turn, last in enumerate([0, 15, 16, 63, 64, 128, *range(PREFIX + 3, len(paths), 4)]):
         for row, result in run(paths[last], 40, threads=1 + turn % 3).items():
@@ -189,7 +193,7 @@ def check_prompt_and_tree(shape, tables, call):
     assert together.tobytes() == out.tobytes()
 
 
-@on_every_device(["grouped", *QUICK], quick=QUICK, cpu_only=INT8)
+@on_every_device(["grouped", *QUICK], quick=QUICK, cpu_only=CPU_ONLY)
 @pytest.mark.parametrize("size", [3, 75], ids=["few", "many"])
 def test_a_block_of_rows_that_see_one_another(build, device, name, size):
     """A row's own slot may be anywhere in what it sees, or not in it, whatever its position."""
@@ -224,7 +228,7 @@ def test_a_block_of_rows_that_see_one_another(build, device, name, size):
         run(context, paths, 0, cache)
         together = run(block, paths, 0, cache)  # each reads slots that later rows write
         expected = reference(shape, qkv, gains, rotations, tables, paths)[block]
-        assert_close(shape, together, expected, atol=1e-3)
+        assert_close(call, shape, together, expected, atol=1e-3)
         for branch in (size, count):
             assert run(block, paths, branch, cache).tobytes() == together.tobytes()
         for i in (0, size // 2, size - 1):
@@ -267,7 +271,7 @@ def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build,
         assert run("read", qkv[:, :64], first, dropped).tobytes() == written[first:].tobytes()
 
 
-@on_every_device(LONG_SHAPES, quick=["phi-3-int8"], cpu_only=INT8)
+@on_every_device(LONG_SHAPES, quick=["phi-3-int8"], cpu_only=CPU_ONLY)
 def test_long_contexts_of_several_sequences(build, device, name):
     """Past 1,024 positions a GPU's splits take several turns, and past 8,192 the CPU's do."""
     lengths = [8800 if device == "cpu" and name.startswith("fewer") else 2300, 1025, 1024, 3]
@@ -294,7 +298,9 @@ def test_long_contexts_of_several_sequences(build, device, name):
     whole = [(path, [len(path)]) for path in paths]
     together, asking = run(whole), qkv.copy()
     asking[: len(paths), asked] = qkv[ends - 1, asked]
-    assert_close(shape, together, reference(shape, asking, gains, unturned, tables, paths), 1e-4)
+    assert_close(
+        call, shape, together, reference(shape, asking, gains, unturned, tables, paths), 1e-4
+    )
     for threads in (1, 5):  # with more threads, the CPU's splits are tasks of their own
         assert [run([one], threads).tobytes() for one in whole] == [*map(bytes, together)]
 
@@ -304,7 +310,7 @@ def test_long_contexts_of_several_sequences(build, device, name):
         assert run([(paths[1], chunk)], threads=3).tobytes() == apart.tobytes()
 
 
-@on_every_device(["grouped-int8"], quick=QUICK, cpu_only=INT8)
+@on_every_device(["grouped-int8"], quick=QUICK)
 def test_an_int8_cache_holds_rotated_heads_and_survives_zeros_and_outliers(build, device, name):
     shape, tables, call = compiled(build, device, name)
     rng, rows, count = np.random.default_rng(0), Rows(), 70
@@ -323,7 +329,7 @@ def test_an_int8_cache_holds_rotated_heads_and_survives_zeros_and_outliers(build
         return call("attention", qkv, *gains, *rows.arrays()[:2], unturned, *cache)
 
     paths = [list(range(row + 1)) for row in range(count)]
-    assert_close(shape, run(), reference(shape, qkv, gains, unturned, tables, paths), None)
+    assert_close(call, shape, run(), reference(shape, qkv, gains, unturned, tables, paths), None)
     codes, scales = (call.device.download(tensor)[:, :count].swapaxes(0, 1) for tensor in cache)
     expected_codes, expected_scales = as_codes(shape, heads[:, shape.heads :])
     np.testing.assert_allclose(scales.view(np.float32), expected_scales, rtol=1e-5)

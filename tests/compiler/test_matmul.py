@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 from kernel_cases import SLOW, cpu_path
-from products import as_read, random_matrix, rotated
+from products import as_read, random_matrix, rotated, rounds_to_tf32
 
 from mlcspec.artifact.layout import FORMATS
 from mlcspec.artifact.library import TensorSlice
@@ -100,16 +100,25 @@ def check_products(build, device, quantization, arch=(), width=1056):
     mlp = call("mlp", x, tiles, gain, down_tiles)
     # A value on the edge of an int8 step may round either way, which touches a few rows.
     errors = np.abs(mlp - expected).max(1) / np.abs(expected).max(1).clip(1e-9)
-    assert np.median(errors) < 1e-5 and errors.max() < 2e-2
+    # So may one on the edge of TF32's far finer steps, which touches most rows a little.
+    assert np.median(errors) < (2e-4 if rounds_to_tf32(kind, device) else 1e-5)
+    assert errors.max() < 2e-2
 
     chain = (tiles[: N // 64], gain[: N // 2], down_tiles)
-    unhinted = call("unhinted", x, *chain, fast=False)
+    expected = {True: (linear, mlp, call("unhinted", x, *chain))}
+    expected[False] = expected[True]
+    if rounds_to_tf32(kind, device):  # the one case in which the sets of kernels differ
+        plain = partial(call, fast=False)
+        linear = plain("linear", x, tiles, bias, residual)
+        np.testing.assert_allclose(linear, x @ w.T + bias + residual, rtol=2e-5, atol=2e-5)
+        mlp = plain("mlp", x, tiles, gain, down_tiles)
+        expected[False] = linear, mlp, plain("unhinted", x, *chain)
     for turn, count in enumerate(
         [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 21, 22, 32, 33, 64, 65, 129]
     ):
         pick = rng.permutation(ROWS)[:count]
         for fast in (True, False) if device != "cpu" and count in (1, 5, 33) else (True,):
-            way = {"threads": 1 + turn % 3, "fast": fast}
+            way, (linear, mlp, unhinted) = {"threads": 1 + turn % 3, "fast": fast}, expected[fast]
             again = call("linear", x[pick], tiles, bias, residual[pick], **way)
             assert again.tobytes() == linear[pick].tobytes()
             again = call("mlp", x[pick], tiles, gain, down_tiles, **way)

@@ -30,10 +30,8 @@ class Card(NamedTuple):
 
 
 class Counters(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_long)
-        for name in ("kernel_launches", "graph_launches", "programmatic_launches", "mma_calls")
-    ]
+    _launches = ("kernel_launches", "graph_launches", "programmatic_launches")
+    _fields_ = [(name, ctypes.c_long) for name in (*_launches, "mma_calls", "cache_bytes_read")]
 
 
 def environment(*cards):

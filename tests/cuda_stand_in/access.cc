@@ -14,6 +14,7 @@ struct Range {
   char* start;
   Size bytes;
   Allocation* allocation;
+  bool is_cache;  // of keys and values
 
   bool Holds(const char* at, Size count) const {
     return Size(at - start) < bytes && count <= bytes - (at - start);
@@ -80,6 +81,7 @@ inline void UseGlobal(const char* at, Size bytes, bool write) {
     Fail(kLaunchFailed, "a %s of %s does not await earlier kernels", Verb(write), buffer.name);
   }
   if (write) buffer.allocation->written_in = overlap;
+  if (!write && buffer.is_cache) stand_in_counters.cache_bytes_read += bytes;
 }
 
 inline bool Races(Stamp use) {
@@ -136,7 +138,8 @@ void BeginLaunch(const Launch& given, bool early) {
   buffers.clear(), arrays.clear();
   for (Size i = 0; i < given.memory.size(); ++i) {
     if (Allocation* held = given.memory[i].get(); held && held->card == current) {
-      buffers.push_back({kernel.parameters[i].name, held->start, held->bytes, held});
+      const char* name = kernel.parameters[i].name;
+      buffers.push_back({name, held->start, held->bytes, held, !strncmp(name, "cache", 5)});
     }
   }
   Size end = 0;
@@ -179,6 +182,11 @@ unsigned SharedAddress(const void* pointer) {
   Size address = static_cast<const char*>(pointer) - shared;
   if (address >= kSharedSpace) Fail(kIllegalAddress, "a pointer is not into shared memory");
   return address;
+}
+
+const void* ReadShared(unsigned address, Size bytes) {
+  CheckAligned(shared + address, bytes, false), UseShared(shared + address, bytes, false);
+  return shared + address;
 }
 
 void CheckGlobal(const void* from, Size bytes) {

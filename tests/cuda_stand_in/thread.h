@@ -35,7 +35,7 @@ struct Place {
 };
 
 struct Counters {
-  long kernel_launches, graph_launches, programmatic_launches, mma_calls;
+  long kernel_launches, graph_launches, programmatic_launches, mma_calls, cache_bytes_read;
 };
 
 // The values are CUDA's.
@@ -50,6 +50,7 @@ extern "C" Counters stand_in_counters;
 void* StaticShared(int index);
 void* DynamicShared();
 unsigned SharedAddress(const void* pointer);
+const void* ReadShared(unsigned address, Size bytes);  // checks the access
 void CheckGlobal(const void* from, Size bytes);
 
 void Barrier(int line);

@@ -53,6 +53,8 @@ def test_each_kind_of_model_holds_machine_code(tmp_path, name, quantization):
     kernels = source[source.index('extern "C"') :]
     assert "mma.sync.aligned.m16n8k32" in source and "copy_async(" in kernels
     assert [call in kernels for call in ("__dp4a(", "mma_s8(")] == ["q0" not in quantization] * 2
+    assert ("mma_tf32(" in kernels) == ("q0" in quantization)
+    assert ("mma_f16(" in kernels) == (name != "medusa")  # which has no attention
 
 
 @pytest.mark.gpu
@@ -70,8 +72,8 @@ def test_either_compiler_builds_several_architectures(tmp_path, monkeypatch, com
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantization", ["q4", "native"])
-def test_no_registers_spill_at_llama_3_8bs_shapes(quantization):
+@pytest.mark.parametrize(("quantization", "cache"), [("q4", "int8"), ("native", "float16")])
+def test_no_registers_spill_at_llama_3_8bs_shapes(quantization, cache):
     compile_source = required(machine_code.find_compiler)
     spec = ModelSpec(
         "llama",
@@ -81,7 +83,7 @@ def test_no_registers_spill_at_llama_3_8bs_shapes(quantization):
         decoder=Decoder((Layer(Attention(32, 8, 128), Mlp(14336)),) * 2, 1e-5),
     )
     backend = cuda.cuda_backend(())
-    config = quant_config_for(spec, quantization)
+    backend.ops.kv_cache_dtype, config = cache, quant_config_for(spec, quantization)
     if quantization == "native":  # as Q4_K_M
         finer = dict.fromkeys(("output", "layers.1.down"), "q6_k")
         config = QuantConfig.find("native", dict.fromkeys(spec.matrices(), "q4_k") | finer)

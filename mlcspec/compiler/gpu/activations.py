@@ -16,6 +16,7 @@ from tvm import tirx
 from mlcspec.artifact.layout import QUADS, TILE, Quantization
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.dialect import Dialect, fma, magnitude, real
+from mlcspec.compiler.gpu.hadamard import Hadamard
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, tensor
 from mlcspec.compiler.tir import Expr, bits_as, let, when
 
@@ -60,6 +61,10 @@ class Destination:
     input_scales: Array | None
     out: Array
 
+    @property
+    def factors(self) -> list[Array]:
+        return [vector for vector in (self.gain, self.input_scales) if vector]
+
     @staticmethod
     def arguments(form: ActivationFormat, normed: bool = False) -> "Destination":
         gain = tensor("gain", (form.in_tiles * TILE,)) if normed else None
@@ -67,10 +72,12 @@ class Destination:
         return Destination(form, gain, input_scales, form.argument("quantized"))
 
 
-def hadamard_sign(row: Expr, column: Expr) -> Expr:
-    """Of layout.HADAMARD. Bit n of the constant is the parity of n."""
-    odd = (simt.integer(0x96696996 - (1 << 32)) >> (row & column)) & 1
-    return let(tirx.Select(odd > 0, real(-1), real(1)))
+def quantized_quad(dialect: Dialect, quad: Sequence[Expr], peak: Expr) -> tuple[Expr, Expr]:
+    """A word of int8 values, such that `peak` becomes 127, and their scale."""
+    inverse = let(real(127) / tirx.max(peak, real(1e-30)))
+    a, b, c, d = (let(dialect.nearest(x * inverse)) for x in quad)
+    word = (a & 0xFF) | ((b & 0xFF) << 8) | ((c & 0xFF) << 16) | (d * (1 << 24))
+    return word, peak * real(1 / 127)
 
 
 class Quantizer:
@@ -80,12 +87,20 @@ class Quantizer:
 
     def __init__(self, to: Destination, block: Block) -> None:
         self.form, self.to, self.out, self.thread = to.form, to, to.out, block.thread
+        self.factors = simt.private(2, QUAD)
         if to.form.quantized:
             self.peaks = simt.shared(block.threads)
             self.squares = simt.shared(block.threads) if to.gain else None
-            self.quads = simt.shared(block.threads, QUAD) if to.input_scales else None
+            self.rotate = Hadamard(block, TILE) if to.input_scales else None
 
-    def store(self, wanted: Expr, row: Expr, column: Expr, values: Array) -> None:
+    def load(self, wanted: Expr, column: Expr) -> None:
+        """Starts to load the factors for the next `store`, which need not wait for its values."""
+        with when(wanted):
+            for i, factors in enumerate(self.to.factors):
+                for j, x in enumerate(factors.run(column)):
+                    self.factors[i, j] = x
+
+    def store(self, wanted: Expr, row: Expr, column: Expr, values: Array | list[Expr]) -> None:
         """A quad of values from each thread. All must call, and meet at a barrier between calls."""
         quad = [values[i] for i in range(QUAD)]
         if not self.form.quantized:
@@ -96,31 +111,16 @@ class Quantizer:
         with when(wanted):
             if self.squares:
                 self.squares[self.thread] = reduce(lambda sum, x: fma(x, x, sum), quad, real(0))
-            for factors in filter(None, (self.to.gain, self.to.input_scales)):
-                quad = [let(x * by) for x, by in zip(quad, factors.run(column), strict=True)]
+            for i in range(len(self.to.factors)):
+                quad = [let(x * self.factors[i, j]) for j, x in enumerate(quad)]
             for i, x in enumerate(quad):
                 held[i] = x
-        if self.quads:
-            self._rotate(self.quads, held)
         quad = [held[i] for i in range(QUAD)]
+        quad = self.rotate(quad) if self.rotate else quad
         self.peaks[self.thread] = reduce(tirx.max, map(magnitude, quad))
         simt.barrier()
         with when(wanted):
             self._quantize(row, column, quad)
-
-    def _rotate(self, quads: Array, held: Array) -> None:
-        """layout.rotate: first within each quad, then among the eight."""
-        a, b, c, d = (held[i] for i in range(QUAD))
-        a, b, c, d = let(a + b), let(a - b), let(c + d), let(c - d)
-        quads.store_run(self.thread, 0, values=[a + c, b + d, a - c, b - d])
-        simt.barrier()
-        member = let(self.thread & (QUADS - 1))
-        for i in range(QUAD):
-            held[i] = 0.0
-        with simt.unrolled(QUADS) as other:
-            sign = hadamard_sign(member, other)
-            for i, x in enumerate(quads.run(self.thread - member + other, 0)):
-                held[i] = fma(x, sign, held[i])
 
     def _quantize(self, row: Expr, column: Expr, quad: Sequence[Expr]) -> None:
         (act_tile, r), (in_tile, member) = divide(row, ACT_ROWS), divide(column >> 2, QUADS)
@@ -129,12 +129,10 @@ class Quantizer:
             return [*array.run(self.thread - member), *array.run(self.thread - member + QUAD)]
 
         peak = let(reduce(tirx.max, of_tile(self.peaks)))
-        inverse = let(real(127) / tirx.max(peak, real(1e-30)))
-        a, b, c, d = (let(self.form.dialect.nearest(x * inverse)) for x in quad)
-        word = (a & 0xFF) | ((b & 0xFF) << 8) | ((c & 0xFF) << 16) | (d * (1 << 24))
+        word, scale = quantized_quad(self.form.dialect, quad, peak)
         self.out[act_tile, in_tile, r * QUADS + member] = word
         with when(member < 1):
-            self.out[act_tile, in_tile, SCALES + r] = bits_as(peak * real(1 / 127), "int32")
+            self.out[act_tile, in_tile, SCALES + r] = bits_as(scale, "int32")
             if self.squares:
                 total = reduce(add, of_tile(self.squares))
                 self.out[act_tile, in_tile, SQUARES + r] = bits_as(total, "int32")
@@ -149,4 +147,6 @@ def quantize(form: ActivationFormat, normed: bool) -> None:
         values = simt.private(QUAD)
         for i, value in enumerate(x.run(tirx.min(row, rows - 1), column)):
             values[i] = value
-        Quantizer(to, block).store(row < rows, row, column, values)
+        quantizer = Quantizer(to, block)
+        quantizer.load(row < rows, column)
+        quantizer.store(row < rows, row, column, values)

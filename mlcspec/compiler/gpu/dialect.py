@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from mlcspec.artifact.layout import Quantization
 from mlcspec.compiler.formulas import HALF_MAX
 from mlcspec.compiler.gpu.simt import Array, integer
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
@@ -23,6 +22,11 @@ def _call(name: str, *arguments: Expr, dtype: str = "float32") -> Expr:
 def instruction(name: str, *arguments: Expr) -> None:
     """A function of ptx.h."""
     T.evaluate(tirx.call_extern("int32", name, *arguments))
+
+
+def returning(dtype: str, name: str, *arguments: Expr) -> Expr:
+    """A function of ptx.h that has a result."""
+    return let(tirx.call_extern(dtype, name, *map(integer, arguments)))
 
 
 def real(value: float) -> Expr:
@@ -52,10 +56,13 @@ def inverse_root_mean(total: Expr, count: int, eps: float) -> Expr:
     return let(real(1) / _call("sqrt", fma(total, real(1 / count), real(eps))))
 
 
-def exp(x: Expr) -> Expr:
+def exp2(x: Expr) -> Expr:
     """Held within 2**-100 and 2**100, clear of denormals and of infinity."""
-    power = tirx.min(tirx.max(x * real(math.log2(math.e)), real(-100)), real(100))
-    return let(_call("exp2", power))
+    return let(_call("exp2", tirx.min(tirx.max(x, real(-100)), real(100))))
+
+
+def exp(x: Expr) -> Expr:
+    return exp2(x * real(math.log2(math.e)))
 
 
 def log(x: Expr) -> Expr:
@@ -81,9 +88,7 @@ class Dialect:
     row_tiles: tuple[int, ...] = (8,)
     max_rows: int = 256
     stages: int = 1  # in shared memory. With 2, one is filled while the other is read
-
-    def has_tensor_cores_for(self, weights: Quantization) -> bool:
-        return False
+    has_tensor_cores: bool = False
 
     def copy(self, to: Array, at: Expr, source: Array, *index: Expr) -> None:
         """A quad of words into shared memory, there once awaited."""
@@ -107,11 +112,14 @@ class Dialect:
 
     def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr]) -> Expr:
         """The sum of the products of the words' signed bytes: an integer, exact in float32."""
-        total = real(0)
+        total = integer(0)
         for words in zip(weights, inputs, strict=True):
-            floats = (_call("convert_float4", _call("as_char4", word)) for word in words)
-            total = total + _call("dot", *floats)
-        return total
+            total = self._dot4(*words, total)
+        return cast(total, "float32")
+
+    def _dot4(self, a: Expr, b: Expr, start: Expr) -> Expr:
+        floats = (_call("convert_float4", _call("as_char4", word)) for word in (a, b))
+        return start + cast(_call("dot", *floats), "int32")
 
     def widen(self, word: Expr, dtype: str = "float16") -> list[Expr]:
         """The two finite 16-bit floats in a word."""
@@ -143,12 +151,8 @@ class Wgsl(Dialect):
     def nearest(self, x: Expr) -> Expr:
         return cast(_call("round", x), "int32")
 
-    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr]) -> Expr:
-        total = integer(0)
-        for words in zip(weights, inputs, strict=True):
-            unsigned = (bits_as(word, "uint32") for word in words)
-            total = total + _call("dot4I8Packed", *unsigned, dtype="int32")
-        return cast(total, "float32")
+    def _dot4(self, a: Expr, b: Expr, start: Expr) -> Expr:
+        return start + _call("dot4I8Packed", *(bits_as(x, "uint32") for x in (a, b)), dtype="int32")
 
 
 @dataclass(frozen=True)
@@ -159,9 +163,7 @@ class CudaC(Dialect):
     row_tiles: tuple[int, ...] = (2, 8)
     max_rows: int = 512
     stages: int = 2
-
-    def has_tensor_cores_for(self, weights: Quantization) -> bool:
-        return not weights.float_type  # they add floats in an order of their own
+    has_tensor_cores: bool = True
 
     def copy(self, to: Array, at: Expr, source: Array, *index: Expr) -> None:
         instruction("copy_async", to.address(at), source.address(*index))
@@ -180,11 +182,8 @@ class CudaC(Dialect):
     def await_earlier_kernels(self) -> None:
         instruction("await_earlier_kernels")
 
-    def dot(self, weights: Sequence[Expr], inputs: Sequence[Expr]) -> Expr:
-        total = integer(0)
-        for words in zip(weights, inputs, strict=True):
-            total = _call("__dp4a", *words, total, dtype="int32")
-        return cast(total, "float32")
+    def _dot4(self, a: Expr, b: Expr, start: Expr) -> Expr:
+        return _call("__dp4a", a, b, start, dtype="int32")
 
     def _half(self, top: Expr) -> Expr:
         return _call("from_half", top)

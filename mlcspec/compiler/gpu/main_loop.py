@@ -18,7 +18,7 @@ from mlcspec.compiler.gpu.activations import ACT_ROWS, ACT_WORDS, SQUARES, Quant
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, unrolled
 from mlcspec.compiler.gpu.tiling import Tiling
-from mlcspec.compiler.gpu.warp_tiles import Inputs, Weights
+from mlcspec.compiler.gpu.warp_tiles import FloatTensorCore, Inputs, Weights
 from mlcspec.compiler.tir import Expr, bits_as, let, when
 
 PREFETCHED_STEPS = 8
@@ -103,17 +103,25 @@ class Narrow(MainLoop):
 
 
 class Wide(MainLoop):
-    """A stage in shared memory is [output tile, step, word], then [activation tile, step, word]."""
+    """A stage in shared memory is [output tile, step, word], then [activation tile, step, word].
+
+    Floats are staged only for tensor cores, as [row, step, word], with a step of padding.
+    """
 
     def run(self, tiles: Array, out_tile: Expr, wanted: Expr, spare_words: int) -> Array:
         product, tiling, dialect = self.product, self.tiling, self.product.dialect
-        self.staged_tiles = tiling.rows // ACT_ROWS if product.inputs.quantized else 0
-        step_words = tiling.across * product.step_words + self.staged_tiles * ACT_WORDS
+        if product.inputs.quantized:
+            self.run_rows, self.input_words, padding = ACT_ROWS, ACT_WORDS, 0
+        else:
+            self.run_rows, padding = 1, 8 * (tiling.warp_tile is FloatTensorCore)
+            self.input_words = padding
+        runs, stages = tiling.rows // self.run_rows, dialect.stages
+        step_words = tiling.across * product.step_words + runs * self.input_words
         room = dialect.max_shared_bytes // 4 - Quantizer.SHARED_WORDS * tiling.threads
-        stages = dialect.stages
-        self.batch = batch = product.batch(room // (stages * step_words))
+        self.batch = batch = product.batch((room // stages - runs * padding) // step_words)
         self.weight_words = tiling.across * batch * product.step_words
-        stage_words = batch * step_words
+        self.pitch = batch * self.input_words + padding
+        stage_words = self.weight_words + runs * self.pitch
         self.memory = simt.shared(max(stages * stage_words, spare_words), dtype="int32")
 
         def stage(turn: Expr) -> Expr:
@@ -151,12 +159,13 @@ class Wide(MainLoop):
             at = stage + (side * self.batch + i) * step_words + self._scattered(within)
             source = tirx.min(out_tile + side, tiles.shape[0] - 1)
             copy(self.memory, at, tiles, source, *self.product.place(step + i, within))
-        if self.staged_tiles:
-            words = self.batch * ACT_WORDS
-            with self._each_quad(self.staged_tiles, words) as (act_tile, word):
-                source = (self.first_row >> 3) + tirx.min(act_tile, (self.rows - 1) >> 3)
-                at = stage + self.weight_words + act_tile * words + word
-                copy(self.memory, at, self.x, source, step, word)
+        if self.input_words:
+            runs, words = self.tiling.rows // self.run_rows, self.batch * self.input_words
+            with self._each_quad(runs, words) as (run, word):
+                row = self.first_row + tirx.min(run * self.run_rows, self.rows - 1)
+                source = divide(row, self.run_rows)[0] * math.prod(self.x.shape[1:])
+                at = stage + self.weight_words + run * self.pitch + word
+                copy(self.memory, at, self.x.flat, source + step * self.input_words + word)
 
     @contextmanager
     def _each_quad(self, runs: int, words: int) -> Iterator[tuple[Expr, Expr]]:
@@ -175,13 +184,13 @@ class Wide(MainLoop):
 
     def _load_staged(self, stage: Expr, step: Expr, i: Expr) -> Callable[[Array, Array], None]:
         out_tile = let(stage + (self.side * self.batch + i) * self.product.step_words)
-        first = let(stage + self.weight_words + i * ACT_WORDS)
+        first = let(stage + self.weight_words + i * self.input_words)
 
         def weights(at: Expr, words: int) -> list[Expr]:
             return self.memory.run(out_tile + self._scattered(at), words=words)
 
-        def inputs(act_tile: Expr, at: Expr, words: int) -> list[Expr]:
-            start = ((self.tile_row >> 3) + act_tile) * (self.batch * ACT_WORDS)
+        def inputs(run: Expr, at: Expr, words: int) -> list[Expr]:
+            start = (divide(self.tile_row, self.run_rows)[0] + run) * self.pitch
             return self.memory.run(first + start + at, words=words)
 
-        return self._load(weights, inputs if self.staged_tiles else self._inputs(step + i))
+        return self._load(weights, inputs if self.input_words else self._inputs(step + i))

@@ -1,6 +1,6 @@
 """Matrix products, straight from the stored tiles, and what is done with their outputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from mlcspec.compiler.gpu.experts import EXPERT, PLACES, groups_argument
 from mlcspec.compiler.gpu.main_loop import MainLoop, Narrow, Wide
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, scalar, tensor, unrolled
-from mlcspec.compiler.gpu.tiling import Tiling, fast_tilings, plain_tilings
+from mlcspec.compiler.gpu.tiling import Tiling, tilings
 from mlcspec.compiler.tir import Expr, bits_as, let, when
 
 
@@ -81,6 +81,13 @@ def _outputs(gemm: MainLoop, tiles: Array, out_tile: Expr, wanted: Expr) -> Iter
             simt.barrier()
 
 
+def _prefetch(gemm: MainLoop, vectors: Sequence[Array | None], tile: Expr, count: int) -> None:
+    """The epilogue's own weights, for which a short kernel would otherwise wait at its end."""
+    for vector in filter(None, vectors if not gemm.tiling.is_wide else ()):
+        with when(gemm.block.thread < 1):
+            gemm.product.dialect.prefetch(vector, tile * TILE, words=count * TILE)
+
+
 Work = Callable[[MainLoop, Expr, Expr, Expr], None]
 
 
@@ -110,13 +117,10 @@ def _for_each_block(
         gemm = (Wide if tiling.is_wide else Narrow)(product, tiling, block, x, end)
         work(gemm, out_tile, place, here)
 
-    choices = [
-        (fast < 1, plain_tilings(product)),
-        (fast > 0, fast_tilings(product, bool(out_tiles))),
-    ]
     uses: dict[Tiling, list[Expr]] = {}
-    for chosen, tilings in choices:
-        for (fewest, tiling), stop in zip(tilings.items(), [*tilings, 1 << 30][1:], strict=True):
+    for is_fast, chosen in ((False, fast < 1), (True, fast > 0)):
+        by_rows = tilings(product, is_fast, bool(out_tiles))
+        for (fewest, tiling), stop in zip(by_rows.items(), [*by_rows, 1 << 30][1:], strict=True):
             uses.setdefault(tiling, []).append(tirx.all(chosen, rows >= fewest, rows < stop))
     for tiling, cases in uses.items():
         with when(tirx.any(*cases)):
@@ -142,18 +146,20 @@ def matmul(
 
     def work(gemm: MainLoop, out_tile: Expr, place: Expr, here: Expr) -> None:
         quantizer = Quantizer(to, gemm.block) if to else None
+        _prefetch(gemm, [bias, *(to.factors if to else ())], place, gemm.tiling.across)
         with _outputs(gemm, tiles, out_tile, here) as output:
             at = (output.row, let((place + output.side) * TILE + output.column))
             values = simt.zeros(QUAD)
+            if quantizer:
+                quantizer.load(output.exists, at[1])
             with when(output.exists):
                 terms = [bias.run(at[1])] if bias else []
                 terms += [residual.run(*at)] if residual else []
                 for i, value in enumerate(output.total(output.side)):
                     values[i] = sum((term[i] for term in terms), value)
-            if quantizer:  # before the store, which would hold up its load of the gain
-                quantizer.store(output.exists, *at, values)
-            with when(output.exists):
                 y.store_run(*at, values=[values[i] for i in range(QUAD)])
+            if quantizer:
+                quantizer.store(output.exists, *at, values)
 
     _for_each_block(product, x, (tiles, first_out_tile), out_tiles, work)
 
@@ -167,8 +173,11 @@ def gated_matmul(product: Product, activation: str, biased: bool, form: Activati
 
     def work(gemm: MainLoop, out_tile: Expr, place: Expr, here: Expr) -> None:
         quantizer = Quantizer(to, gemm.block)
+        _prefetch(gemm, to.factors, place >> 1, gemm.tiling.across // 2)
         with _outputs(gemm, tiles, out_tile, here) as output:
+            column = let(((place + output.side) >> 1) * TILE + output.column)
             values = simt.zeros(QUAD)
+            quantizer.load(output.exists, column)
             with when(output.exists):
                 gates, ups = output.total(output.side), output.total(output.side + 1)
                 if bias:
@@ -177,7 +186,6 @@ def gated_matmul(product: Product, activation: str, biased: bool, form: Activati
                     ups = [let(a + b) for a, b in zip(ups, bias.run(at + TILE), strict=True)]
                 for i in range(QUAD):
                     values[i] = Gated(activation)(exp, gates[i], ups[i])
-            in_tile = (place + output.side) >> 1
-            quantizer.store(output.exists, output.row, let(in_tile * TILE + output.column), values)
+            quantizer.store(output.exists, output.row, column, values)
 
     _for_each_block(product, x, (tiles, first_out_tile), None, work)

@@ -7,8 +7,13 @@ from typing import Any, NamedTuple
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import TENSOR_CORES, WIDE
 from mlcspec.artifact.quant_config import QuantConfig
-from mlcspec.compiler.gpu import attention, experts, matmul, recurrence, rowwise, sampling
+from mlcspec.compiler.gpu import experts, matmul, recurrence, rowwise, sampling
 from mlcspec.compiler.gpu.activations import ACT_ROWS, ActivationFormat, quantize
+from mlcspec.compiler.gpu.attention.attend import attend
+from mlcspec.compiler.gpu.attention.merge import merge
+from mlcspec.compiler.gpu.attention.plan import ITEM_WORDS, LEAF_WORDS, plan_work
+from mlcspec.compiler.gpu.attention.split_kv import SplitKv
+from mlcspec.compiler.gpu.attention.write import rotate_and_cache
 from mlcspec.compiler.gpu.dialect import Dialect
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.ops import (
@@ -18,6 +23,7 @@ from mlcspec.compiler.ops import (
     Norm,
     Ops,
     Reader,
+    RowInputs,
     SampleArgs,
     Value,
     shape_of,
@@ -46,10 +52,10 @@ class GpuOps(Ops):
         self.max_rows = dialect.max_rows
         # Activations that their own kernel has quantized, by the factors that it applied.
         self._quantized: dict[tuple[Value | None, ...], Value] = {}
+        self._plans: dict[tuple[SplitKv, Value], tuple[Value, Value]] = {}
 
     def fast_paths(self, quant_config: QuantConfig) -> tuple[str, ...]:
-        needs_them = any(map(self.dialect.has_tensor_cores_for, quant_config.quantizations))
-        return (TENSOR_CORES if needs_them else WIDE,)
+        return (TENSOR_CORES if self.dialect.has_tensor_cores else WIDE,)
 
     def _product(self, matrix: Matrix, norm: Norm | None = None, gated: bool = False) -> Product:
         division = (norm.size, norm.eps) if norm and not matrix.quantization.float_type else None
@@ -211,20 +217,29 @@ class GpuOps(Ops):
         return self._emit(experts.mix, settings, inputs, shape_of(x))
 
     def attention(self, args: AttentionArgs, read_by: Matrix) -> Value:
-        qkv, shape, q_norm, k_norm, batch, tables, cache, sinks, scales = args
-        assert scales is None, "GPUs keep a float16 cache"
-        assert sinks is None
-        rows, plan = shape_of(qkv)[0], attention.SplitKv(self.dialect, shape, self.max_rows)
-        inputs = [qkv, q_norm, k_norm, batch.rows, batch.rotations, cache]
+        qkv, shape, batch = args.qkv, args.shape, args.batch
+        rows, plan, kv = shape_of(qkv)[0], SplitKv(self.dialect, shape), (args.cache, args.scales)
+        work = self._planned(plan, batch)
+        inputs = [qkv, args.q_norm, args.k_norm, batch.rows, batch.rotations, *kv]
         by_head = shape.queries_shape(rows)
-        queries = self._emit(attention.rotate_and_cache, (plan, tables), inputs, by_head)
-        inputs = [queries, batch.rows, batch.table, cache]
-        partials = self._emit(attention.attend, (plan,), inputs, plan.partials_shape(rows))
-        out = self.new((rows, shape.out_width))
-        form, destination = self._offer(out, None, read_by)
-        inputs = [partials, batch.rows, qkv if shape.gated else None]
-        self.launch(attention.merge, (plan, form), *inputs, out, *destination)
+        queries = self._emit(rotate_and_cache, (plan, args.tables), inputs, by_head)
+        partials = self.new(plan.partials_shape(plan.results(rows)))
+        self.launch(attend, (plan,), queries, batch.table, *work, *kv, partials, self.fast)
+
+        out, is_padded = self.new((rows, shape.out_width)), shape.head_dim < shape.cache_dim
+        form, to = (self._floats(read_by), []) if is_padded else self._offer(out, None, read_by)
+        inputs = [partials, batch.rows, args.sinks, qkv if shape.gated else None]
+        self.launch(merge, (plan, form), *inputs, out, *to, self.fast)
         return out
+
+    def _planned(self, plan: SplitKv, batch: RowInputs) -> tuple[Value, Value]:
+        """Attention's (items, leaves), which a pass's like layers share."""
+        if (key := (plan, batch.rows)) not in self._plans:
+            rows = shape_of(batch.rows)[0]
+            items = self.new((plan.results(rows), ITEM_WORDS), "int32")
+            self._plans[key] = work = items, self.new((rows, LEAF_WORDS), "int32")
+            self.launch(plan_work, (plan,), batch.rows, batch.table, *work, self.fast)
+        return self._plans[key]
 
     def sample(self, args: SampleArgs, lists: Value, drawn: Value) -> None:
         count, columns = shape_of(args.draws)[0], shape_of(args.logits)[1]

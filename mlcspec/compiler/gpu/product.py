@@ -2,7 +2,7 @@
 
 The inputs are taken in steps, and the steps are cut into `splits` ranges. An output is the sum, in
 order, of each range's own sum, in order. The cuts follow from the matrix's shape alone, so every
-kernel that keeps to them gives the same bits.
+kernel that keeps to them gives the same bits, but that tensor cores round floats in their own way.
 """
 
 import math
@@ -36,7 +36,7 @@ class Product:
 
     @property
     def suits_tensor_cores(self) -> bool:
-        return self.dialect.has_tensor_cores_for(self.weights)
+        return self.dialect.has_tensor_cores and self.weights.bits < 32
 
     @property
     def pairing(self) -> int:

@@ -9,8 +9,8 @@ from mlcspec.artifact.library import ROW_FIELDS, SLOT
 from mlcspec.compiler.factors import fp4_codes, group_factors, run_factors
 from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.gpu import simt
-from mlcspec.compiler.gpu.activations import hadamard_sign
 from mlcspec.compiler.gpu.dialect import LOWEST, exp, fma, inverse_root_mean, real, signed_byte
+from mlcspec.compiler.gpu.hadamard import hadamard_sign
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import QUAD, divide, each, extent, loop, scalar, tensor
 from mlcspec.compiler.ops import ConvolutionShape

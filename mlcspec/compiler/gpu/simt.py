@@ -128,6 +128,17 @@ def zeros(*shape: int) -> Array:
     return registers
 
 
+def variable(start: Expr) -> Array:
+    """An integer that can change, at index 0."""
+    register = private(1, dtype="int32")
+    register[0] = start
+    return register
+
+
+def assign(variables: Sequence[Array], values: Sequence[Expr]) -> None:
+    _assign(variables, 0, values)
+
+
 def shared(*shape: int, dtype: str = "float32") -> Array:
     scope = "shared.dyn" if 4 * math.prod(shape) > 48 << 10 else "shared"  # CUDA must be asked
     return Array(T.alloc_buffer((_volume(shape),), dtype, scope=scope), shape)
@@ -135,6 +146,10 @@ def shared(*shape: int, dtype: str = "float32") -> Array:
 
 def loop(count: Expr) -> Any:
     return T.serial(integer(count))
+
+
+def while_(condition: Expr) -> Any:
+    return T.While(condition)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
-"""Which warp tiles make up a block, for each count of rows. No choice here changes a result."""
+"""Which warp tiles make up a block, for each count of rows. The count never changes a result."""
 
 from dataclasses import dataclass
 
 from mlcspec.compiler.gpu.activations import ACT_ROWS
 from mlcspec.compiler.gpu.product import Product
-from mlcspec.compiler.gpu.warp_tiles import Dots, Floats, TensorCore, WarpTile
+from mlcspec.compiler.gpu.warp_tiles import Dots, Floats, FloatTensorCore, TensorCore, WarpTile
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Tiling:
 
     def registers(self, product: Product) -> int:
         """Decoding needs many loads under way, and so many threads, more than it needs these."""
-        if self.warp_tile is TensorCore and self.height <= 8:
+        if issubclass(self.warp_tile, TensorCore) and self.height <= 8:
             return 80 if product.weights.high_bits or product.weights.has_offsets else 64
         return 256
 
@@ -36,21 +36,24 @@ class Tiling:
         return self.splits * self.down * self.across * self.warp_tile.threads
 
 
-def plain_tilings(product: Product) -> dict[int, Tiling]:
-    """By the fewest rows for which each is used."""
-    return _narrow(product, Dots if product.inputs.quantized else Floats, product.dialect.row_tiles)
+def tilings(product: Product, fast: bool, listed: bool) -> dict[int, Tiling]:
+    """By the fewest rows for which each is used.
 
-
-def fast_tilings(product: Product, listed: bool) -> dict[int, Tiling]:
-    """Listed output tiles are not neighbours, so a block takes one. So it does of an expert's."""
-    if product.suits_tensor_cores:
-        narrow = _narrow(product, TensorCore, (8, 16, 32))
+    Listed output tiles are not neighbours, so a block takes one. So it does of an expert's.
+    """
+    weights, dialect = product.weights, product.dialect
+    if fast and product.suits_tensor_cores:
+        core = FloatTensorCore if weights.float_type else TensorCore
+        narrow = _narrow(product, core, (8, 16, 32))
         # Two runs with offsets leave no registers for the sums of 64 rows.
-        height = 64 if product.weights.runs * product.weights.factors < 4 else 32
-        wide = {129: Tiling(TensorCore, height, across=4, down=2)}
+        height = 64 if weights.runs * weights.factors < 4 else 32
+        wide = {129: Tiling(core, height, across=4, down=2)}
     else:
-        narrow = plain_tilings(product)
-        wide = {33: Tiling(narrow[1].warp_tile, 8, across=4, down=8)}
+        kind = Floats if weights.float_type else Dots
+        narrow = _narrow(product, kind, dialect.row_tiles)
+        # CUDA's plain kernels are all that sm_75 has.
+        has_wide = bool(weights.float_type) if dialect.has_tensor_cores else fast
+        wide = {33: Tiling(kind, 8, across=4, down=8)} if has_wide else {}
     return narrow if listed or product.expert_out_tiles else narrow | wide
 
 

@@ -266,3 +266,34 @@ class TensorCore(WarpTile):
                         sums[at] = fma(own.term(term, later, by_row[r]), row_scale, sums[at])
 
         return add
+
+
+class FloatTensorCore(TensorCore):
+    """For 16-bit floats, which TF32 holds exactly. Inputs are rounded to it: unlike float16 it has
+    their range, and unlike bfloat16 it keeps 11 bits. A step is 8 inputs, two for each thread.
+    """
+
+    @property
+    def held_words(self) -> int:
+        return QUAD + 2 * self.height // ACT_ROWS
+
+    def load(self, weights: Weights, inputs: Inputs) -> Add:
+        (quad, pair), kind = self.place(), self.product.weights
+        held = [weights((2 * pair + k) * HALF_WORDS + 2 * quad, 2) for k in (0, 1)]
+        rows = [inputs(first + quad, 2 * pair, 2) for first in range(0, self.height, ACT_ROWS)]
+
+        def add(sums: Array) -> None:
+            for word in (0, 1):  # each has two outputs
+                by_input = (self.product.dialect.widen(w[word], str(kind.float_type)) for w in held)
+                fragment = [bits_as(x, "int32") for outputs in by_input for x in outputs]
+                for act_tile, row in enumerate(rows):
+                    places = [(2 * act_tile + r, 2 * word + i) for i in (0, 1) for r in (0, 1)]
+                    dots = simt.private(QUAD)
+                    for j, at in enumerate(places):
+                        dots[j] = sums[at]
+                    rounded = (bits_as(x, "int32") + (1 << 12) for x in row)  # 13 bits are cut
+                    instruction("mma_tf32", dots.address(0), *fragment, *rounded)
+                    for j, at in enumerate(places):
+                        sums[at] = dots[j]
+
+        return add
