@@ -55,15 +55,18 @@ def compile(
 
     from mlcspec.compiler.build import compile_model
     from mlcspec.engine.devices.choice import best_device
+    from mlcspec.stages.compile import needs_cpu_library
 
     kind = best_device().kind if kind == "auto" else kind
+    backend = "cpu" if kind == "android" else kind
     compile_model(
         spec,
         quant_config,
-        "cpu" if kind == "android" else kind,
+        backend,
         output,
         arch=archs,
         debug_dump=debug_dump,
+        with_cpu_library=needs_cpu_library(spec, backend),
     )
     folder = Path(model).parent if model.endswith(".json") else model
     lead = "Next, on the phone (see docs/android.md)" if kind == "android" else "Next"

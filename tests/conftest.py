@@ -39,6 +39,14 @@ def cache_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_cpu_libraries():
+    """Each would double a compilation, and the suites have references of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mlcspec.stages.compile.needs_cpu_library", lambda spec, kind: False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def dropped_drafters(tmp_path_factory):
     """A file with a line for each drafter that has crashed, in this process or in a child."""
     site, file = Path(__file__).with_name("site"), tmp_path_factory.mktemp("drafters") / "dropped"

@@ -7,15 +7,22 @@ from mlcspec.runtime.model import Model
 FORWARD = Model.forward
 
 
-def spoil(monkeypatch, when):
-    """Flip the lowest bit of one value in the last row of each pass that `when` accepts."""
+def flip_a_bit(states):
+    states.view(np.int32)[-1, 5] ^= 1
+
+
+def round_otherwise(states):
+    states.view(np.int32)[:, 5] ^= 1
+
+
+def spoil(monkeypatch, when, change=flip_a_bit):
+    """Change the states of each pass that `when` accepts."""
 
     def forward(model, rows):
         hidden = FORWARD(model, rows)
         if not when(model, rows):
             return hidden
-        values = model.device.download(hidden)
-        values.view(np.int32)[-1, 5] ^= 1
+        change(values := model.queue.download(hidden))
         return model.device.upload(values)
 
     monkeypatch.setattr(Model, "forward", forward)

@@ -210,19 +210,21 @@ class Manifest:
     arch: tuple[str, ...]
     max_rows: int
     parts: tuple[TensorSlice, ...]
-    fast_paths: tuple[str, ...] = ()  # ways to the same bits that it holds besides the plain one
+    fast_paths: tuple[str, ...] = ()  # ways to run it besides the plain one
     kernels: tuple[Kernel, ...] = ()
     workspace: dict[str, int] = field(default_factory=dict)  # bytes that each function allocates
     exceptions: dict[str, str] = field(default_factory=dict)  # to `quantization`, by matrix
     kv_cache_dtype: KvDtype = "float16"
+    cpu_library_bytes: int = 0  # of a whole library that precedes the manifest, for the self-check
 
     @property
     def quant_config(self) -> QuantConfig:
         return QuantConfig.find(self.quantization, self.exceptions)
 
-    def append_to(self, library: Path) -> None:
-        text = TypeAdapter(Manifest).dump_json(self)
+    def append_to(self, library: Path, cpu_library: bytes = b"") -> None:
+        text = TypeAdapter(Manifest).dump_json(replace(self, cpu_library_bytes=len(cpu_library)))
         with library.open("a+b") as file:
+            file.write(cpu_library)
             file.seek(0)
             file.write(text + _checksum(file.read() + text, FORMAT_VERSION))
             file.write(_TRAILER.pack(len(text), FORMAT_VERSION, _MARK))
@@ -255,6 +257,14 @@ class Manifest:
             library, (manifest.quantization, *manifest.exceptions.values()), remedy
         )
         return manifest if version > 1 else replace(manifest, workspace=_estimate(manifest))
+
+    @staticmethod
+    def cpu_library_in(library: Path) -> bytes:
+        """Empty if it holds none."""
+        size, data = Manifest.read(library).cpu_library_bytes, library.read_bytes()
+        length, *_ = _TRAILER.unpack(data[-_TRAILER.size :])
+        end = len(data) - _TRAILER.size - _CHECKSUM_BYTES - length
+        return data[end - size : end]
 
     def check_host(self) -> None:
         lacking = [feature for feature in self.cpu_features if feature not in host_features()]

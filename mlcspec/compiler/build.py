@@ -43,7 +43,9 @@ def compile_model(
     debug_dump: Path | None = None,
     observed: bool = False,
     kv_cache_dtype: KvDtype = "float16",
+    with_cpu_library: bool = False,
 ) -> None:
+    """`with_cpu_library` puts a portable one inside, with which the self-check compares a GPU."""
     quant_config, backend = QuantConfig.find(quantization), BACKENDS[device](arch)
     quant_config.check(spec)
     backend.ops.kv_cache_dtype = kv_cache_dtype
@@ -73,7 +75,11 @@ def compile_model(
         library.write_bytes(bytes(_WORKING_BYTES))
         library.unlink()
         export(executable, backend, library)
-        manifest.append_to(library)
+        cpu_library = library.with_suffix(".cpu.so")
+        if with_cpu_library:
+            options: dict[str, Any] = {"arch": ["portable"], "kv_cache_dtype": kv_cache_dtype}
+            compile_model(spec, quant_config, "cpu", cpu_library, **options)
+        manifest.append_to(library, cpu_library.read_bytes() if with_cpu_library else b"")
 
 
 def lower(module: Any, backend: Backend) -> Any:

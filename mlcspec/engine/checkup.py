@@ -22,7 +22,7 @@ from mlcspec.stages.prepare import convert, library_path, with_library
 from mlcspec.stages.quantization.seeded import Q4, random_weights
 
 _LAYER = Layer(Attention(4, 1, 128), Mlp(512))
-SEEDED = ModelSpec("llama", 256, 2048, 256, decoder=Decoder((_LAYER,) * 2, 1e-5))
+SEEDED = ModelSpec("llama", 256, 2048, 4096, decoder=Decoder((_LAYER,) * 2, 1e-5))
 
 
 def check_devices(
@@ -59,7 +59,14 @@ def _check(device: Device, converted: Converted | None, library: Path | None) ->
     tensors = converted.weights.tensors if converted else random_weights(SEEDED)
     loaded = Library(device, library, tensors)
     device.enter_thread(None)
-    if faults := self_check.check(loaded, again=True).faults():
+    result = self_check.check(loaded, tensors, again=True)
+    if faults := result.faults():
         return False, f"{device.name}: {faults}"
-    ways = ["alone", "in batches", *(f"with {path}" for path in loaded.fast_paths)]
-    return True, f"{device.name}: a row has the same bits {', '.join(ways[:-1])} and {ways[-1]}"
+    found = "a row has the same bits alone and in batches"
+    if loaded.fast_paths:
+        found += f" (with {', '.join(loaded.fast_paths)})"
+    if result.met_the_cpu:
+        found += ", and is near the CPU's"
+    elif device.kind != "cpu":
+        found += ". To compare it with the CPU too, compile the library again"
+    return True, f"{device.name}: {found}"

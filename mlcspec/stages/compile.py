@@ -39,9 +39,22 @@ def cached_library(
         logger.info(f"Compiling {name} for {device_kind}, once, into {library}.")
         report_progress("compiling")
         with _compiling:
-            compile_model(spec, quant_config, device_kind, library, arch=arch, observed=observed)
+            compile_model(
+                spec,
+                quant_config,
+                device_kind,
+                library,
+                arch=arch,
+                observed=observed,
+                with_cpu_library=needs_cpu_library(spec, device_kind),
+            )
 
     return build_once(library, build, Manifest.read)
+
+
+def needs_cpu_library(spec: ModelSpec, device_kind: str) -> bool:
+    """For the self-check, on a machine that may have no compiler. A head is not checked."""
+    return device_kind != "cpu" and not spec.is_head
 
 
 @cache

@@ -26,6 +26,7 @@ from hypothesis import strategies as st
 from hardware import uses_stand_in
 from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.speculation.policy import FixedShape
+from mlcspec.runtime.fingerprint import kernel_set
 from mlcspec.engine.types import Output
 
 SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
@@ -161,26 +162,27 @@ def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
 
 
 @pytest.mark.parametrize(("quantization", "draft"), [("q4", "eagle3"), ("q8f16_1", None)])
-def test_leaving_fast_paths_out_changes_no_bit(device, unquantized, quantization, draft):
+def test_each_set_of_kernels_is_exact_however_it_is_launched(device, unquantized, quantization, draft):
     """The head's own proposals must be the same too. Scripted ones see to it that some are kept."""
     prompt = list(range(40, 180))  # enough rows for the widest tiles
     with tiny(unquantized.get(draft), device, quantization, **CHAIN) as engine:
-        loop, results = loop_of(engine), []
+        loop, results = loop_of(engine), {}
         models = {model: model.library.fast_paths for model in (loop.target, *heads_of(loop))}
-        own, plain = loop.drafters, answers(engine, prompt, SEEDED, 10, speculative=False)
-        offered = loop.target.library.fast_paths
+        own, offered, plains = loop.drafters, loop.target.library.fast_paths, {}
         assert offered or device == "cpu"
         for left_out in dict.fromkeys([(), offered, *zip(offered, strict=True)]):
             for model, paths in models.items():
                 model.library.fast_paths = tuple(path for path in paths if path not in left_out)
+            if (kernels := kernel_set(loop.target.library.fast_paths)) not in plains:
+                engine.core.reset()
+                plains[kernels] = answers(engine, prompt, SEEDED, 10, speculative=False)
             engine.core.reset()
-            script(engine, [prompt], [plain], depth=(1, 2), decoys=0)
+            script(engine, [prompt], [plain := plains[kernels]], depth=(1, 2), decoys=0)
             loop.drafters = [*own, recorder := Recorder(), *loop.drafters]
             output = answers(engine, prompt, SEEDED, 10)
             assert bits(output) == bits(plain) and output.usage.accepted_tokens
-            results.append(recorder.rounds)
-    assert all(result == results[0] for result in results)
-    assert not draft or all(results[0].values())
+            assert recorder.rounds == results.setdefault(kernels, recorder.rounds)
+            assert not draft or all(recorder.rounds.values())
 
 
 def test_a_thousand_tokens_drafted_by_the_targets_own_4_bit_copy(plain):

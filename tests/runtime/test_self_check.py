@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from drafting import CHAIN, PROMPTS, SEEDED, loop_of, tiny
-from spoiling import spoil
+from spoiling import round_otherwise, spoil
 
+from mlcspec import Engine
+from mlcspec.artifact.library import GRAPHS
 from mlcspec.cli import main
 from mlcspec.compiler.cpu.main_loop import BLOCKED_FROM, HELD_ROWS, PAIRED_FROM
 from mlcspec.engine.devices import self_check
@@ -18,7 +21,7 @@ from mlcspec.runtime.model import Model
 from mlcspec.stages.prepare import prepare
 from support import VECTORS
 
-PATHS = ("levers", "pulleys", "springs")
+PATHS = ("levers", "pulleys", GRAPHS)
 
 pytestmark = pytest.mark.usefixtures("no_cached_checks")
 
@@ -74,13 +77,33 @@ def test_a_path_that_is_one_bit_off_at_some_sizes_is_dropped(fast, monkeypatch, 
         assert (
             loop.target.library.fast_paths
             == loop.drafters[0].model.library.fast_paths
-            == ("levers", "springs")
+            == ("levers", GRAPHS)
         )
     assert "not exact with pulleys. It will run without pulleys" in caplog.text
 
 
+@pytest.mark.parametrize(("path", "kept"), [("levers", PATHS), (GRAPHS, PATHS[:2])])
+def test_kernels_may_round_their_own_way_but_a_graph_may_not(fast, monkeypatch, path, kept):
+    spoil(monkeypatch, lambda model, rows: path in model.library.fast_paths, round_otherwise)
+    assert paths_in_use() == kept
+
+
+def test_only_engines_with_one_set_of_kernels_share_answers_and_prefixes(monkeypatch, tmp_path):
+    def start(*paths):
+        monkeypatch.setattr(Cpu, "fast_paths", lambda self, manifest: paths)
+        settings = {"quantization": "q0f32", "speculative_mode": "disable"}
+        with Engine(VECTORS / "target", "cpu", prefix_cache_dir=tmp_path, **settings) as engine:
+            usage = engine.generate(list(range(140)), max_tokens=1).usage
+            return engine.core.fingerprint(), usage.cached_tokens
+
+    first, _ = start("levers")
+    assert start("levers", GRAPHS) == (first, 128)
+    other, cached = start(GRAPHS)
+    assert other != first and not cached
+
+
 def test_of_two_paths_that_fail_only_together_one_is_kept(fast, monkeypatch):
-    spoil(monkeypatch, lambda model, rows: {"levers", "springs"} <= {*model.library.fast_paths})
+    spoil(monkeypatch, lambda model, rows: {"levers", GRAPHS} <= {*model.library.fast_paths})
     assert paths_in_use() == ("levers", "pulleys")
 
 
@@ -89,7 +112,7 @@ def test_a_graph_that_replays_stale_inputs_is_dropped(fast, monkeypatch):
 
     def replaying(model, rows):
         seen[shape := (model.library.fast_paths, len(rows))] += 1
-        if "springs" in model.library.fast_paths and seen[shape] >= 2:
+        if GRAPHS in model.library.fast_paths and seen[shape] >= 2:
             rows = captured.setdefault(shape, rows)
         return forward(model, rows)
 
@@ -111,7 +134,15 @@ def test_a_path_that_raises_is_dropped(fast, monkeypatch, lost):
         with pytest.raises(MlcspecError, match=r"illegal instruction.*Start again"):
             paths_in_use()
         failures.clear()
-    assert paths_in_use() == (() if lost else ("pulleys", "springs"))
+    assert paths_in_use() == (() if lost else ("pulleys", GRAPHS))
+
+
+def test_after_a_device_was_lost_its_plain_kernels_are_still_checked(fast, monkeypatch, caplog):
+    spoil(monkeypatch, Mock(side_effect=MlcspecError("An illegal instruction.")))
+    with pytest.raises(MlcspecError, match="Start again"):
+        paths_in_use()
+    spoil(monkeypatch, lambda model, rows: len(rows) > 1)
+    assert paths_in_use() == () and "depend on its batch" in caplog.text
 
 
 def test_where_batches_differ_rows_run_alone_and_answers_hold(
@@ -134,7 +165,7 @@ def test_a_result_is_remembered_for_one_library_device_and_driver(monkeypatch, n
     def is_checked(**settings):
         passes = count_passes(monkeypatch)
         tiny(mode="disable", **settings).close()
-        assert sum(passes) < 60, "start-up on a CPU must stay cheap"
+        assert sum(passes) < 64, "start-up on a CPU must stay cheap"
         return passes != [1]
 
     assert is_checked() and not is_checked()
@@ -154,7 +185,7 @@ def test_broken_weights_are_not_held_against_the_device_nor_for_it(no_cached_che
     target = prepare(VECTORS / "target", None, "cpu", "q0f32")
     tensors = target.weights.tensors | {"final_norm": np.full(64, np.nan, np.float32)}
     library = Library(Cpu(), target.library, tensors)
-    assert not self_check.check(library).faults() and not no_cached_checks.exists()
+    assert not self_check.check(library, tensors).faults() and not no_cached_checks.exists()
 
 
 def test_doctor_checks_again_and_later_starts_go_by_that(fast, monkeypatch, caplog, capsys):

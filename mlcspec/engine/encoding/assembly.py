@@ -46,7 +46,7 @@ def assemble_encoder(
     """Call on the thread that will run the loop. The model runs once, so as to fail here."""
     library = Library(device, artifact.library, artifact.weights.tensors)
     device.enter_thread(options.overrides.threads)
-    result = self_check.check(library)
+    result = self_check.check(library, artifact.weights.tensors)
     report_faults(result, device, artifact, needs_batches)
     result.restrict(library)
     model = EncoderModel(library, limits.slots)

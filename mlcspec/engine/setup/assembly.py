@@ -55,7 +55,7 @@ def assemble(
     length, cache_prefixes = overrides.spec_draft_length, options.prefix_cache_mode == "radix"
     library = Library(device, target.library, target.weights.tensors)
     device.enter_thread(overrides.threads)
-    result = self_check.check(library)
+    result = self_check.check(library, target.weights.tensors)
     report_faults(result, device, target, needs_batches)
     result.restrict(library)
     if result.batches_differ:  # a draft token would take a second row
@@ -154,10 +154,14 @@ def report_faults(
     found = f"{device.name} failed the self-check: {result.faults()}."
     if result.batches_differ and needs_batches:
         raise MlcspecError(found)
-    paths = " and ".join(result.faulty_paths)
-    remedy = "one row at a time, with no draft" if result.batches_differ else f"without {paths}"
     files = [str(target.folder), "--model-lib", str(target.library)]
     command = shlex.join(["mlcspec", "doctor", "--check", *files, "--device", device.label])
+    if result.is_wrong:
+        raise MlcspecError(
+            f"{found} Use another --device, or try a newer driver. To check again: {command}"
+        )
+    paths = " and ".join(result.faulty_paths)
+    remedy = "one row at a time, with no draft" if result.batches_differ else f"without {paths}"
     logger.warning(
         f"{found} It will run {remedy}, which is slower and keeps answers exact. "
         f"Try a newer driver. To check again: {command}"

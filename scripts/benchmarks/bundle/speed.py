@@ -1,5 +1,6 @@
 """The sections that time mlcspec on one device."""
 
+import logging
 import time
 from functools import partial
 from statistics import mean
@@ -8,12 +9,14 @@ from bundle.bench import ACCEPTANCE, Bench, WrongGuesses
 from bundle.kernel_times import KernelTimes, load_profiler
 from bundle.results import RATE
 from mlcspec.engine.devices import self_check
+from mlcspec.log import logger
 
 
 def measure(results, shape, sections, models, check, wait_for_turn):
     """`models` are the folders of the target and its head."""
-    if not check:
-        self_check.check = lambda library, *_, **__: self_check.CheckResult()
+    logging.basicConfig(format=f"[{results.engine}] %(message)s")
+    logger.setLevel(logging.INFO)
+    self_check.check = partial(_noted, results, self_check.check) if check else _unchecked
     start, drafts = time.perf_counter(), bool({"rounds", "kernels"} & {*sections})
     bench = Bench(results.engine, shape, *models[: 1 + drafts])
     paths = ", ".join(bench.loop.target.library.fast_paths) or "no fast paths"
@@ -27,6 +30,20 @@ def measure(results, shape, sections, models, check, wait_for_turn):
             if section in sections:
                 with results.attempting(section):
                     run(bench, results)
+
+
+def _noted(results, check, *arguments):
+    start, result = time.perf_counter(), check(*arguments)
+    if faults := result.faults():
+        results.add("failures", "self-check", faults)
+    else:
+        near = ", near the CPU's results," * result.met_the_cpu
+        results.note("self-check", f"passed{near} in {time.perf_counter() - start:.1f} s")
+    return result
+
+
+def _unchecked(*arguments):
+    return self_check.CheckResult()
 
 
 def prefill(bench, results):

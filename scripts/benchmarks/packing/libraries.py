@@ -1,4 +1,4 @@
-"""The compiled libraries. One is compiled again only if the code for its device has changed."""
+"""The compiled libraries. One is compiled again only if the code for GPUs has changed."""
 
 import os
 import shutil
@@ -19,11 +19,12 @@ from mlcspec.stages.quantization.seeded import Q4
 from packing.archives import run
 
 ROOT = Path(__file__).resolve().parents[3]
+TIMED = "the timed model"  # the tests have references of their own, and need no CPU library
 
 
 def timed(shape, devices):
     """Each is (name, spec, quantization, device). Only the first device drafts."""
-    wanted = [("target", shape.target, QuantConfig(Q4), device) for device in devices]
+    wanted = [(TIMED, shape.target, QuantConfig(Q4), device) for device in devices]
     others = {shape.head: "head"} | dict(zip(shape.with_blocks, ("qwen", "dflash"), strict=True))
     others.pop(shape.target, None)
     return wanted + [(name, spec, QuantConfig(Q4), devices[0]) for spec, name in others.items()]
@@ -74,17 +75,17 @@ def _compiled(arch, cache, name, spec, quant_config, device):
         from mlcspec.compiler.build import compile_model
 
         print(f"Compiling {name} at {quant_config.default.name} for {device}\n", end="", flush=True)
-        compile_model(spec, quant_config, device, library, arch=_arch(device, arch))
+        options = {"arch": _arch(device, arch), "with_cpu_library": name == TIMED}
+        compile_model(spec, quant_config, device, library, **options)
     return library
 
 
 def _arch(device, arch):
-    return {"cuda": arch, "cpu": ["avx2"]}.get(device, [])
+    return arch if device == "cuda" else []
 
 
 def _key(device, arch):
     shared = (f"compiler/{path.name}" for path in sorted(ROOT.glob("mlcspec/compiler/*.py")))
-    own = "compiler/cpu" if device == "cpu" else "compiler/gpu"
-    code = source_digest(*shared, own, "spec", "artifact")
+    code = source_digest(*shared, "compiler/gpu", "spec", "artifact")
     nvcc = shutil.which("nvcc")  # the stand-in's makes other libraries
     return f"{device}-{short_digest((code, _arch(device, arch), version('apache-tvm'), nvcc))}"
