@@ -58,11 +58,10 @@ def main():
     find_drivers()
     if {*options.sections} - {"exactness", "blocks"}:
         time_engines(options, lines)
-    if "blocks" in options.sections and (device := BUILT["devices"][0]) in options.devices:
-        shape = SHAPES[BUILT["shape"]]
-        Job(Results(lines, device), "blocks", blocks.measure, shape, ROOT / "blocks").finish(
-            options.limit
-        )
+    for device in BUILT["devices"][:1] if "blocks" in options.sections else ():
+        if device in options.devices:
+            arguments = SHAPES[BUILT["shape"]], ROOT / "blocks"
+            Job(Results(lines, device), "blocks", blocks.measure, *arguments).finish(options.limit)
     for device in BUILT["tested"] if "exactness" in options.sections else ():
         if device in options.devices:
             arguments = ROOT, BUILT["suites"], options.k, output / "tests.log"
