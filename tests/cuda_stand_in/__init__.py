@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 DRIVER = ("access.cc", "cards.cc", "grid.cc", "modules.cc", "streams.cc")
 WHEEL = Path("nvidia", "cu13")  # mlcspec looks here, under each entry of sys.path
 LATE_COPIES = "CUDA_STAND_IN_LATE_COPIES"  # if set, uploads read their source as late as they may
+IDLE = "CUDA_STAND_IN_IDLE"  # if set, kernels do nothing
 
 _plugged = pytest.MonkeyPatch()
 
@@ -31,7 +32,8 @@ class Card(NamedTuple):
 
 class Counters(ctypes.Structure):
     _launches = ("kernel_launches", "graph_launches", "programmatic_launches")
-    _fields_ = [(name, ctypes.c_long) for name in (*_launches, "mma_calls", "cache_bytes_read")]
+    _work = ("mma_calls", "cache_bytes_read", "uploads", "downloads", "waits")
+    _fields_ = [(name, ctypes.c_long) for name in (*_launches, *_work)]
 
 
 def environment(*cards):

@@ -123,16 +123,19 @@ CUresult cuStreamSynchronize(CUstream stream) {
   if (IsCapturing(stream)) {
     return Spoil(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the stream is awaited");
   }
+  ++stand_in_counters.waits;
   return Submit(stream, {false, [](bool) {}});
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   ENTER();
+  ++stand_in_counters.uploads;
   return Copy(Pointer(to), from, bytes, {Pointer(to)}, stream, getenv("CUDA_STAND_IN_LATE_COPIES"));
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   ENTER();
+  ++stand_in_counters.downloads;
   return Copy(to, Pointer(from), bytes, {Pointer(from)}, stream);
 }
 

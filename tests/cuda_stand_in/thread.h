@@ -36,6 +36,7 @@ struct Place {
 
 struct Counters {
   long kernel_launches, graph_launches, programmatic_launches, mma_calls, cache_bytes_read;
+  long uploads, downloads, waits;
 };
 
 // The values are CUDA's.
