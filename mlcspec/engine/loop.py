@@ -148,7 +148,7 @@ class Loop:
             if root:
                 scored[root] = batch.add_token(request, start + count - 1)
         for node in nodes:  # a guess that a grammar forbids needs no row
-            if node.parent in scored and node.request.sampler.allows(node.guesses()):
+            if node.parent in scored and node.is_allowed():
                 scored[node] = batch.add_node(node)
         return Scores(self.target, self.columns, batch, scored)
 

@@ -82,12 +82,7 @@ class Device(ABC):
 
     def launcher(self) -> Callable[[Program], None]:
         """What launches one queue's programs."""
-
-        def launch(program: Program) -> None:
-            inputs = [self.upload(np.asarray(program.values[index])) for index in program.inputs]
-            program.run(inputs, lambda library: library.function)
-
-        return launch
+        return lambda program: program.run([self.upload(np.asarray(x)) for x in program.arrays()])
 
     def workspace_bytes(self, manifest: Manifest) -> int:
         """What calling the library takes, and TVM's pool then keeps."""

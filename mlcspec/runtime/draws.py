@@ -25,7 +25,7 @@ from mlcspec.runtime.rows import Ragged
 Words = NDArray[np.int32]
 Candidates = tuple[list[int], list[float]]  # tokens, and their log-probabilities
 _DRAW, _NOISE = struct.Struct("4if2Ii2f6i"), struct.Struct("f2I")
-_UNLISTED = (0, 0)
+_NO_LISTS = (0, 0) * 3
 
 
 @dataclass(slots=True)
@@ -128,16 +128,17 @@ class Draws:
         return [drawn.candidates(at, draw.count) for at, draw in zip(places, draws, strict=True)]
 
     def _packed(self, draw: Draw, row: int, place: int, columns: Columns) -> bytes:
-        return _DRAW.pack(
-            *(row, place, draw.count, draw.asked, draw.temperature, *draw.key),
-            *(draw.top_k, draw.top_p, draw.span),
-            *(_UNLISTED if draw.mask is None else self._list(draw.mask)),
-            *(_UNLISTED if draw.edits is None else self._list(draw.edits, columns)),
-            *(_UNLISTED if draw.own_edits is None else self._list(draw.own_edits, columns)),
-        )
+        lists: tuple[int, ...] = _NO_LISTS
+        if draw.mask is not None or draw.edits is not None:
+            given = (draw.mask, None), (draw.edits, columns), (draw.own_edits, columns)
+            lists = sum((self._list(*each) for each in given), ())
+        noise, cuts = (draw.temperature, *draw.key), (draw.top_k, draw.top_p, draw.span)
+        return _DRAW.pack(row, place, draw.count, draw.asked, *noise, *cuts, *lists)
 
-    def _list(self, given: Words, columns: Columns | None = None) -> tuple[int, int]:
+    def _list(self, given: Words | None, columns: Columns | None) -> tuple[int, int]:
         """Its start and length among the lists, where it is put once. Edits get their columns."""
+        if given is None:
+            return 0, 0
         if (key := (id(given), columns)) not in self._listed:
             items = given
             if columns:

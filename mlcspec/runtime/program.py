@@ -1,11 +1,12 @@
 """Calls of libraries' functions that were recorded, so as to go to a device together."""
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
+from numpy import ndarray
 
 from mlcspec.runtime.rows import Ragged
 
@@ -22,11 +23,9 @@ class Callee(Protocol):
     def function(self) -> Functions: ...
 
 
-class Call(NamedTuple):
-    callee: Callee | None  # None: its result is its first argument, indexed by the second
-    name: str
-    arguments: tuple[int, ...]  # indices of values
-    result: int
+# A function, and which values are its arguments and its result. With no library, the result is
+# the first argument indexed by the second.
+Call = tuple[Callee | None, str, tuple[int, ...], int]
 
 
 class Pending:
@@ -42,6 +41,7 @@ class Pending:
 class Program:
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.callees: set[Callee] = set()
         self.values: list[Any] = []  # the arguments, with None for each result
         self.inputs: list[int] = []  # which of them are the host's arrays
         self.rows = 0  # of its largest pass
@@ -57,38 +57,44 @@ class Program:
                     given.append(value.index)
                     continue
                 value, self.reads_earlier = value.tensor, True
-            given.append(index := indices.setdefault(id(value), len(values)))
-            if index == len(values):
+            if (index := indices.get(key := id(value))) is None:
+                index = indices[key] = len(values)
                 values.append(value)
-                if kind is np.ndarray or kind is Ragged:
+                if kind is ndarray or kind is Ragged:
                     self.inputs.append(index)
-        result = Pending(len(values))
+            given.append(index)
+        result = Pending(index := len(values))
         values.append(None)
-        self.calls.append(Call(callee, name, tuple(given), result.index))
+        self.calls.append((callee, name, tuple(given), index))
         self._results.append(weakref.ref(result))
+        if callee:
+            self.callees.add(callee)
         return result
+
+    def arrays(self) -> list[Any]:
+        return [self.values[index] for index in self.inputs]
 
     def kept(self) -> list[Pending]:
         """The results that anyone still refers to."""
         return [result for reference in self._results if (result := reference())]
 
-    def run(self, inputs: Sequence[Any], functions: Callable[[Callee], Functions]) -> None:
-        """With these tensors for its `inputs`. Other results are freed after their last use."""
+    def run(
+        self,
+        inputs: Sequence[Any],
+        functions: Callable[[Callee], Functions] = lambda callee: callee.function,
+    ) -> None:
+        """With these tensors for its `inputs`. Results not kept are freed after their last use."""
         values, kept = [*self.values], self.kept()
         for index, tensor in zip(self.inputs, inputs, strict=True):
             values[index] = tensor
-        last_use = {index: call for call in self.calls for index in (call.result, *call.arguments)}
+        last_user = {index: own for *_, given, own in self.calls for index in (own, *given)}
         for result in kept:
-            del last_use[result.index]
-        for call in self.calls:
-            function = functions(call.callee)(call.name) if call.callee else _item
-            values[call.result] = function(*[values[index] for index in call.arguments])
-            for index in (call.result, *call.arguments):
-                if last_use.get(index) is call:
+            del last_user[result.index]
+        for callee, name, given, own in self.calls:
+            function = functions(callee)(name) if callee else operator.getitem
+            values[own] = function(*[values[index] for index in given])
+            for index in (own, *given):
+                if last_user.get(index) == own:
                     values[index] = None
         for result in kept:
             result.tensor = values[result.index]
-
-
-def _item(results: Sequence[Any], index: int) -> Any:
-    return results[index]

@@ -34,6 +34,7 @@ class Ragged:
     """
 
     __slots__ = ("items",)
+    dtype = np.dtype(np.int32)
 
     def __init__(self, items: "NDArray[np.int32] | array[int]") -> None:
         self.items = items

@@ -11,7 +11,7 @@ import cuda_stand_in
 from cuda_stand_in import Card
 from hardware import apart, usable
 from mlcspec.artifact.library import GRAPHS, OVERLAP, TENSOR_CORES
-from mlcspec.runtime.gpu import graphs
+from mlcspec.runtime.gpu import graphs, inputs
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
 
@@ -64,7 +64,7 @@ def test_a_replayed_result_outlasts_the_programs_that_read_it(model):
 
 
 def test_graphs_that_were_dropped_or_saw_an_earlier_cache_are_captured_again(model, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_SHAPES", 2)
+    monkeypatch.setattr(inputs, "MOST_SHAPES", 2)
     texts = [[1], [1], [2, 3], [2, 3], [4, 5, 6], [4, 5, 6], [1], [1]]
     first = [states(model, text) for text in texts]
     model = Model(model.library, 8)

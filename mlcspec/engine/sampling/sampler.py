@@ -32,7 +32,8 @@ class Sampler:
         span = -self._temperature * math.log(s.min_p) if s.min_p else NO_SPAN
         self._cuts = min(max(s.top_k, 0), _ANY_TOP_K), max(s.top_p, _LEAST_TOP_P), span
         is_cut = not s.greedy and (s.top_k > 0 or s.top_p < 1 or s.min_p > 0)
-        self.is_plain = not (is_cut or self._penalties or masks.applies)  # only a temperature
+        self.reads_text = bool(self._penalties or masks.applies)  # and not only its length
+        self.is_plain = not (is_cut or self.reads_text)  # only a temperature
 
     def draw(self, guesses: Sequence[int] = (), count: int = 1) -> Draw:
         """For the token after the text and these guesses, which are negative if not yet known."""
@@ -47,9 +48,6 @@ class Sampler:
         if self.masks.applies:
             draw.mask = self.masks.after(guesses)
         return draw
-
-    def allows(self, guesses: Sequence[int]) -> bool:
-        return not self.masks.applies or self.masks.allows(guesses)
 
     def pick(self, logits: Logits) -> int:
         """The next token, chosen on the host: after the logits processors, if there are any."""

@@ -52,10 +52,12 @@ class Node:
 
     def branch(self) -> list[int]:
         """The slots from below the root down to this node."""
-        if self.parent is None:
-            return []
-        assert self.slot is not None
-        return [*self.parent.branch(), self.slot]
+        node, slots = self, []
+        while node.parent:
+            assert node.slot is not None
+            slots.append(node.slot)
+            node = node.parent
+        return slots[::-1]
 
     def descendants(self) -> Iterator["Node"]:
         """Level by level, so parents come first."""
@@ -70,7 +72,13 @@ class Node:
 
     def draw(self, count: int = 1) -> Draw:
         """That of the token after it."""
-        return self.request.sampler.draw(self.guesses(), count)
+        sampler = self.request.sampler
+        return sampler.draw(self.guesses() if sampler.reads_text else range(self.depth), count)
+
+    def is_allowed(self) -> bool:
+        """By its request's grammar."""
+        masks = self.request.sampler.masks
+        return not masks.applies or masks.allows(self.guesses())
 
     def foreseen_child(self, chance: float) -> "Node":
         """One whose token is not known yet. It is no part of the tree."""

@@ -5,6 +5,7 @@ import math
 import threading
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
@@ -18,6 +19,8 @@ from mlcspec.artifact.library import Manifest
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime import native
 from mlcspec.runtime.device import Device, Tensor, view
+from mlcspec.runtime.gpu.inputs import Layouts
+from mlcspec.runtime.program import Program
 
 _AVAILABLE_MEMORY = 15  # in TVM's DeviceAttrKind
 _INDEXABLE_BYTES = 4 << 30  # kernels index with int32
@@ -40,6 +43,7 @@ class Adapter:
     max_threads: int  # in a block
     max_shared_bytes: int
     max_buffer_bytes: int = _INDEXABLE_BYTES
+    alignment: int = 64  # of a part of a buffer
 
 
 class Gpu(Device):
@@ -59,6 +63,7 @@ class Gpu(Device):
         self.adapter = adapter = adapters[index]
         self.name, self.driver, self.hardware = adapter.name, adapter.driver, adapter.hardware
         self.max_buffer_bytes = min(adapter.max_buffer_bytes, _INDEXABLE_BYTES)
+        self.alignment = adapter.alignment
         self.handle = tvm_ffi.device(self.tvm_kind, index)
         self._loans: dict[int, list[Tensor]] = defaultdict(list)
         self._lending = threading.Lock()
@@ -103,6 +108,25 @@ class Gpu(Device):
         if array.size:
             source = tvm_ffi.from_dlpack(np.require(array, requirements=["C", "W"]))
             native.function("runtime.TVMTensorCopyFromTo")(source, tensor)
+
+    def write(self, buffer: Tensor, data: bytearray) -> None:
+        """Like `fill`, for the start of a buffer. The data must not change any more."""
+        words = np.frombuffer(data, np.int32)
+        self.fill(view(buffer, words.shape, "int32"), words)
+
+    def part(self, buffer: Tensor, shape: tuple[int, ...], dtype: str, offset: int) -> Tensor:
+        """Like a view, but kernels take it. The offset is a multiple of `alignment`."""
+        make = native.function(f"mlcspec.part.{self.tvm_kind}")
+        return make(buffer, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), offset)
+
+    def launcher(self) -> Callable[[Program], None]:
+        layouts = Layouts(self)
+
+        def launch(program: Program) -> None:
+            (layout := layouts.of(inputs := program.arrays())).upload(inputs)
+            program.run(layout.tensors)
+
+        return launch
 
     def place(self, weights: NDArray[Any]) -> Tensor:
         tensor = self.allocate(weights.shape, weights.dtype.name)

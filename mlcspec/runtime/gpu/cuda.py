@@ -2,6 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,11 @@ from mlcspec.errors import MlcspecError
 from mlcspec.host import nvidia
 from mlcspec.host.libraries import open_packaged
 from mlcspec.runtime import native
-from mlcspec.runtime.device import Tensor
+from mlcspec.runtime.device import Tensor, view
 from mlcspec.runtime.gpu.base import Adapter, Gpu, Hardware
 from mlcspec.runtime.program import Program
+
+_OBJECT_HEADER = 24  # bytes before a tensor's address, in tvm_ffi's C ABI
 
 tvm_ffi.register_error("CUDAError", MlcspecError)
 
@@ -70,12 +74,23 @@ class Cuda(Gpu):
     def launcher(self) -> Callable[[Program], None]:
         from mlcspec.runtime.gpu.graphs import CudaLauncher  # other devices need no cuda-bindings
 
-        return CudaLauncher(self, self._sources)
+        return CudaLauncher(self)
 
     def fill(self, tensor: Tensor, array: NDArray[Any]) -> None:
         # A card that can reach the host's memory reads it only when the copy's turn comes.
         self._sources.append(source := np.array(array, order="C"))
         super().fill(tensor, source)
+
+    def write(self, buffer: Tensor, data: bytearray) -> None:
+        self._sources.append(data)
+        nvidia.checked(_driver().cuMemcpyHtoDAsync, buffer.data_ptr(), data, len(data), 0)
+
+    def part(self, buffer: Tensor, shape: tuple[int, ...], dtype: str, offset: int) -> Tensor:
+        # Kernels refuse a view with an offset, so its address is moved instead.
+        part = view(buffer, shape, dtype)
+        ctypes.c_uint64.from_address(part.__chandle__() + _OBJECT_HEADER).value += offset
+        assert part.data_ptr() == buffer.data_ptr() + offset
+        return part
 
     def download(self, tensor: Tensor, row: int | None = None) -> NDArray[Any]:
         queued = len(self._sources)
@@ -94,6 +109,11 @@ class Cuda(Gpu):
             self._wait(self.handle, 0)
         except (MlcspecError, RuntimeError):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))  # outlives even exit
+
+
+@cache
+def _driver() -> Any:
+    return import_module("cuda.bindings.driver")
 
 
 def _adapter(card: nvidia.CudaProperties) -> Adapter:

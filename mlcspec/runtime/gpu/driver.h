@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 #include <tvm/runtime/device_api.h>
 
@@ -38,7 +39,8 @@ using Kernel = std::function<void(const Launch&)>;
 struct Driver {
   virtual ~Driver() = default;
   virtual void* Alloc(size_t size) = 0;
-  virtual void Free(void* buffer) = 0;
+  virtual void* Part(void* buffer, size_t offset, size_t size) = 0;  // for kernels alone
+  virtual void Free(void* buffer) = 0;                               // or a part
   // Both have finished with the host's memory when they return. Ranges are whole 4-byte words.
   virtual void Write(void* to, size_t offset, const void* host, size_t size) = 0;
   virtual void Read(void* from, size_t offset, void* host, size_t size) = 0;
@@ -51,7 +53,7 @@ enum Hardware { kDiscrete, kIntegrated, kSoftware };  // best first
 struct Adapter {
   std::string name, driver;
   Hardware hardware;
-  uint64_t max_threads, max_shared, max_buffer;
+  uint64_t max_threads, max_shared, max_buffer, alignment;
   std::function<int64_t(int64_t held)> free_bytes;  // given what this process holds
   std::function<Driver*()> open;
 };
@@ -67,7 +69,7 @@ class Devices final : public tvm::runtime::DeviceAPI {
     for (const Adapter& adapter : Adapters()) {
       found.push_back({adapter.name, adapter.driver, int{adapter.hardware},
                        int64_t(adapter.max_threads), int64_t(adapter.max_shared),
-                       int64_t(adapter.max_buffer)});
+                       int64_t(adapter.max_buffer), int64_t(adapter.alignment)});
     }
     return found;
   }
@@ -81,6 +83,21 @@ class Devices final : public tvm::runtime::DeviceAPI {
     (*kernel)(launch);
   }
 
+  ffi::Tensor Part(ffi::Tensor whole, ffi::Shape shape, DLDataType dtype, size_t offset) {
+    struct Borrower {
+      Devices* devices;
+      ffi::Tensor whole;
+      size_t offset;
+      void AllocData(DLTensor* part) {
+        std::lock_guard lock(devices->mutex_);
+        Driver* driver = devices->Open(part->device.device_id).driver;
+        part->data = driver->Part(whole.data_ptr(), offset, InQuads(ffi::GetDataSize(*part)));
+      }
+      void FreeData(DLTensor* part) { devices->FreeDataSpace(part->device, part->data); }
+    };
+    return ffi::Tensor::FromNDAlloc(Borrower{this, whole, offset}, shape, dtype, whole.device());
+  }
+
   void SetDevice(DLDevice device) final { current_ = device.device_id; }
   void GetAttr(DLDevice device, tvm::runtime::DeviceAttrKind kind, ffi::Any* out) final {
     std::lock_guard lock(mutex_);
@@ -92,7 +109,7 @@ class Devices final : public tvm::runtime::DeviceAPI {
   void* AllocDataSpace(DLDevice on, size_t size, size_t, DLDataType) final {
     std::lock_guard lock(mutex_);
     Opened& device = Open(on.device_id);
-    void* buffer = device.driver->Alloc(size / 16 * 16 + (size % 16 || !size ? 16 : 0));
+    void* buffer = device.driver->Alloc(InQuads(size));
     device.sizes[buffer] = size;
     return buffer;
   }
@@ -129,6 +146,8 @@ class Devices final : public tvm::runtime::DeviceAPI {
     std::map<void*, size_t> sizes;
     std::map<std::string, Kernel> kernels;
   };
+
+  static size_t InQuads(size_t bytes) { return (std::max<size_t>(bytes, 1) + 15) / 16 * 16; }
 
   const std::vector<Adapter>& Adapters() {
     if (adapters_.empty()) {

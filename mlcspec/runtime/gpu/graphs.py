@@ -1,104 +1,63 @@
-"""Programs on CUDA: their inputs go up in one copy, and one graph replays all their launches.
+"""CUDA graphs: all of a program's launches are captured once, then replayed by one call.
 
 A graph is captured for each shape of program that comes twice. It keeps the addresses that it saw,
 so programs share a workspace that never returns to TVM's pool.
 """
 
-import ctypes
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import tvm_ffi
 from cuda.bindings import driver
-from numpy.typing import NDArray
 
 from mlcspec.artifact.library import GRAPHS, OVERLAP
 from mlcspec.errors import MlcspecError
 from mlcspec.host.nvidia import checked
 from mlcspec.log import logger
 from mlcspec.runtime import native
-from mlcspec.runtime.device import ALLOCATE, MOST_REPLAYED_ROWS, Tensor, view
+from mlcspec.runtime.device import ALLOCATE, MOST_REPLAYED_ROWS, Tensor
 from mlcspec.runtime.gpu.base import Gpu, is_shared
+from mlcspec.runtime.gpu.inputs import Input, Layout, Layouts, remember
 from mlcspec.runtime.program import Callee, Functions, Program
-from mlcspec.runtime.rows import Ragged
 
-MOST_SHAPES = 256
-_ALIGNMENT = 64
-_LEAST_INPUT_WORDS = 1 << 18
-_OBJECT_HEADER = 24  # bytes before a tensor's DLTensor, in tvm_ffi's C ABI
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _DEFAULT_STREAM = driver.CUstream(0)
-
-Input = NDArray[Any] | Ragged
-Item = TypeVar("Item")
-
-
-class _Layout:
-    """Where a program's inputs lie in one buffer. The longest is last, and needs no padding."""
-
-    def __init__(self, inputs: Sequence[Input]) -> None:
-        self._forms = [(x.shape, str(np.asarray(x).dtype)) for x in inputs]
-        sizes = [4 * int(np.prod(shape)) for shape, _ in self._forms]
-        self._starts, self._order, self.bytes = [0] * len(inputs), list[tuple[int, int]](), 0
-        for index in sorted(range(len(inputs)), key=sizes.__getitem__):
-            room = -(-sizes[index] // _ALIGNMENT) * _ALIGNMENT
-            self._starts[index], self.bytes = self.bytes, self.bytes + room
-            self._order.append((index, room))
-
-    def packed(self, inputs: Sequence[Input]) -> bytes:
-        pieces: list[bytes] = []
-        for index, room in self._order:
-            pieces += (data := inputs[index].tobytes()), bytes(room - len(data))
-        return b"".join(pieces[:-1])
-
-    def tensors(self, buffer: Tensor) -> list[Tensor]:
-        tensors = [view(buffer, *form) for form in self._forms]
-        for tensor, start in zip(tensors, self._starts, strict=True):
-            # Kernels refuse a view with an offset, so its address is moved instead.
-            ctypes.c_uint64.from_address(tensor.__chandle__() + _OBJECT_HEADER).value += start
-            assert tensor.data_ptr() == buffer.data_ptr() + start
-        return tensors
 
 
 @dataclass(frozen=True)
 class _Graph:
     executable: Any  # a CUgraphExec
-    layout: _Layout
-    buffer: Tensor  # of its inputs
+    layout: Layout
     results: list[tuple[Any, ...]]  # how to make a tensor of each that is kept
     constants: list[Any]  # held, so that nothing else takes their addresses
 
 
 class CudaLauncher:
-    def __init__(self, gpu: Gpu, sources: list[Any]) -> None:
-        """What is put in `sources` is kept until the device has read it."""
-        self._gpu, self._sources, self._workspace = gpu, sources, _Workspace()
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._layouts, self._workspace = gpu, Layouts(gpu), _Workspace()
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._machines: dict[Callee, Functions] = {}
-        self._buffer: Tensor = None
 
     def __call__(self, program: Program) -> None:
         self._gpu.select()
-        inputs = [program.values[index] for index in program.inputs]
+        inputs = program.arrays()
         if graph := self._graph_for(program, inputs):
-            self._upload(graph.layout.packed(inputs), graph.buffer)
+            graph.layout.upload(inputs)
             checked(driver.cuGraphLaunch, graph.executable, _DEFAULT_STREAM)
             for result, recipe in zip(program.kept(), graph.results, strict=True):
                 result.tensor = native.function("vm.builtin.alloc_tensor")(*recipe)
         else:
-            buffer = self._buffer_for(layout := _Layout(inputs))
-            self._upload(layout.packed(inputs), buffer)
-            program.run(layout.tensors(buffer), self._functions)
+            (layout := self._layouts.of(inputs)).upload(inputs)
+            program.run(layout.tensors, self._functions)
 
     def _graph_for(self, program: Program, inputs: list[Input]) -> _Graph | None:
-        libraries = {call.callee for call in program.calls if call.callee}
+        libraries = program.callees
         if program.reads_earlier or program.rows > MOST_REPLAYED_ROWS:
             return None
         if not all(GRAPHS in library.fast_paths for library in libraries):
@@ -112,9 +71,9 @@ class CudaLauncher:
             self._graphs.move_to_end(key)
             return graph
         if key not in self._seen:  # capturing costs several passes, and some shapes come once
-            return _remember(self._seen, key, None)
+            return remember(self._seen, key, None)
         try:
-            return _remember(self._graphs, key, self._capture(program, inputs, overlap))
+            return remember(self._graphs, key, self._capture(program, inputs, overlap))
         except (MlcspecError, RuntimeError) as error:
             failed = OVERLAP if overlap else GRAPHS
             for library in libraries:
@@ -123,14 +82,14 @@ class CudaLauncher:
             return None
 
     def _capture(self, program: Program, inputs: list[Input], overlap: bool) -> _Graph:
-        buffer = self._buffer_for(layout := _Layout(inputs))
+        layout = self._layouts.of(inputs)
         with ExitStack() as cleanup:
             stream = checked(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             cleanup.callback(driver.cuStreamDestroy, stream)
             checked(driver.cuStreamBeginCapture, stream, _RELAXED)
             try:
                 with tvm_ffi.use_raw_stream(self._gpu.handle, int(stream)):
-                    program.run(layout.tensors(buffer), self._functions)
+                    program.run(layout.tensors, self._functions)
             finally:
                 captured = checked(driver.cuStreamEndCapture, stream)
                 cleanup.callback(driver.cuGraphDestroy, captured)
@@ -139,7 +98,7 @@ class CudaLauncher:
             executable = checked(driver.cuGraphInstantiate, captured, 0)
         results = [self._workspace.recipe(result.tensor) for result in program.kept()]
         constants = [x for index, x in enumerate(program.values) if index not in program.inputs]
-        graph = _Graph(executable, layout, buffer, results, constants)
+        graph = _Graph(executable, layout, results, constants)
         weakref.finalize(graph, driver.cuGraphExecDestroy, executable).atexit = False
         return graph
 
@@ -148,17 +107,6 @@ class CudaLauncher:
             machine = self._gpu.load(library.path, self._workspace.allocate)
             self._machines[library] = cache(machine.__getitem__)
         return self._machines[library]
-
-    def _buffer_for(self, layout: _Layout) -> Tensor:
-        """Graphs keep the one that they were captured with."""
-        if self._buffer is None or 4 * self._buffer.shape[0] < layout.bytes:
-            words = max(_LEAST_INPUT_WORDS, 1 << (layout.bytes // 4).bit_length())
-            self._buffer = self._gpu.allocate((words,), "int32")
-        return self._buffer
-
-    def _upload(self, data: bytes, buffer: Tensor) -> None:
-        self._sources.append(data)
-        checked(driver.cuMemcpyHtoDAsync, buffer.data_ptr(), data, len(data), _DEFAULT_STREAM)
 
 
 class _Workspace:
@@ -180,13 +128,6 @@ class _Workspace:
     def recipe(self, tensor: Tensor) -> tuple[Any, ...]:
         """For another tensor in its place. Unlike the tensor, it leaves that storage free."""
         return self._by_address[tensor.data_ptr()], 0, tvm_ffi.Shape(tensor.shape), tensor.dtype
-
-
-def _remember(items: OrderedDict[Hashable, Item], key: Hashable, item: Item) -> Item:
-    if len(items) >= MOST_SHAPES:
-        items.popitem(last=False)
-    items[key] = item
-    return item
 
 
 def _overlap_kernels(graph: Any) -> None:

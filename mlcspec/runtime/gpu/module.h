@@ -120,6 +120,10 @@ inline void Register(const char* kind, KernelSpecs (*parse)(Reader&),
   auto* devices = new Devices(find);
   ffi::reflection::GlobalDef()
       .def(list.c_str(), [=] { return devices->Describe(); })
+      .def(("mlcspec.part." + name).c_str(),
+           [=](ffi::Tensor whole, ffi::Shape shape, DLDataType dtype, int64_t offset) {
+             return devices->Part(whole, shape, dtype, offset);
+           })
       .def(api.c_str(), [=]() -> void* { return static_cast<tvm::runtime::DeviceAPI*>(devices); })
       .def(loader.c_str(), [=](ffi::Bytes bytes) {
         Reader in({bytes.data(), bytes.size()});

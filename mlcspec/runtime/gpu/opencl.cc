@@ -17,6 +17,7 @@ Status clGetDeviceInfo(Handle, u32, size_t, void*, size_t*);
 Handle clCreateContext(const intptr_t*, u32, const Handle*, void*, void*, Status*);
 Handle clCreateCommandQueue(Handle, Handle, u64, Status*);
 Handle clCreateBuffer(Handle, u64, size_t, void*, Status*);
+Handle clCreateSubBuffer(Handle, u64, u32, const void*, Status*);
 Handle clCreateProgramWithSource(Handle, u32, const char**, const size_t*, Status*);
 Status clBuildProgram(Handle, u32, const Handle*, const char*, void*, void*);
 Status clGetProgramBuildInfo(Handle, Handle, u32, size_t, void*, size_t*);
@@ -39,7 +40,8 @@ namespace {
 constexpr u64 kTypeGpu = 1 << 2, kTypeAll = 0xFFFFFFFF, kReadWrite = 1;
 constexpr u32 kType = 0x1000, kMaxThreads = 0x1004, kMaxAlloc = 0x1010, kMemory = 0x101F,
               kSharedMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D, kVersion = 0x102F,
-              kUnifiedMemory = 0x1035, kBuildLog = 0x1183, kKernelMaxThreads = 0x11B0;
+              kUnifiedMemory = 0x1035, kBuildLog = 0x1183, kKernelMaxThreads = 0x11B0,
+              kAlignmentBits = 0x1019, kRegion = 0x1220;
 constexpr size_t kMostStaged = 4 << 20;
 
 void Check(Status status, std::string_view doing) {
@@ -72,6 +74,13 @@ class OpenCL final : public Driver {
     Handle buffer = clCreateBuffer(context_, kReadWrite, size, nullptr, &status);
     Check(status, "allocating " + std::to_string(size) + " bytes");
     return buffer;
+  }
+  void* Part(void* buffer, size_t offset, size_t size) final {
+    Status status;
+    const size_t region[] = {offset, size};
+    Handle part = clCreateSubBuffer(buffer, kReadWrite, kRegion, region, &status);
+    Check(status, "dividing a buffer");
+    return part;
   }
   void Free(void* buffer) final { clReleaseMemObject(buffer); }  // queued commands hold their own
 
@@ -166,7 +175,8 @@ std::vector<Adapter> Find() {
       auto free_bytes = [=](int64_t held) { return Info<int64_t>(device, kMemory) - held; };
       found.push_back({text(kName), text(kDriverVersion) + " for " + text(kVersion),
                        is_gpu ? gpu : kSoftware, Info<size_t>(device, kMaxThreads),
-                       Info<u64>(device, kSharedMemory), Info<u64>(device, kMaxAlloc), free_bytes,
+                       Info<u64>(device, kSharedMemory), Info<u64>(device, kMaxAlloc),
+                       Info<u32>(device, kAlignmentBits) / 8, free_bytes,
                        [=] { return new OpenCL(device, is_gpu); }});
     }
   }

@@ -18,7 +18,13 @@ constexpr size_t kMostStaged = 64 << 20;
 
 WGPUStringView View(const std::string& text) { return {text.data(), text.size()}; }
 std::string Text(WGPUStringView view) { return view.data ? std::string(view.data, view.length) : ""; }
-WGPUBuffer AsBuffer(void* handle) { return static_cast<WGPUBuffer>(handle); }
+
+// What TVM takes for the address of a buffer, or of a part of one.
+struct Range {
+  WGPUBuffer buffer;
+  uint64_t offset = 0, size = WGPU_WHOLE_SIZE;
+};
+WGPUBuffer AsBuffer(void* range) { return static_cast<Range*>(range)->buffer; }
 
 template <class T>
 std::shared_ptr<T> Own(T* object, void (*release)(T*)) {
@@ -61,9 +67,16 @@ class Vulkan final : public Driver {
   }
 
   void* Alloc(size_t size) final {
-    return NewBuffer(size, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc);
+    return new Range{NewBuffer(size, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc)};
   }
-  void Free(void* buffer) final { wgpuBufferRelease(AsBuffer(buffer)); }  // commands hold their own
+  void* Part(void* buffer, size_t offset, size_t size) final {
+    wgpuBufferAddRef(AsBuffer(buffer));
+    return new Range{AsBuffer(buffer), offset, size};
+  }
+  void Free(void* buffer) final {
+    wgpuBufferRelease(AsBuffer(buffer));  // commands hold their own
+    delete static_cast<Range*>(buffer);
+  }
 
   void Write(void* to, size_t offset, const void* host, size_t size) final {
     if (pass_) Submit();  // or else the write would overtake the launches recorded before it
@@ -134,8 +147,9 @@ class Vulkan final : public Driver {
     std::vector<int32_t> numbers;
     for (const auto& [buffer, number] : launch.arguments) {
       uint32_t binding = entries.size();
-      if (buffer) entries.push_back({nullptr, binding, AsBuffer(buffer), 0, WGPU_WHOLE_SIZE});
-      if (!buffer) numbers.push_back(number);
+      const auto* range = static_cast<Range*>(buffer);
+      if (range) entries.push_back({nullptr, binding, range->buffer, range->offset, range->size});
+      if (!range) numbers.push_back(number);
     }
     // A long grid is folded into z, and kernels skip the blocks after the one named here.
     numbers.push_back(launch.blocks - 1);
@@ -220,6 +234,7 @@ std::vector<Adapter> Find() {
                               limits.maxComputeWorkgroupSizeX),
                      limits.maxComputeWorkgroupStorageSize,
                      std::min<uint64_t>(limits.maxBufferSize, limits.maxStorageBufferBindingSize),
+                     limits.minStorageBufferOffsetAlignment,
                      [=](int64_t held) { return FreeBytes(card, held); },
                      [=] { return new Vulkan(adapter, limits); }});
   }
