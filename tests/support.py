@@ -4,6 +4,7 @@ import zlib
 from pathlib import Path
 
 VECTORS = Path(__file__).parent / "data" / "vectors"
+ENCODERS = VECTORS.parent / "encoders"
 
 
 def edit_library(library, old, new, output):

@@ -49,6 +49,8 @@ class Bert(EncoderFamily):
         layers = [Layer(attention, mlp, norms_last=True)] * config.size("num_hidden_layers")
         encoder = self.encoder()
         context = encoder.positions - (0 if encoder.pad_id is None else encoder.pad_id + 1)
+        if context < 1:
+            config.reject("pad_token_id", "leaves no positions after it")
         return self.with_layer_norms(layers, "layer_norm_eps", encoder, context)
 
     def encoder(self) -> Encoder:

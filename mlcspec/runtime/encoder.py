@@ -137,7 +137,8 @@ class EncoderModel:
             return self.library.call(function, states[index], *batch, self._caches.tensors)
 
         table = self.device.upload(layout.table)
-        rotations = by_piece(self._rotations.at(layout.positions))
+        by_position = self._rotations.at(np.arange(layout.lengths.max(), dtype=np.int32))
+        rotations = by_piece(by_position[layout.positions])
         windows = [mixer.window for mixer in self.spec.attentions[:layers]]
         seen = {w: by_piece(layout.causal() if causal else layout.both_ways(w)) for w in {*windows}}
         alone = [] if causal or len(pieces) == 1 else by_piece(layout.alone())

@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import numpy as np
 from mlcspec.engine.encoding.job import PoolingJob
 from mlcspec.engine.stats import Stats
 from mlcspec.errors import MlcspecError
-from mlcspec.runtime.encoder import EncoderModel, Steps, Text
+from mlcspec.runtime.encoder import EncoderModel, Steps
 from mlcspec.runtime.pooling import Floats, normalized
 
 
@@ -29,6 +28,9 @@ class PoolingRequest:
             self.future.set_exception(error)
 
 
+_Entry = tuple[PoolingRequest, int]  # one of its texts
+
+
 @dataclass
 class Scheduler:
     """Requests take turns, a text at a time."""
@@ -40,14 +42,14 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self.running)
 
-    def take(self, shortest: int, longest: int, rows: int) -> list[tuple[PoolingRequest, int]]:
+    def take(self, lengths: range, rows: int) -> list[_Entry]:
         """Texts of such lengths: one, and then as many as fit in so many rows."""
-        taken: list[tuple[PoolingRequest, int]] = []
+        taken: list[_Entry] = []
         passed: deque[PoolingRequest] = deque()
         while self.waiting:
             request = self.waiting.popleft()
             length = len(request.job.texts[request.unstarted[0]].tokens)
-            if not shortest <= length <= longest or (taken and length > rows):
+            if length not in lengths or (taken and length > rows):
                 passed.append(request)
                 continue
             taken.append((request, request.unstarted.popleft()))
@@ -61,23 +63,34 @@ class Scheduler:
         self.running = [each for each in self.running if not each.future.done()]
 
 
+@dataclass
+class _Lane:
+    """Passes over texts of some lengths, one at a time, in slots of its own."""
+
+    lengths: range
+    first_slot: int
+    taken: list[_Entry] = field(default_factory=list)
+    steps: Steps[Floats] | None = None  # of the pass under way
+
+
 class EncoderLoop:
-    """Texts that fit in a pass share one. Longer ones go singly, in slots of their own, and the two
-    kinds take alternate rounds. So a query never waits for a long document to end.
+    """Texts that fit in a pass share one. Longer ones go singly, and the two kinds take alternate
+    rounds. So a query never waits for a long document to end.
     """
 
     def __init__(self, model: EncoderModel, slots: int, context: int) -> None:
         self.target, self.scheduler, self.stats = model, Scheduler(), Stats(kv_capacity=slots)
         rows = model.library.max_rows
-        self._lanes = deque([self._lane(1, rows, 0), self._lane(rows + 1, context, rows)])
+        self._lanes = [_Lane(range(rows + 1), 0), _Lane(range(rows + 1, context + 1), rows)]
 
     def step(self) -> None:
         started = time.perf_counter()
         self.scheduler.drop_ended()
-        for _ in range(len(self._lanes)):
-            self._lanes.rotate()
-            if next(self._lanes[0]):
-                break
+        for lane in self._lanes:
+            self._fill(lane)
+        self._lanes.reverse()
+        if busy := [lane for lane in self._lanes if lane.steps]:
+            self._advance(busy[0])
         self.stats.prefill_s += time.perf_counter() - started
         self.update_levels()
 
@@ -85,21 +98,21 @@ class EncoderLoop:
         scheduler = self.scheduler
         self.stats.waiting, self.stats.running = len(scheduler.waiting), len(scheduler.running)
 
-    def _lane(self, shortest: int, longest: int, first_slot: int) -> Iterator[bool]:
-        """After each round, whether it had any work."""
-        while True:
-            taken = self.scheduler.take(shortest, longest, self.target.library.max_rows)
-            for _ in self._run(taken, first_slot) if taken else ():
-                if all(request.future.done() for request, _ in taken):
-                    break
-                yield True
-            yield bool(taken)
+    def _fill(self, lane: _Lane) -> None:
+        """With a new pass, unless someone still waits for the one that it has."""
+        if all(request.future.done() for request, _ in lane.taken):
+            lane.taken = self.scheduler.take(lane.lengths, self.target.library.max_rows)
+            texts = [request.job.texts[index] for request, index in lane.taken]
+            lane.steps = self.target.encode(texts, lane.first_slot) if texts else None
 
-    def _run(self, taken: list[tuple[PoolingRequest, int]], first_slot: int) -> Steps[None]:
-        texts: list[Text] = [request.job.texts[index] for request, index in taken]
-        vectors = yield from self.target.encode(texts, first_slot)
-        self.stats.prefill_tokens += sum(len(text.tokens) for text in texts)
+    def _advance(self, lane: _Lane) -> None:
+        assert lane.steps
+        try:
+            return next(lane.steps)
+        except StopIteration as end:
+            vectors, taken, lane.taken, lane.steps = end.value, lane.taken, [], None
         for (request, index), vector in zip(taken, vectors, strict=True):
+            self.stats.prefill_tokens += len(request.job.texts[index].tokens)
             request.vectors[index] = vector
             if len(request.vectors) == len(request.job.texts):
                 self._finish(request)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 SPACE = "▁"
 Settings = Mapping[str, Any]  # tokenizer_config.json
@@ -65,6 +65,25 @@ def _gemma(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = pieces_decoder(strip_space=False)
 
 
+def _bert(tokenizer: Tokenizer, settings: Settings) -> None:
+    if isinstance(tokenizer.model, models.WordPiece):
+        strips = settings.get("strip_accents")
+        tokenizer.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+            strip_accents=None if strips is None else bool(strips),
+            lowercase=bool(settings.get("do_lower_case", True)),
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.decoder = decoders.WordPiece()
+
+
+def _xlm_roberta(tokenizer: Tokenizer, settings: Settings) -> None:
+    """Space at the end of a text makes no token."""
+    where = "always" if settings.get("add_prefix_space", True) else "never"
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, where)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+
+
 def _gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
@@ -100,6 +119,10 @@ CLASSES = {
     "GemmaTokenizer": TokenizerClass(
         False, _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
     ),
+    "BertTokenizer": TokenizerClass(
+        False, _bert, _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+    ),
+    "XLMRobertaTokenizer": TokenizerClass(False, _xlm_roberta, SENTENCEPIECE_TOKENS),
     "GPT2Tokenizer": TokenizerClass(True, _gpt2, _GPT2_TOKENS),
     "CodeGenTokenizer": TokenizerClass(True, _gpt2, _GPT2_TOKENS),
     "GPTNeoXTokenizer": TokenizerClass(True, _gpt_neox, _GPT2_TOKENS | _tokens(pad="<|padding|>")),
@@ -114,6 +137,7 @@ _OVERRULED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
 _OVERRULED |= dict.fromkeys(QWEN35_TYPES, "Qwen3_5Tokenizer")
 _USUAL = dict.fromkeys(("qwen2_5_vl", "qwen3", "qwen3_next", "qwen3_vl"), "Qwen2Tokenizer")
 _USUAL |= dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer")
+_USUAL |= {"bert": "BertTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 
 
 def stated_class(settings: Settings, config: Settings) -> str:

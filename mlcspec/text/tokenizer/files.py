@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models
+from tokenizers import AddedToken, Tokenizer, decoders, models, processors
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.files.source import Source
@@ -144,6 +144,12 @@ class TokenizerFiles:
             except Exception as error:  # tokenizers raises nothing narrower
                 raise self._damaged("vocab.json or merges.txt", error) from None
             kind.set_splitting(tokenizer, self.settings)
+        elif kind is CLASSES["BertTokenizer"] and (vocab := source.file("vocab.txt")):
+            try:
+                tokenizer = _from_word_pieces(vocab, kind.default_tokens)
+            except (KeyError, ValueError) as error:
+                raise self._damaged("vocab.txt", repr(error)) from None
+            kind.set_splitting(tokenizer, self.settings)
         else:
             return
         self.contents[TOKENIZER_NAME] = tokenizer.to_str().encode()
@@ -254,6 +260,17 @@ def _from_byte_pairs(vocab: Path, merges: Path) -> Tokenizer:
     if unknown := next((pair for pair in pairs if "".join(pair) not in ids), None):
         raise ValueError(f"{' '.join(unknown):.40} merges into no token")  # tokenizers may panic
     return Tokenizer(models.BPE(ids, pairs))
+
+
+def _from_word_pieces(vocab: Path, named: Mapping[str, str]) -> Tokenizer:
+    lines = vocab.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    ids = {piece: index for index, piece in enumerate(lines)}
+    unknown, *ends = (
+        (named[key], ids[named[key]]) for key in ("unk_token", "sep_token", "cls_token")
+    )
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown[0]))
+    tokenizer.post_processor = processors.BertProcessing(*ends)
+    return tokenizer
 
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
