@@ -20,8 +20,8 @@ from mlcspec.stages.calibration.observer import Observer
 PENALIZED = SEEDED | {"presence_penalty": 2, "repetition_penalty": 3}
 SMALL_POOL = 56
 # Between them the first two have every kind of mixer, experts, and both drafts.
-ON_GPUS = ("qwen3_5_moe", "gemma4", "qwen3_next", "gemma4_unified")
-NAMES = (*ON_GPUS, "gpt_oss", "qwen3_moe", "qwen3_5", "gemma4_moe")
+ON_GPUS = ("qwen3_5_moe", "gemma4", "qwen3_next", "gemma4_unified", "gpt_oss")
+NAMES = (*ON_GPUS, "qwen3_moe", "qwen3_5", "gemma4_moe")
 CASES = [pytest.param(name, "cpu", marks=pytest.mark.families) for name in NAMES]
 CASES += [pytest.param(name, kind, marks=pytest.mark.gpu) for name in ON_GPUS for kind in KINDS]
 each_case = pytest.mark.parametrize(("name", "device"), CASES, indirect=["device"])
