@@ -46,7 +46,7 @@ def test_a_draft_as_slow_as_the_target_is_dropped(perfect):
 
 def test_a_wrong_draft_is_dropped_warned_of_and_taken_up_again(perfect, caplog):
     machine, wrong = Machine(perfect), steer(NOISE.__getitem__)
-    for _ in range(3):  # the warning waits for enough probes
+    for _ in range(4):  # the warning waits for enough probes
         speed_up, _ = machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)
         assert speed_up > 0.95 and perfect.core.stats.draft_size == 0
     assert "The draft predicted only" in caplog.text

@@ -85,7 +85,7 @@ class HitRates:
     """How often a draft model's best token is right. That varies from one text to the next."""
 
     def __init__(self) -> None:
-        self._usual = 0.6
+        self._usual, self._experience = 0.6, 2.0  # a mere guess, which counts as so many tries
         self._own: WeakKeyDictionary[Request, tuple[float, float]] = WeakKeyDictionary()
 
     def of(self, request: Request, usual_weight: float = _USUAL_WEIGHT) -> float:
@@ -103,7 +103,10 @@ class HitRates:
 
     def learn(self, request: Request) -> None:
         # Nearly at face value: a poor draft is paused before it has had many tries.
-        self._usual += _USUAL_RATE * (self.of(request, usual_weight=2) - self._usual)
+        _, tries = self._own.get(request, (0, 0))
+        self._experience += tries
+        rate = max(_USUAL_RATE, tries / self._experience)
+        self._usual += rate * (self.of(request, usual_weight=2) - self._usual)
 
 
 class AcceptanceWarning:

@@ -16,8 +16,6 @@ from mlcspec.engine.speculation.tree import Node, likeliest_of_trees
 Clock = Callable[[], float]
 
 _GOOD_HIT_RATE = 0.8
-# Some rounds are surer than the hit rate says, and only those verify a block's last guesses.
-_BLOCK_OPTIMISM = 0.75
 _MAX_FRONTIER = 16
 _USUAL_STEP_ROWS = 8  # for a request. More are catching up, which says nothing of the next round
 
@@ -106,7 +104,7 @@ class Budget(Policy):
     def block_size(self, roots: list[Node], sizes: Sequence[int], spare_rows: int) -> int:
         """The one whose guesses promise the most beyond the cost of drafting and verifying them."""
         price, count = self._price, len(roots)
-        rates = [self._hit_rates.of(root.request) ** _BLOCK_OPTIMISM for root in roots]
+        rates = [self._hit_rates.of(root.request) for root in roots]
         costs = [price.of_draft_tokens(depth * count) for depth in range(sizes[0] + 1)]
         gains = (
             max(sum(rate**depth for rate in rates) - (costs[depth] - costs[depth - 1]), 0)

@@ -12,8 +12,8 @@ class RestLog:
     def seldom_right(self, hit_rate: float, needed: float) -> None:
         self._give(
             "hit rate",
-            f"its first guess is right {hit_rate:.0%} of the time, and at its cost on this device "
-            f"it takes {needed:.0%} to save time",
+            f"its first guess seems to be right {hit_rate:.0%} of the time, and at its cost on "
+            f"this device it takes {needed:.0%} to save time",
         )
 
     def too_slow(self, passes: float) -> None:
