@@ -118,8 +118,7 @@ class Dialect:
         return cast(total, "float32")
 
     def _dot4(self, a: Expr, b: Expr, start: Expr) -> Expr:
-        floats = (_call("convert_float4", _call("as_char4", word)) for word in (a, b))
-        return start + cast(_call("dot", *floats), "int32")
+        return _call("dot4", a, b, start, dtype="int32")  # runtime/gpu/opencl.cc defines it
 
     def widen(self, word: Expr, dtype: str = "float16") -> list[Expr]:
         """The two finite 16-bit floats in a word."""

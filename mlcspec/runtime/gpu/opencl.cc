@@ -41,8 +41,20 @@ constexpr u64 kTypeGpu = 1 << 2, kTypeAll = 0xFFFFFFFF, kReadWrite = 1;
 constexpr u32 kType = 0x1000, kMaxThreads = 0x1004, kMaxAlloc = 0x1010, kMemory = 0x101F,
               kSharedMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D, kVersion = 0x102F,
               kUnifiedMemory = 0x1035, kBuildLog = 0x1183, kKernelMaxThreads = 0x11B0,
-              kAlignmentBits = 0x1019, kRegion = 0x1220;
+              kNvidiaGeneration = 0x4000, kAlignmentBits = 0x1019, kRegion = 0x1220;
 constexpr size_t kMostStaged = 4 << 20;
+
+// dot4 adds the products of two words' signed bytes, for which OpenCL 1.2 has no function.
+constexpr char kPreamble[] = R"(#pragma OPENCL FP_CONTRACT OFF
+int dot4(int a, int b, int start) {
+#ifdef HAS_DP4A
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(start) : "r"(a), "r"(b));
+  return start;
+#else
+  return start + (int)dot(convert_float4(as_char4(a)), convert_float4(as_char4(b)));
+#endif
+}
+)";
 
 void Check(Status status, std::string_view doing) {
   if (status == 0) return;
@@ -67,6 +79,9 @@ class OpenCL final : public Driver {
     Check(status, "opening the device");
     queue_ = clCreateCommandQueue(context_, device_, 0, &status);
     Check(status, "opening the device");
+    u32 generation = 0;  // other makers' drivers refuse the question
+    clGetDeviceInfo(device_, kNvidiaGeneration, sizeof generation, &generation, nullptr);
+    options_ = generation >= 7 ? "-w -DHAS_DP4A" : "-w";
   }
 
   void* Alloc(size_t size) final {
@@ -103,14 +118,14 @@ class OpenCL final : public Driver {
 
   Kernel Compile(const KernelSpec& spec) final {
     Status status;
-    std::string source = "#pragma OPENCL FP_CONTRACT OFF\n" + spec.source;
+    std::string source = kPreamble + spec.source;
     // Unrolling keeps a GPU's small arrays in registers. It doubles a software driver's build.
     if (is_gpu_) ReplaceAll(source, "for (int unrolled", "\n#pragma unroll\nfor (int unrolled");
     const char* text = source.c_str();
     Handle program = clCreateProgramWithSource(context_, 1, &text, nullptr, &status);
     Check(status, "loading " + spec.name);
     std::shared_ptr<void> release(program, clReleaseProgram);
-    if (clBuildProgram(program, 1, &device_, "-w", nullptr, nullptr) != 0) {
+    if (clBuildProgram(program, 1, &device_, options_, nullptr, nullptr) != 0) {
       size_t size = 0;
       clGetProgramBuildInfo(program, device_, kBuildLog, 0, nullptr, &size);
       std::string log(size, '\0');
@@ -146,6 +161,7 @@ class OpenCL final : public Driver {
 
   Handle device_, context_, queue_;
   bool is_gpu_;
+  const char* options_;  // for the compiler
   std::deque<std::string> staged_;
   size_t staged_bytes_ = 0;
 };
