@@ -246,6 +246,6 @@ class GpuOps(Ops):
         chunks = (columns + (sampling.CHUNK - 1)) // sampling.CHUNK
         sizes = sampling.CHUNK, sampling.CHUNK, sampling.GROUPS * sampling.SUMMARY
         scored = [self.new((count, chunks, size)) for size in sizes]
-        settings = (self.dialect.max_threads,)
+        settings = (self.dialect,)
         self.launch(sampling.score_chunks, settings, *args, *scored, lists)
         self.launch(sampling.draw_tokens, settings, *args, *scored, drawn)

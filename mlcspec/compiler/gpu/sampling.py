@@ -17,7 +17,7 @@ from mlcspec.artifact.library import NO_TOKEN
 from mlcspec.compiler import sampling
 from mlcspec.compiler.formulas import gumbel
 from mlcspec.compiler.gpu import simt
-from mlcspec.compiler.gpu.dialect import exp, fma, log, real
+from mlcspec.compiler.gpu.dialect import Dialect, exp, fma, log, real
 from mlcspec.compiler.gpu.simt import QUAD, Array, Block, Reduction, divide, extent, tensor
 from mlcspec.compiler.sampling import LOWEST, just_below
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, when
@@ -28,6 +28,8 @@ CHUNK = GROUP * GROUPS
 # A summary's first quad is (best score, worst score, weight relative to the best, highest noisy
 # score). Its second is (sum of exp(noisy - the highest), and the entry that leads the group).
 SUMMARY = 2 * QUAD
+_THREADS = 256  # for a chunk
+_TURNS = CHUNK // _THREADS
 
 Entry = Sequence[Expr]  # a token's noisy score, its column as a float, and its score
 
@@ -78,7 +80,14 @@ def _read(registers: Array) -> list[Expr]:
     return [let(registers[index]) for index in range(registers.shape[0])]
 
 
-def score_chunks(threads: int) -> None:
+@contextmanager
+def _in_eights(group: Expr) -> Iterator[Expr]:
+    """Its items. Unrolled further, they take registers that would let more blocks run at once."""
+    with simt.loop(GROUP // 8) as eight, simt.unrolled(8) as turn:
+        yield let((eight * 8 + turn) * GROUPS + group)
+
+
+def score_chunks(dialect: Dialect) -> None:
     """(*_Inputs, lists)"""
     given = _Inputs()
     lists, draws = tensor("lists", (extent("listed"),), "int32"), given.draws
@@ -89,25 +98,24 @@ def score_chunks(threads: int) -> None:
             words = (lists[start + word] for word in range(1, field.EDIT_FIELDS))
             scores[column - first] = sampling.edited(given.logits[row, column], *words)
 
-    def is_allowed(token: Expr) -> Expr:
-        mask, words = let(draws[draw, field.MASK]), let(draws[draw, field.MASK_WORDS])
-        is_listed = let(tirx.all(token >= 0, token < 32 * words))
+    def counted_token(column: Expr) -> Expr:
+        """PADDING_ID, if it is ruled out."""
+        token = given.token(tirx.min(column, last))
+        is_listed = let(tirx.all(token >= 0, token < 32 * mask_words))
         word = lists[tirx.Select(is_listed, mask + (token >> 5), 0)]
-        return tirx.any(words < 1, tirx.all(is_listed, sampling.is_set(word, token)))
+        is_allowed = tirx.any(mask_words < 1, tirx.all(is_listed, sampling.is_set(word, token)))
+        return tirx.Select(tirx.all(column <= last, is_allowed), token, PADDING_ID)
 
-    def add_noise(item: Expr) -> None:
-        token = given.token(tirx.min(first + item, last))
-        counts = let(tirx.all(first + item <= last, token > PADDING_ID, is_allowed(token)))
-        score = let(tirx.Select(counts, sampling.finite(let(scores[item])), real(LOWEST)))
-        keys = [let(bits_as(draws[draw, field.KEY + half], "uint32")) for half in range(2)]
+    def add_noise(item: Expr, token: Expr) -> None:
+        score = sampling.finite(let(scores[item]))
+        score = let(tirx.Select(token > PADDING_ID, score, real(LOWEST)))
         noisy[item] = fma(temperature, gumbel(log, let(bits_as(token, "uint32")), *keys), score)
         scores[item] = tirx.Select(token >= 0, score, real(LOWEST))
         given.scores[draw, chunk, item], given.noisy[draw, chunk, item] = scores[item], noisy[item]
 
     def sum_up(group: Expr) -> None:
         ends, leader = _held(real(LOWEST), real(-LOWEST), real(LOWEST)), _held(*_no_entry())
-        with simt.unrolled(GROUP) as turn:
-            item = let(turn * GROUPS + group)
+        with _in_eights(group) as item:
             score, value = let(scores[item]), let(noisy[item])
             ends[0], ends[2] = tirx.max(ends[0], score), tirx.max(ends[2], value)
             with when(score > real(LOWEST)):
@@ -116,29 +124,34 @@ def score_chunks(threads: int) -> None:
                     _assign(leader, [value, cast(first + item, "float32"), score])
         (best, worst, highest), sums = _read(ends), simt.zeros(2)
         inverted = sampling.inverse(temperature)
-        with simt.unrolled(GROUP) as turn:
-            item = let(turn * GROUPS + group)
+        with _in_eights(group) as item:
             sums[0] += sampling.weight(exp, scores[item] - best, temperature, inverted)
             sums[1] += exp(noisy[item] - highest)
         at = (draw, chunk, group * SUMMARY)
         given.summaries.store_run(*at, values=[best, worst, sums[0], highest])
         given.summaries.store_run(*at[:2], at[2] + QUAD, values=[sums[1], *_read(leader)])
 
-    with simt.launch(given.count * given.chunks, threads) as block:
+    with simt.launch(given.count * given.chunks, _THREADS) as block:
+        dialect.limit_registers(_THREADS, 48)
         draw, chunk = divide(block.index, given.chunks)
         row, first, last = let(draws[draw, field.SOURCE]), let(chunk * CHUNK), given.columns - 1
         temperature = let(bits_as(draws[draw, field.TEMPERATURE], "float32"))
+        keys = [let(bits_as(draws[draw, field.KEY + half], "uint32")) for half in range(2)]
+        mask, mask_words = let(draws[draw, field.MASK]), let(draws[draw, field.MASK_WORDS])
         scores, noisy = simt.shared(CHUNK), simt.shared(CHUNK)
-        with block.spread(CHUNK) as item:
+        tokens = simt.private(_TURNS, dtype="int32")
+        with simt.unrolled(_TURNS) as turn:  # all loads come before any store, and so overlap
+            item = let(turn * _THREADS + block.thread)
             scores[item] = given.logits[row, tirx.min(first + item, last)]
+            tokens[turn] = counted_token(let(first + item))
         simt.barrier()
         with simt.loop(2) as kind:  # the shared edits, and then its own
             start, count = (let(draws[draw, field.EDITS + 2 * kind + word]) for word in range(2))
             with block.spread(count) as index:
                 edit(let(start + index * field.EDIT_FIELDS))
             simt.barrier()
-        with block.spread(CHUNK) as item:
-            add_noise(item)
+        with simt.unrolled(_TURNS) as turn:
+            add_noise(let(turn * _THREADS + block.thread), let(tokens[turn]))
         simt.barrier()
         with when(block.thread < GROUPS):
             sum_up(block.thread)
@@ -222,10 +235,10 @@ class _Row:
         return self._best_of(*_read(own))
 
 
-def draw_tokens(threads: int) -> None:
+def draw_tokens(dialect: Dialect) -> None:
     """(*_Inputs, drawn)"""
     given = _Inputs()
-    drawn = tensor("drawn", (extent("words"),), "int32")
+    drawn, threads = tensor("drawn", (extent("words"),), "int32"), dialect.max_threads
 
     def integer(name: int) -> Expr:
         return let(given.draws[block.index, name])
@@ -247,6 +260,7 @@ def draw_tokens(threads: int) -> None:
         drawn[at + 2] = bits_as(given.logits[source, column], "int32")
 
     with simt.launch(given.count, threads) as block:
+        dialect.limit_registers(threads, 128)  # room to have a whole group's loads under way
         source, place, count = map(integer, (field.SOURCE, field.PLACE, field.COUNT))
         reals = (field.TEMPERATURE, field.TOP_P, field.SPAN)
         temperature, top_p, span = (let(bits_as(integer(name), "float32")) for name in reals)
