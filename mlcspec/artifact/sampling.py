@@ -13,8 +13,9 @@ the bits of floats or places in `lists`.
    Ties take the lower column. The other COUNT - 1 follow it in that order. They pass top-k, but not
    always the other cuts, since they are only a draft's further guesses.
 
-At PLACE in `drawn`, each gets (id, log-softmax of its noisy score, unedited logit), and NO_TOKEN
-fills a list that runs short. One more word has the unedited logit of the column ASKED.
+At PLACE in `drawn`, each gets (id, log-softmax of its noisy score, row of the output matrix,
+unedited logit), and NO_TOKEN fills a list that runs short. One more word has the unedited logit of
+the column ASKED.
 
 With no temperature, the softmax is over all allowed columns and those of NO_TOKEN. With one, it
 may lack some that could not come first.
@@ -24,7 +25,8 @@ SOURCE, PLACE, COUNT, ASKED, TEMPERATURE, KEY, _, TOP_K, TOP_P, SPAN = range(10)
 MASK, MASK_WORDS, EDITS, EDIT_COUNT, OWN_EDITS, OWN_EDIT_COUNT = range(10, 16)
 DRAW_FIELDS = 16
 EDIT_FIELDS = 4
-TOKEN_FIELDS = 3
+ID, LOGPROB, OUTPUT, LOGIT = range(4)
+TOKEN_FIELDS = 4
 
 MAX_SCORED = 64  # rows of logits, and draws, in one call. Their buffers are sized for so many
 NO_SPAN = 1e30

@@ -16,7 +16,7 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from mlcspec.artifact.library import MAX_RANKED
-from mlcspec.artifact.sampling import DRAW_FIELDS, MAX_SCORED, NO_SPAN, TOKEN_FIELDS
+from mlcspec.artifact.sampling import DRAW_FIELDS, LOGIT, LOGPROB, MAX_SCORED, NO_SPAN, TOKEN_FIELDS
 from mlcspec.runtime.device import Tensor, view
 from mlcspec.runtime.logits import NO_COLUMN, Columns, DeviceLogits
 from mlcspec.runtime.queue import Queue, Value
@@ -54,12 +54,12 @@ class Drawn:
         return self._integers[place]
 
     def logit(self, place: int) -> float:
-        return self._reals[place + 2]
+        return self._reals[place + LOGIT]
 
     def candidates(self, place: int, count: int) -> Candidates:
         end = place + count * TOKEN_FIELDS
         tokens = self._integers[place:end:TOKEN_FIELDS].tolist()
-        return tokens, [*self._reals[place + 1 : end : TOKEN_FIELDS]]
+        return tokens, [*self._reals[place + LOGPROB : end : TOKEN_FIELDS]]
 
     def asked(self, place: int, count: int) -> float:
         return self._reals[place + count * TOKEN_FIELDS]

@@ -44,7 +44,7 @@ class Program:
         self.callees: set[Callee] = set()
         self.values: list[Any] = []  # the arguments, with None for each result
         self.inputs: list[int] = []  # which of them are the host's arrays
-        self.rows = 0  # of its largest pass
+        self.passes: list[int] = []  # their rows
         self.reads_earlier = False  # results of another program
         self._indices: dict[int, int] = {}  # by id
         self._results: list[weakref.ref[Pending]] = []

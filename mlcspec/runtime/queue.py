@@ -10,6 +10,7 @@ from mlcspec.runtime.program import Callee, Pending, Program
 from mlcspec.runtime.rows import Ragged
 
 Value: TypeAlias = Any  # a tensor; or a Pending, if it was computed inside `together`
+_MOST_HELD_ROWS = 1024  # or a draft that reads a long text would upload all its inputs at once
 
 
 class Queue:
@@ -39,11 +40,13 @@ class Queue:
 
     def call(self, library: Callee, name: str, *arguments: Any, rows: int = 0) -> Value:
         """Arrays are uploaded. `rows` are those of a forward pass."""
-        if program := self._program:
-            if rows > program.rows:
-                program.rows = rows
-            return program.record(library, name, arguments)
-        return library.function(name)(*map(self._tensor, arguments))
+        if not self._program:
+            return library.function(name)(*map(self._tensor, arguments))
+        if rows:
+            if sum(self._program.passes) > _MOST_HELD_ROWS:
+                self._send()
+            self._program.passes.append(rows)
+        return self._program.record(library, name, arguments)
 
     def item(self, results: Value, index: int) -> Value:
         """Of a function that returns several."""
@@ -53,10 +56,13 @@ class Queue:
 
     def download(self, value: Value, row: int | None = None) -> NDArray[Any]:
         """Sends what has been recorded, and waits for it."""
+        self._send()
+        return self.device.download(value.tensor if type(value) is Pending else value, row)
+
+    def _send(self) -> None:
         if self._program and self._program.calls:
             program, self._program = self._program, Program()
             self._launch(program)
-        return self.device.download(value.tensor if type(value) is Pending else value, row)
 
     def _tensor(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | Ragged):

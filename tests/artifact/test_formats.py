@@ -8,6 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
+from drafting import TREE, WAYS, loop_of
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -85,6 +86,25 @@ def test_stored_files_are_served_as_they_are(tmp_path, one, other):
     assert [entry.logprob for entry in entries] == pytest.approx(GREEDY_LOGPROBS[one], abs=0.01)
     assert drafted.choices == plain.choices and drafted.usage.extra["accepted_tokens"] > 0
     assert os.listdir(tmp_path) == ["findings"], "something was converted or compiled again"
+
+
+@pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
+@pytest.mark.parametrize("version", VERSIONS, ids=["1", "2"])
+def test_a_library_that_cannot_sample_leaves_every_way_to_the_host(version):
+    def answers(**more):
+        ways = (way | {"logprobs": 2, "prompt_logprobs": True} | more for way in WAYS.values())
+        return [engine.generate("Hello", max_tokens=12, **way) for way in ways]
+
+    draft = [(version / "eagle3", version / "eagle3.so")]
+    files = {"model_lib": version / "target.so", "additional_models": draft}
+    with Engine(version / "target", "cpu", **files, overrides=TREE) as engine:
+        assert not loop_of(engine).target.library.samples
+        drafted, on_host = answers(), answers(speculative=False, logits_processor=lambda _, x: x)
+    assert any(output.usage.accepted_tokens for output in drafted)
+    for one, other in zip(drafted, on_host, strict=True):
+        assert (one.logprobs, one.prompt_logprobs) == (other.logprobs, other.prompt_logprobs)
+        assert [entry.token_id for entry in one.logprobs] == one.token_ids
+        assert len(one.prompt_logprobs) == one.usage.prompt_tokens - 1
 
 
 @pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")

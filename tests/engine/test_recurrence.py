@@ -113,7 +113,9 @@ def test_as_its_own_small_draft_it_is_always_right(serve, checkpoint, tmp_path, 
         with serve(NAME, overrides=shape, additional_models=[draft]) as engine:
             plain = alone(engine, prompts, GREEDY, 26)
             outputs = answers(engine, prompts, GREEDY, 26)
-            assert [*map(bits, outputs)] == [*map(bits, plain)]
+            loop_of(engine).drafters[0].looks_ahead = True  # its rows then lack their tokens
+            outputs += answers(engine, prompts, GREEDY, 26)
+            assert [*map(bits, outputs)] == [*map(bits, plain)] * 2
             for usage in (output.usage for output in outputs):
                 assert usage.accepted_tokens
                 assert shape != CHAIN or usage.accepted_tokens == usage.drafted_tokens

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -71,11 +72,14 @@ def test_it_equals_plain_and_leaks_no_slot(device, reversed_ids, overrides):
         assert loop.slots.in_use == loop.drafters[0].slots.in_use == 0
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
-def test_the_target_under_other_ids_is_always_right(reversed_ids, caplog, sampling):
+def test_the_target_under_other_ids_is_always_right(reversed_ids, caplog):
     with tiny(reversed_ids, **CHAIN) as engine:
-        usage = engine.generate("Grüße<s>", max_tokens=41, **sampling).usage
-    assert usage.accepted_tokens == usage.drafted_tokens == 32
+        (drafter,) = loop_of(engine).drafters
+        for looks_ahead, sampling in product([False, True], [GREEDY, SEEDED]):
+            drafter.looks_ahead = looks_ahead
+            usage = engine.generate("Grüße<s>", max_tokens=41, **sampling).usage
+            assert usage.accepted_tokens == usage.drafted_tokens == 32
+        assert drafter.slots.in_use == 0
     assert "Drafts will pass through text" in caplog.text
 
 

@@ -66,9 +66,11 @@ class _Row:
     def scores(self, column: Expr, lanes: int = LANES) -> Expr:
         return let(load(self._scores, [self._draw, column], lanes))
 
+    def output(self, column: Expr) -> Expr:
+        return i64(load(self._out_tiles, [column >> 5])) * TILE + (column & (TILE - 1))
+
     def tokens(self, column: Expr, lanes: int = LANES) -> Expr:
-        tile = load(self._out_tiles, [column >> 5])
-        return let(load(self._ids, [i64(tile) * TILE + (column & (TILE - 1))], lanes))
+        return let(load(self._ids, [self.output(column)], lanes))
 
     def _copy(self) -> None:
         # A cut must not count the columns of NO_TOKEN, and log-probabilities must.
@@ -211,9 +213,10 @@ def sample() -> None:
 
         with loop(count) as rank:
             (is_found, column), at = ranking.entry(rank), place + rank * field.TOKEN_FIELDS
-            store(drawn, [at], tirx.Select(is_found, row.tokens(column, 1), NO_TOKEN))
-            store(drawn, [at + 1], bits_as(ranking.logprob(rank), "int32"))
-            store(drawn, [at + 2], bits_as(row.logits(column, 1), "int32"))
+            store(drawn, [at + field.ID], tirx.Select(is_found, row.tokens(column, 1), NO_TOKEN))
+            store(drawn, [at + field.LOGPROB], bits_as(ranking.logprob(rank), "int32"))
+            store(drawn, [at + field.OUTPUT], cast(row.output(column), "int32"))
+            store(drawn, [at + field.LOGIT], bits_as(row.logits(column, 1), "int32"))
         asked = row.logits(row.integer(field.ASKED), 1)
         store(drawn, [place + i64(count) * field.TOKEN_FIELDS], bits_as(asked, "int32"))
 

@@ -47,9 +47,12 @@ class _Inputs:
         self.noisy = tensor("noisy", (self.count, self.chunks, CHUNK))
         self.summaries = tensor("summaries", (self.count, self.chunks, GROUPS * SUMMARY))
 
-    def token(self, column: Expr) -> Expr:
+    def output(self, column: Expr) -> Expr:
         tile, place = divide(column, TILE)
-        return let(self._ids[self._out_tiles[tile] * TILE + place])
+        return self._out_tiles[tile] * TILE + place
+
+    def token(self, column: Expr) -> Expr:
+        return let(self._ids[self.output(column)])
 
 
 def _no_entry() -> Entry:
@@ -102,7 +105,7 @@ def score_chunks(dialect: Dialect) -> None:
         """PADDING_ID, if it is ruled out."""
         token = given.token(tirx.min(column, last))
         is_listed = let(tirx.all(token >= 0, token < 32 * mask_words))
-        word = lists[tirx.Select(is_listed, mask + (token >> 5), 0)]
+        word = let(lists[tirx.Select(is_listed, mask + (token >> 5), 0)])
         is_allowed = tirx.any(mask_words < 1, tirx.all(is_listed, sampling.is_set(word, token)))
         return tirx.Select(tirx.all(column <= last, is_allowed), token, PADDING_ID)
 
@@ -255,9 +258,10 @@ def draw_tokens(dialect: Dialect) -> None:
 
     def write(at: Expr, entry: Entry) -> None:
         column = let(cast(entry[1], "int32"))
-        drawn[at] = tirx.Select(entry[2] > real(LOWEST), given.token(column), NO_TOKEN)
-        drawn[at + 1] = bits_as(entry[0] - row.noisy_peak - log_denominator, "int32")
-        drawn[at + 2] = bits_as(given.logits[source, column], "int32")
+        drawn[at + field.ID] = tirx.Select(entry[2] > real(LOWEST), given.token(column), NO_TOKEN)
+        drawn[at + field.LOGPROB] = bits_as(entry[0] - row.noisy_peak - log_denominator, "int32")
+        drawn[at + field.OUTPUT] = given.output(column)
+        drawn[at + field.LOGIT] = bits_as(given.logits[source, column], "int32")
 
     with simt.launch(given.count, threads) as block:
         dialect.limit_registers(threads, 128)  # room to have a whole group's loads under way

@@ -155,7 +155,7 @@ class LevelDrafter(ModelDrafter):
                         if frontier := self._foresee(levels, policy):
                             foreseen += frontier
                             steps.append(len(frontier))
-                self._fill_in(levels, self.model.draws.read(), count, policy)
+                self.fill_in(levels, self.model.draws.read(), count, policy)
         finally:
             self.slots.release([node.slot for node in foreseen if node.slot is not None])
 
@@ -171,7 +171,7 @@ class LevelDrafter(ModelDrafter):
         del nodes[max(self.model.draws.capacity - sum(map(len, levels)), 0) :]
         return self.with_slots(nodes) if self.runs_nodes else nodes
 
-    def _fill_in(self, levels: list[Level], drawn: Drawn, count: int, policy: Policy) -> None:
+    def fill_in(self, levels: list[Level], drawn: Drawn, count: int, policy: Policy) -> None:
         """Grow the trees, whose nodes take the place of those that were foreseen."""
         actual: dict[Node | None, Node] = {root: root for root in levels[0]}
         newest = self._add_children(levels[0], drawn, count, policy)

@@ -38,31 +38,25 @@ class Shortlist:
         self._cut = cut and self._ids.size > 2 * COMMON_TOKENS
         self._out_tile_of = np.zeros(max(len(has_token), self._ids.max() + 1), np.intp)
         columns = np.flatnonzero(self._ids.ravel() >= 0)
-        out_tiles = columns // TILE
-        # A common token counts as the first, which is always there.
-        self._out_tile_of[self._ids.ravel()[columns]] = out_tiles * (columns >= COMMON_TOKENS)
-        self._seen: WeakKeyDictionary[Request, tuple[set[int], int]] = WeakKeyDictionary()
-        self._latest: tuple[set[int], Columns] | None = None
+        self._out_tile_of[self._ids.ravel()[columns]] = columns // TILE
+        self._seen: WeakKeyDictionary[Request, tuple[NDArray[np.bool_], int]] = WeakKeyDictionary()
+        self._common = np.arange(len(self._ids)) < COMMON_TOKENS // TILE
+        self._latest = b"", self._all  # most rounds want the same again
 
     def columns(self, requests: Sequence[Request]) -> Columns:
         if not (self._cut and of_one_caller(requests)):
             return self._all
-        rare: set[int] = set()
+        wanted = self._common.copy()
         for request in requests:
-            out_tiles, counted = self._seen.get(request) or (set(), 0)
-            out_tiles.update(self._out_tile_of[request.tokens[counted:]].tolist())
+            out_tiles, counted = self._seen.get(request) or (np.zeros_like(wanted), 0)
+            out_tiles[self._out_tile_of[request.tokens[counted:]]] = True
             self._seen[request] = out_tiles, len(request.tokens)
-            rare |= out_tiles
-        if not self._latest or self._latest[0] != rare:
-            self._latest = rare, self.out_tiles(self._with_common(rare))
+            wanted |= out_tiles
+        if (key := wanted.tobytes()) != self._latest[0]:
+            if GRAPHS in self.output.library.fast_paths:
+                wanted[np.flatnonzero(~wanted)[: -wanted.sum() % _ROUNDED_TILES]] = True
+            self._latest = key, self.out_tiles(np.flatnonzero(wanted))
         return self._latest[1]
 
     def out_tiles(self, chosen: NDArray[np.intp]) -> Columns:
         return self._all.only(chosen)
-
-    def _with_common(self, rare: set[int]) -> NDArray[np.intp]:
-        wanted = np.arange(len(self._ids)) < COMMON_TOKENS // TILE
-        wanted[[*rare]] = True
-        if GRAPHS in self.output.library.fast_paths:
-            wanted[np.flatnonzero(~wanted)[: -wanted.sum() % _ROUNDED_TILES]] = True
-        return np.flatnonzero(wanted)

@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcspec.engine.drafters.base import Step, usable
+from mlcspec.artifact.sampling import OUTPUT
+from mlcspec.engine.drafters.base import Level, Step, usable
 from mlcspec.engine.drafters.retokenized import RetokenizedText, RetokenizedTexts, tokens_of
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.small import SmallDrafter
@@ -20,7 +21,7 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.policy import Policy
 from mlcspec.engine.speculation.tree import Node, likeliest
-from mlcspec.runtime.draws import Candidates
+from mlcspec.runtime.draws import Candidates, Drawn
 from mlcspec.runtime.logits import Columns
 from mlcspec.runtime.model import Model
 from mlcspec.text.tokenizer.tokenizer import Tokenizer
@@ -53,7 +54,6 @@ class TranslatedDrafter(SmallDrafter):
         ids = np.where(ids < 0, ids, aliases[ids])
         shortlist = Shortlist(model, self._target_tokenizer.has_token, cut, ids)
         super().__init__(model, target, slots, shortlist)
-        self.looks_ahead = False  # only the host can tell which nodes a run stands for
         self._texts = RetokenizedTexts(self._target_tokenizer, self._tokenizer, slots)
 
     def can_draft(self, request: Request) -> bool:
@@ -92,6 +92,11 @@ class TranslatedDrafter(SmallDrafter):
             rows: list[_Row] = [(text, text.tokens[at], at + 1, []) for text, at in pending]
             for text in texts:
                 text.computed = len(text.tokens)
+        elif self.looks_ahead:  # what is drawn there is an alias, and its output is the token
+            rows = [
+                (text, ~(~node.token + OUTPUT), len(text.tokens), node.branch())
+                for text, node in zip(texts, nodes, strict=True)
+            ]
         else:
             runs = zip(texts, (self._runs[node] for node in nodes), strict=True)
             rows = [(text, run.token, len(text.tokens), run.branch) for text, run in runs]
@@ -106,21 +111,50 @@ class TranslatedDrafter(SmallDrafter):
     def grow(
         self, frontier: list[Node], candidates: list[Candidates], policy: Policy
     ) -> Iterator[Node]:
-        earlier, self._runs = self._runs, {}
-        for node, (aliases, logprobs) in zip(frontier, candidates, strict=True):
-            node.expanded = True
-            for alias, chance in usable(aliases, logprobs):
-                run = self._extended(earlier[node], self._token_of[alias], chance, policy.height)
+        runs, self._runs = [self._runs[node] for node in frontier], {}
+        for longer in self._extend_all(runs, candidates, policy):
+            for run in longer.values():
                 if run.path:  # the likeliest to end at a node comes first, and stands for it
                     self._runs.setdefault(run.path[-1], run)
+        return iter(self._runs)
+
+    def fill_in(self, levels: list[Level], drawn: Drawn, count: int, policy: Policy) -> None:
+        """What was foreseen stands for runs, and not for nodes."""
+        longer: dict[Node | None, dict[int, _Run]] = {}
+        for level in levels:
+            runs: dict[Node, _Run] = {}
+            for node in level:
+                if node.parent is None:
+                    runs[node] = self._runs[node]
+                elif run := longer.get(node.parent, {}).get(drawn.token(~node.token)):
+                    runs[node] = run
+            candidates = [drawn.candidates(level[node], count) for node in runs]
+            extended = self._extend_all([*runs.values()], candidates, policy)
+            longer = dict(zip(runs, extended, strict=True))
+
+    def _extend_all(
+        self, runs: list[_Run], candidates: list[Candidates], policy: Policy
+    ) -> list[dict[int, _Run]]:
+        """Each run by each of its candidates, by alias."""
+        longer = []
+        for run, own in zip(runs, candidates, strict=True):
+            (run.path or [run.root])[-1].expanded = True
+            longer.append(
+                {
+                    alias: self._extended(run, self._token_of[alias], chance, policy.height)
+                    for alias, chance in usable(*own)
+                }
+            )
         for node, chance in self._chances.items():
             assert node.parent
             whole = self._chances.get(node.parent, 1.0)
             node.evidence["draft"] = min(max(chance, 0) / max(whole, 1e-9), 1.0)
         policy.estimate(self._chances)
-        return iter(self._runs)
+        return longer
 
     def with_slots(self, nodes: list[Node]) -> list[Node]:
+        if self.looks_ahead:
+            return super().with_slots(nodes)
         nodes = likeliest(nodes)[: self.max_nodes]
         for node in nodes:
             self._borrowed.append(slot := self.slots.take())

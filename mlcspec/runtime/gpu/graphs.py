@@ -58,7 +58,7 @@ class CudaLauncher:
 
     def _graph_for(self, program: Program, inputs: list[Input]) -> _Graph | None:
         libraries = program.callees
-        if program.reads_earlier or program.rows > MOST_REPLAYED_ROWS:
+        if program.reads_earlier or max(program.passes, default=0) > MOST_REPLAYED_ROWS:
             return None
         if not all(GRAPHS in library.fast_paths for library in libraries):
             return None
