@@ -36,7 +36,8 @@ def walks_keep_apart(monkeypatch):
         for fields in ([LOAD, STORE], [ENTRY]):
             own = (np.unique(steps.items[first : first + count, fields]) for first, count in walks)
             touched = [index for indices in own for index in indices if index >= 0]
-            assert len(touched) == len(set(touched))
+            written = [index for index in touched if index in steps.items[:, fields[-1]]]
+            assert len(written) == len(set(written))  # two may start from a state that stays
         return walks, steps
 
     monkeypatch.setattr(RecurrentStates, "inputs", checked)
