@@ -39,4 +39,8 @@ def unquantized(tmp_path_factory):
             folder,
             base_model=None if name == "target" else str(VECTORS / "target"),
         )
+    for name in ("dflash2", "dspark"):
+        folders[name] = folder = tmp_path_factory.mktemp(name)
+        convert_weight(source := VECTORS.parent / "drafts" / name, "q0f32", folder)
+        gen_config(source, "q0f32", folder, base_model=str(VECTORS / "target"))
     return folders

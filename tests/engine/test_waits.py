@@ -58,7 +58,7 @@ def test_a_plain_round_copies_once_each_way_however_it_is_sampled(device, monkey
         assert copies(rounds) == {(1, 3, 3)}  # and a row of logits for each request
 
 
-@pytest.mark.parametrize("draft", ["eagle", "target", "medusa"])
+@pytest.mark.parametrize("draft", ["eagle", "target", "medusa", "dflash2", "dspark"])
 def test_a_draft_adds_one_copy_each_way_at_any_depth(device, monkeypatch, unquantized, draft):
     with tiny(unquantized[draft], device, **TREE) as engine:
         rounds, outputs = count_rounds(engine, monkeypatch, **WAYS["window"])
