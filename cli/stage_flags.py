@@ -15,8 +15,9 @@ Checkpoint = Annotated[
 Quantization = Annotated[
     str | None,
     typer.Option(
-        help="q4 (the default), q5, q6, q4f16_1, q8f16_1, q0f16, q0bf16, q0f32, or native, which "
-        "keeps the file's own weights (the default for GGUF, AWQ and GPTQ)."
+        help="q4 (the default), q5, q6, q8, q4f16_1, q8f16_1, q0f16, q0bf16, q0f32, or native, "
+        "which keeps the file's own weights (the default for GGUF, AWQ and GPTQ). Embedding "
+        "models default to q8, and rerankers to q0f16."
     ),
 ]
 _LORA = "A PEFT LoRA adapter to merge into the model."

@@ -62,7 +62,7 @@ class Modules:
     def _pool(self, config: ConfigFields) -> None:
         flags = (f"pooling_mode_{_OLDER_MODES.get(mode, mode)}" for mode in _MODES)
         flagged = [mode for mode, flag in zip(_MODES, flags, strict=True) if config.flag(flag)]
-        stated = config.values.get("pooling_mode") or flagged or "mean"
+        stated: Any = config.values.get("pooling_mode") or flagged or "mean"
         self.pooling = tuple(stated) if isinstance(stated, list) else (stated,)
         for mode in self.pooling:
             replace(config, values={"pooling_mode": mode}).choice("pooling_mode", _MODES, "")

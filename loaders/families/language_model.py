@@ -54,7 +54,8 @@ def read_spec(config: ConfigFields) -> ModelSpec:
     if name not in FAMILIES:
         raise MlcspecError(
             f"{config.origin} describes a {name} model, which is not supported. The types that "
-            f"load are {', '.join(LANGUAGE_MODEL_TYPES)}, and EAGLE, EAGLE-3 and Medusa heads."
+            f"load are {', '.join(LANGUAGE_MODEL_TYPES)}, and EAGLE, EAGLE-3 and Medusa heads. "
+            "docs/embeddings.md lists those that embed or rerank."
         )
     spec = FAMILIES[name](replace(text, values=text.values | sizes_left_out(config))).spec()
     if _model_type(config) in _TIED_BY_EITHER_LEVEL:

@@ -58,7 +58,7 @@ class Summary:
 
 def run(engine: Engine, prompts: Sequence[Any], **settings: Any) -> Measurement:
     def totals() -> Stats:
-        return engine.core.worker.call(lambda loop: replace(loop.stats))
+        return engine.core.worker.call(lambda loop: replace(engine.core.stats))
 
     before, start = totals(), time.perf_counter()
     answers = [output.token_ids for output in engine.generate(prompts, **settings)]

@@ -91,7 +91,7 @@ class Tokenizer:
         return [encoded[index] for index in range(len(texts))]
 
     def frame(self, texts: int) -> Frame:
-        sample = self._backend.encode(*["a"] * texts)
+        sample = self._backend.encode("a", "a" if texts == 2 else None)
         runs: list[list[int]] = [[] for _ in range(texts + 1)]
         place, owners = 0, sample.sequence_ids
         for token, owner in zip(sample.ids, owners, strict=True):
