@@ -26,8 +26,8 @@ from hypothesis import strategies as st
 from hardware import uses_stand_in
 from mlcspec.engine.drafters.base import Drafter
 from mlcspec.engine.speculation.policy import FixedShape
-from mlcspec.runtime.fingerprint import kernel_set
 from mlcspec.engine.types import Output
+from mlcspec.runtime.fingerprint import kernel_set
 
 SAMPLINGS = [GREEDY, SEEDED, SEEDED | {"top_p": 0.8, "top_k": 40}]
 BIG_TREE = {"spec_draft_length": 8, "spec_tree_nodes": 64}
@@ -162,7 +162,9 @@ def test_one_position_among_any_rows_and_as_a_tree_node(device, quantization):
 
 
 @pytest.mark.parametrize(("quantization", "draft"), [("q4", "eagle3"), ("q8f16_1", None)])
-def test_each_set_of_kernels_is_exact_however_it_is_launched(device, unquantized, quantization, draft):
+def test_each_set_of_kernels_is_exact_however_it_is_launched(
+    device, unquantized, quantization, draft
+):
     """The head's own proposals must be the same too. Scripted ones see to it that some are kept."""
     prompt = list(range(40, 180))  # enough rows for the widest tiles
     with tiny(unquantized.get(draft), device, quantization, **CHAIN) as engine:

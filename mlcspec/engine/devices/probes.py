@@ -55,7 +55,7 @@ class Probe(Protocol):
 
 class _Node(NamedTuple):
     text: int  # 0 has the long context, and 1 the short
-    index: int  # in _PATHS
+    number: int  # in _PATHS
 
 
 class DecoderProbe:
@@ -64,7 +64,7 @@ class DecoderProbe:
         self._model = model = Model(library, _SEEN + most_rows + len(_PATHS), taps=[1])
         ids = model.column_ids(np.ones(model.output_size, np.bool_))
         out_tiles = np.unique(np.linspace(0, len(ids) - 1, _OUT_TILES, dtype=np.int32))
-        self._columns, self._cuts = model.columns(ids, out_tiles), (_TOP_K, _TOP_P) * cuts
+        self._columns, self._cuts = model.columns(ids, out_tiles), cuts
         generator = np.random.default_rng(0)
         self._seen, self._prompt, *self._tokens = (
             generator.choice(model.output_size, size).tolist()
@@ -115,7 +115,8 @@ class DecoderProbe:
         return np.array([tokens[0] for tokens, _ in best], float)
 
     def _draw(self, node: _Node) -> Draw:
-        return Draw(_RANKED, 1.0, node, *self._cuts)
+        top_k, top_p = (_TOP_K, _TOP_P) if self._cuts else (0, 1.0)
+        return Draw(_RANKED, 1.0, node, top_k, top_p)
 
     def _read(self, tokens: list[int], context: list[int], sizes: Sequence[int]) -> Values:
         """A prompt's states, from pieces of these sizes in turn."""
@@ -138,8 +139,8 @@ class DecoderProbe:
             place, start = rows.share(context), _SEEN + len(rows)
             for row, node in enumerate(nodes):
                 root = start + row - row % len(_PATHS)
-                branch = [root + index for index in _PATHS[node.index]]
-                rows.add(self._tokens[node.text][node.index], place, len(context), branch)
+                branch = [root + index for index in _PATHS[node.number]]
+                rows.add(self._tokens[node.text][node.number], place, len(context), branch)
                 draws.append(self._draw(node))
         with model.queue.together():
             hidden = model.forward(rows)
