@@ -139,10 +139,11 @@ class TensorCoreAttention:
         stages, is_split, first = self.stages, self.worker.tiling.split, work.first_step()
         current, stage = Cursor(first), simt.variable(0)
         stages.look_up(work, first)
-        self.queries = [work.query(self.first_query + self.group + 8 * i) for i in (0, 1)]
+        own = [self.first_query + self.group + 8 * i for i in (0, 1)]
+        queries = [*map(work.query, own)]  # and again at each use, for lack of registers
         stages.fetch(work, 0)
         stages.look_up(work, work.after(first))
-        self._hold_queries()
+        self._hold(queries)
         sums = Sums(self.value_dim)
         folded = sums if is_split else Sums(self.value_dim)
 
@@ -154,8 +155,9 @@ class TensorCoreAttention:
             if self.shape.int8:
                 simt.barrier()
             with when(self.first_query < work.queries):
+                visible = [work.visible(current.step, work.query(index)) for index in own]
                 scores = self._score(ready)
-                self._weigh(scores, [work.visible(current.step, q) for q in self.queries], sums)
+                self._weigh(scores, visible, sums)
                 self._add_values(ready, scores, sums)
                 with when(coming.turn > current.step.turn):
                     sums.end_split()
@@ -165,17 +167,17 @@ class TensorCoreAttention:
             current.move(coming)
             stage[0] = 1 - stage[0]
 
-        for i in (0, 1):
-            with when((index := self.first_query + self.group + 8 * i) < work.queries):
-                query = work.query(index)  # again, which saves registers
+        for i, index in enumerate(own):
+            with when(index < work.queries):
+                query = work.query(index)
                 self._write(work.result(query), query, folded, i)
         simt.barrier()  # the next item fills the stages again
 
-    def _hold_queries(self) -> None:
+    def _hold(self, queries: list[Query]) -> None:
         """As the instructions' operands, each for 16 of their values."""
         for k in range(self.shape.cache_dim // 16):
             starts = (16 * k + 8 * half + 2 * self.pair for half in (0, 1))
-            places = ((query.row, query.head, d) for d in starts for query in self.queries)
+            places = ((query.row, query.head, d) for d in starts for query in queries)
             words = [_halves(*self.given.queries.run(*place, words=2)) for place in places]
             if self.held:
                 for j, word in enumerate(words):
