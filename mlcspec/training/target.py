@@ -11,6 +11,7 @@ from mlcspec import loaders
 from mlcspec.artifact.config import holds_our_config
 from mlcspec.engine.devices.choice import best_device
 from mlcspec.engine.setup.pairing import resolve_mode
+from mlcspec.errors import MlcspecError
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.lora.adapted import find_model
 from mlcspec.runtime.device import Device
@@ -44,6 +45,8 @@ class Target:
             model, None, device.kind, quantization, conv_template, arch=device.compile_for
         )
         resolve_mode(artifact, None, "disable")  # refuses a head
+        if artifact.config.spec.encoder:
+            raise MlcspecError(f"{artifact.name} writes no text, so it has no use for a draft.")
         tokenizer = ChatTokenizer.open(artifact.folder, artifact.config, conv_template)
         return cls(find_model(model), artifact, tokenizer, device)
 

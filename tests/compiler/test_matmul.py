@@ -14,7 +14,7 @@ from mlcspec.compiler.ops import Matrix, Norm
 from mlcspec.host.cpu import host_features
 
 N, ROWS, EPS = 192, 140, 1e-5  # wide tiles then run past the last output tile and the last row
-ROTATED = [("q4", 68 * 32), ("q5", 36 * 32), ("q6", 30 * 32)]
+ROTATED = [("q4", 68 * 32), ("q5", 36 * 32), ("q6", 30 * 32), ("q8", 12 * 32)]
 # Formats that keep a checkpoint's codes. The first four have every kind of code and factor.
 KEPT = ["q4_k", "q6_k", "q8g64zp", "mxfp4"]
 KEPT += ["q5_k", "q5_0", "q4_1", "q5_1", "q4g128z", "q4g256", "q6g32s16m"]

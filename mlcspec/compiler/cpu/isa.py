@@ -66,6 +66,7 @@ class Isa:
     # With 2, registers hold half a tile for twice the channels, which halves the loads of inputs.
     tile_parts: Literal[1, 2] = 1
     words_per_load: int = 1  # of inputs. More, where the dot product can name a register's lane
+    centres_bytes: bool = False  # whether its dot product takes the zero from 8-bit codes itself
     blocks_rows: bool = False  # whether a dot product is one slow step that adds to its start
     pairs_rows: bool = False  # whether it has the instruction of row_pairs.py
     shuffle: str | None = None  # its instruction that looks bytes up in a table of 16
@@ -162,7 +163,7 @@ def _dot_portable(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, st
 def _dot_sdot(weights: Sequence[Expr], inputs: Sequence[Expr], bits: int, start: Expr) -> Expr:
     codes = [as_parts("int8", 4, w) for w in weights]
     if bits == 8:  # sdot's bytes are signed, so take the offset from the codes themselves
-        start, codes = like(start, 0), [w ^ like(w, -128) for w in codes]
+        codes = [w ^ like(w, -128) for w in codes]
     for w, x in zip(codes, inputs, strict=True):
         start = llvm("int32x4", "aarch64.neon.sdot", start, w, as_parts("int8", 4, splat(x, 4)))
     return start
@@ -175,6 +176,7 @@ _SDOT = Isa(
     held=2,
     high_nibbles=_high_nibbles_by_byte,
     words_per_load=4,
+    centres_bytes=True,
     shuffle="aarch64.neon.tbl1",
 )
 _SHUFFLE_256, _SHUFFLE_512 = "x86.avx2.pshuf.b", "x86.avx512.pshuf.b.512"

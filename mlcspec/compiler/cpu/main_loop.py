@@ -180,7 +180,8 @@ class MainLoop:
 
     def _starts(self, scale_group: Expr, row: Expr) -> list[Expr]:
         """For each run, the term that cancels the codes' zero."""
-        words = range(self.form.start_word, self.form.scale_word)
+        is_cancelled = self.isa.centres_bytes and self.weights.bits == 8
+        words = () if is_cancelled else range(self.form.start_word, self.form.scale_word)
         starts = [self._row_word(scale_group, row, word) for word in words]
         return starts or [splat(0, self.isa.lanes)] * self.form.runs
 
