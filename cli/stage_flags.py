@@ -29,4 +29,6 @@ LoraOrMlcFlag = Annotated[
 OutputFolder = Annotated[
     Path, typer.Option("--output", "-o", help="The model's folder, created if it is missing.")
 ]
-ModelType = Annotated[str, typer.Option(help="auto (told by the tensors), llama, eagle or medusa.")]
+ModelType = Annotated[
+    str, typer.Option(help="auto (told by the tensors), llama, dflash, eagle or medusa.")
+]

@@ -12,6 +12,8 @@ the states and the replay buffer of each recurrent layer.
 the cosines of all T pairs of `rotary_tables`, and then their sines. These follow, where they apply:
 
     a sliding-window pool  rows and table again, with the slots as those layers number them
+    a block draft          rows and table again, if only some layers have a window: for those
+    convolutions           places [M]: each row's in its block
     recurrent layers       walks and steps: see recurrence.py
     embeddings by layer    [M, token_width], from the table that the host reads
 
@@ -29,6 +31,13 @@ the cosines of all T pairs of `rotary_tables`, and then their sines. These follo
     assistant  as eagle, on its target's caches, and with states as wide as its target's
             feed_back(hidden, weights) -> the next states
             project_clusters, like project, if its outputs lie in clusters
+    dflash  read(features, slots [M], *batch, caches, weights), which only fills the caches
+            forward(x, scale [H], *batch, caches, weights) -> [M, H]. x is multiplied by scale
+            transition(logits, scored [R], hidden, picks [R], tokens [R], weights) -> logits[scored]
+                with the bias of a selector or a Markov head, for hidden[picks] after the tokens
+            keep_best(logits, drawn, least [R]) -> logits, less those below drawn[least]
+            confidence(hidden, picks [R], tokens [R], weights) -> [R, 32], in the first column
+            With any of the last three, it has `follow` and `sample` too
     medusa  forward(features, slots [M], weights) -> an [M, H] for each head
             project_0, project_1, ... if each head has its own output matrix
 
