@@ -23,6 +23,10 @@ class ContextLengthError(RequestError):
         self.sizes = sizes  # in tokens, if counted: the prompt, and the most that fits
 
 
+class ImageError(RequestError):
+    """One image cannot be read. The message goes on from words that say which, as "is damaged"."""
+
+
 class EngineStoppedError(MlcspecError):
     """The engine was closed or has died, so no request can finish."""
 

@@ -1,0 +1,1 @@
+"""Images: reading them safely, and what each family makes of them."""
