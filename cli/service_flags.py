@@ -77,7 +77,7 @@ class Service:
                 rich_help_panel="Server" if name in ServerOptions.model_fields else "Model",
             )
             if name == "model":
-                flag = typer.Argument(help=f"One or more. {field.description}", show_default=False)
+                flag = typer.Argument(help=f"One or more. {field.description}", metavar="MODEL...")
             annotations[name] = Annotated[(bool if default is False else kind) | None, flag]
         return [
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,7 +1,7 @@
 """Which models are loaded. Each loads on first use, and leaves when another needs its memory.
 
 A request uses one load of a model from start to end, and a load ends only once it has no users.
-A busy one that has to leave takes no new users: they wait for the model's next load.
+A busy one that has to leave takes no new users: they wait until it has left, or is spared.
 """
 
 import asyncio
@@ -50,10 +50,33 @@ class _Load:
     failed_at: float | None = None
     device: str | None = None  # where it has reserved `size` bytes
     size: int = 0
+    drained: Future[None] | None = None  # while it takes no new users
 
     @property
     def loaded(self) -> EngineCore | None:
         return self.core.result() if self.core.done() and self.failed_at is None else None
+
+    def drain(self, wanted: bool) -> None:
+        if wanted:
+            self.drained = self.drained or _running_future()
+        elif drained := self.drained:
+            self.drained = None
+            drained.set_result(None)
+
+
+def _to_leave(placed: list[_Load], room: float) -> list[_Load]:
+    """So that the rest fit in `room`: idle ones before busy ones, and the least recently used."""
+
+    def rank(load: _Load) -> tuple[bool, bool, bool, float]:
+        return not load.loaded, load.users > 0, not load.drained, load.used_at
+
+    chosen = []
+    for load in sorted(placed, key=rank, reverse=True):  # a small one may stay where a large cannot
+        if load.size <= room:
+            room -= load.size
+        else:
+            chosen.append(load)
+    return chosen[::-1]
 
 
 class Registry:
@@ -90,6 +113,8 @@ class Registry:
 
     async def open(self, name: str, lease: ExitStack) -> EngineCore:
         """The model, which stays until `lease` is closed."""
+        while (load := self._current.get(name)) and (drained := load.drained):
+            await asyncio.wrap_future(drained)
         return await asyncio.wrap_future(lease.enter_context(self.using(name)))
 
     @contextmanager
@@ -222,19 +247,19 @@ class Registry:
             return self._turns[device.label]
 
     def _next_to_leave(self, device: str, room: float) -> _Load | None:
-        """The least recently used idle one, or else a busy one once its requests have ended."""
+        """Waits until one of those that have to leave is idle. Any of the others may be first."""
         with self._changed:
             while True:
                 placed = [load for load in self._loads if load.device == device]
-                if not placed or sum(load.size for load in placed) <= room:
-                    return None
-                if loaded := [load for load in placed if load.loaded]:
-                    break
+                chosen = _to_leave(placed, room)
+                idle = next((load for load in chosen if load.loaded and not load.users), None)
+                if idle:
+                    del self._current[idle.entry.name]
+                for load in placed:
+                    load.drain(load in chosen and load is not idle and bool(load.loaded))
+                if idle or not chosen:
+                    return idle
                 self._changed.wait()
-            leaving = min(loaded, key=lambda load: (load.users > 0, load.used_at))
-            del self._current[leaving.entry.name]
-            self._changed.wait_for(lambda: not leaving.users)
-            return leaving
 
     def _unload(self, load: _Load, for_name: str) -> None:
         name, core = load.entry.name, load.core.result()

@@ -7,6 +7,8 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -109,7 +111,7 @@ def test_a_busy_model_finishes_its_requests_and_cannot_keep_another_out():
         with ThreadPoolExecutor(2) as clients:
             with registry.using("a") as busy:
                 other = clients.submit(ask, server, "b")
-                wait_until(lambda: "a" not in registry._current)
+                wait_until(lambda: registry._current["a"].drained)
                 again = clients.submit(ask, server, "a")
                 wait_until(lambda: server.metrics()["queue_size"] == 2)
                 assert busy.result().alive and loaded(registry) == ["a"]
@@ -118,6 +120,28 @@ def test_a_busy_model_finishes_its_requests_and_cannot_keep_another_out():
         assert not busy.result().alive and loaded(registry) == ["a"]
 
 
+@pytest.mark.faults
+def test_of_two_busy_models_the_first_to_be_idle_leaves():
+    with service(*map(entry, "abc"), most_bytes=room_for(2)) as (server, registry):
+        ask(server, "b")
+        with ThreadPoolExecutor(2) as clients, registry.using("a"):
+            with registry.using("b"):
+                third = clients.submit(ask, server, "c")
+                wait_until(lambda: registry._current["a"].drained)
+                held_back = clients.submit(ask, server, "a")
+                wait_until(lambda: server.metrics()["queue_size"] == 2)
+            assert third.result()[0] == held_back.result()[0] == 200
+        assert loaded(registry) == ["a", "c"] and server.metrics("a")["model_loads_total"] == 1
+
+
+def test_a_small_model_stays_if_its_leaving_would_not_help():
+    idle = partial(SimpleNamespace, loaded=True, users=0, drained=None)
+    small, large = idle(size=1, used_at=1), idle(size=10, used_at=2)
+    chosen = [registry_module._to_leave([small, large], room) for room in (11, 10, 5, -1)]
+    assert chosen == [[], [small], [large], [small, large]]
+
+
+@pytest.mark.faults
 def test_a_damaged_or_missing_model_fails_only_its_own_requests(tmp_path, monkeypatch):
     folder = shutil.copytree(built()[0], tmp_path / "cut")
     weights = (folder / "weights.safetensors").read_bytes()
