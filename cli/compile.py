@@ -1,7 +1,7 @@
 """`mlcspec compile`: the third stage."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,6 +26,10 @@ def compile(
         ),
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="Default: the config's.")] = None,
+    kv_cache_dtype: Annotated[
+        Literal["auto", "int8", "float16"],
+        typer.Option(help="auto: int8 if the weights are quantized."),
+    ] = "auto",
     lora: Lora = None,
     debug_dump: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the Relax, TIR and kernel source.")
@@ -55,7 +59,7 @@ def compile(
 
     from mlcspec.compiler.build import compile_model
     from mlcspec.engine.devices.choice import best_device
-    from mlcspec.stages.compile import needs_cpu_library
+    from mlcspec.stages.compile import kv_dtype_for, needs_cpu_library
 
     kind = best_device().kind if kind == "auto" else kind
     backend = "cpu" if kind == "android" else kind
@@ -66,6 +70,7 @@ def compile(
         output,
         arch=archs,
         debug_dump=debug_dump,
+        kv_cache_dtype=kv_dtype_for(kv_cache_dtype, spec, quant_config, backend),
         with_cpu_library=needs_cpu_library(spec, backend),
     )
     folder = Path(model).parent if model.endswith(".json") else model

@@ -70,11 +70,13 @@ def builds(monkeypatch, tmp_path):
     """An empty cache, and a compiler that writes only the manifest. Lists what it built."""
     built = []
 
-    def compile_model(spec, quant_config, device, output, arch, observed):
+    def compile_model(spec, quant_config, device, output, kv_cache_dtype, **options):
         built.append(output)
         name = quant_config.default.name
         manifest = Manifest(spec, name, device, platform.machine(), (), (), 1, ())
-        manifest = replace(manifest, exceptions=quant_config.override_names)
+        manifest = replace(
+            manifest, exceptions=quant_config.override_names, kv_cache_dtype=kv_cache_dtype
+        )
         with replacing(output) as temporary:
             manifest.append_to(temporary)
 

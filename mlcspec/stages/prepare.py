@@ -28,7 +28,7 @@ from mlcspec.stages.cache.conversions import (
     with_alternatives,
 )
 from mlcspec.stages.calibration.texts import AUTO, Calibration
-from mlcspec.stages.compile import cached_library
+from mlcspec.stages.compile import KvChoice, cached_library
 from mlcspec.stages.converted import (
     Converted,
     command_line,
@@ -138,13 +138,20 @@ def _open_converted(
 
 
 def with_library(
-    model: Converted, library: Path | None, device_kind: str, arch: tuple[str, ...]
+    model: Converted,
+    library: Path | None,
+    device_kind: str,
+    arch: tuple[str, ...],
+    kv_cache_dtype: KvChoice = "auto",
 ) -> Artifact:
     name, config = model.name, model.config
-    library = library or cached_library(name, config.spec, config.quant_config, device_kind, arch)
+    library = library or cached_library(
+        name, config.spec, config.quant_config, device_kind, arch, kv_cache_dtype=kv_cache_dtype
+    )
     manifest = Manifest.read(library)
-    if fault := _library_mismatch(manifest, config, device_kind):
-        command = command_line("compile", name, "--device", device_kind, "-o", library)
+    if fault := _library_mismatch(manifest, config, device_kind, kv_cache_dtype):
+        cache = () if kv_cache_dtype == "auto" else ("--kv-cache-dtype", kv_cache_dtype)
+        command = command_line("compile", name, "--device", device_kind, *cache, "-o", library)
         raise MlcspecError(
             f"{library} was compiled for {fault}. "
             f"Leave the library out to have one built, or run: {command}"
@@ -231,11 +238,15 @@ def _check_quantization(source: Source, actual: str, wanted: str | None, origina
         )
 
 
-def _library_mismatch(manifest: Manifest, config: ChatConfig, device_kind: str) -> str | None:
+def _library_mismatch(
+    manifest: Manifest, config: ChatConfig, device_kind: str, kv_cache_dtype: KvChoice
+) -> str | None:
     if manifest.spec not in (config.spec, config.spec.borrowing()):
         return f"another model ({difference(manifest.spec, config.spec)})"
     if manifest.quant_config != config.quant_config:
         return f"{manifest.quant_config} weights, not {config.quant_config}"
     if manifest.device != device_kind:
         return f"--device {manifest.device}, not {device_kind}"
+    if kv_cache_dtype not in ("auto", manifest.kv_cache_dtype):
+        return f"a KV cache of {manifest.kv_cache_dtype}, not {kv_cache_dtype}"
     return None

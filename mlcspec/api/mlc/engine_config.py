@@ -20,6 +20,7 @@ class EngineConfig:
     prefix_cache_mode: str = "radix"
     prefix_cache_dir: str | None = None
     prefix_cache_gb: float | None = None
+    kv_cache_dtype: str | None = None
     verbose: bool = True
     # The rest are overrides.
     max_num_sequence: int | None = None

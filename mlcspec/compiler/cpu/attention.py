@@ -139,7 +139,7 @@ class _Kernel:
             lambda i: self._length((first + i) // group),
         )
         span, merged = (
-            Span(plan, self.cache, self.scales, head),
+            Span(plan, self.cache, self.scales, head, count),
             v.scratch(self.most * record_words(plan)),
         )
         with loop(count) as i:
@@ -150,10 +150,9 @@ class _Kernel:
 
         def add_span(start: Expr, following: Expr) -> None:
             """Before any branch, the longest row's slots serve the whole tile."""
-            is_common, slots = opaque(i64(start + SPAN <= common)) > 0, v.scratch(2 * SPAN, "int32")
-            self._list_slots(longest_row, following, slots, SPAN)
-            with loop(SPAN // LANES) as block:
-                span.prefetch_scales(load(slots, [SPAN + block * LANES]))
+            is_common, slots = opaque(i64(start + SPAN <= common)) > 0, v.scratch(SPAN, "int32")
+            self._list_slots(longest_row, following, span.ahead.slots)
+            span.ahead.start()
             with loop(tirx.Select(is_common, i64(1), rows)) as r:
                 row = opaque(tirx.Select(is_common, longest_row, first_row + r))
                 own = opaque(tirx.Select(is_common, i64(0), tirx.max(row * group - first, 0)))
@@ -161,15 +160,9 @@ class _Kernel:
                     tirx.Select(is_common, count, tirx.min((row + 1) * group - first, count))
                 )
                 with when(start < self._length(row)):
-                    self._list_slots(row, start, slots, 0)
-                    span.read(slots, lambda i: span.prefetch(0, load(slots, [SPAN + i])))
-                    share = opaque(tirx.ceildiv(SPAN, count))
-
-                    def meanwhile(i: Expr) -> None:
-                        with loop(tirx.min(share, SPAN - (own + i) * share)) as j:
-                            span.prefetch(1, load(slots, [SPAN + (own + i) * share + j]))
-
-                    softmax.add(span, start, own, end - own, meanwhile)
+                    self._list_slots(row, start, slots)
+                    span.read(slots)
+                    softmax.add(span, start, own, end - own)
 
         def start_of(split: Expr, step: Expr) -> Expr:
             return opaque(((step // TURN * split_count(plan) + split) * TURN + step % TURN) * SPAN)
@@ -198,7 +191,7 @@ class _Kernel:
                     self._finish(head, first + i, record)
 
     def _extents(self, first: Expr, count: Expr) -> tuple[Expr, Expr, Expr, Expr]:
-        """The longest row, its length, where the first branch starts, and the spans that none sees."""
+        """The longest row, its length, the start of the first branch, and the unseen spans."""
         longest_row, shortest, common = _Number(first), _Number(_NO_LIMIT), _Number(_NO_LIMIT)
         with loop(count) as r:
             row = opaque(first + r)
@@ -211,7 +204,7 @@ class _Kernel:
         unseen = opaque(tirx.max(shortest.get() - window, 0) // SPAN) if window else 0
         return row, self._length(row), common.get(), unseen
 
-    def _list_slots(self, row: Expr, start: Expr, slots: Buffer, at: int) -> None:
+    def _list_slots(self, row: Expr, start: Expr, slots: Buffer) -> None:
         """Of a span. Past the row's end they are its first, since an unwritten one may hold NaN."""
         table, length = self.table, self._length(row)
         shared, shared_count = (
@@ -224,7 +217,7 @@ class _Kernel:
             return load(table, [tirx.Select(position < shared_count, shared, branch) + position])
 
         with loop(SPAN // LANES) as block:
-            first, to = opaque(start + block * LANES), at + block * LANES
+            first, to = opaque(start + block * LANES), block * LANES
             with T.If(first + LANES <= shared_count):
                 with T.Then():
                     store(slots, [to], load(table, [shared + first], LANES))

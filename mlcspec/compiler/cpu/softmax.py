@@ -1,7 +1,7 @@
 """The running softmax of some queries that read one KV head.
 
-A query's *record* has its weighted sum of values, sixteen parts of its sum of weights, and its peak:
-the score whose weight is one unit. Scores are logarithms to base two.
+A query's *record* has its weighted sum of values, sixteen parts of its sum of weights, and its
+peak: the score whose weight is one unit. Scores are logarithms to base two.
 
 With an int8 cache, each value's scale is part of its weight. A span's weights are rounded to bytes,
 with its own greatest as 255, so that their sum with the values is an exact integer too.
@@ -15,10 +15,10 @@ from tvm import tirx
 
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.kv_cache import LOG2_E, AttentionPlan
-from mlcspec.compiler.cpu.span import SPAN, Span
+from mlcspec.compiler.cpu.span import HELD_QUERIES, SPAN, Span
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
 from mlcspec.compiler.formulas import SoftCap
-from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, let, when
+from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, lanes_of, let, when
 
 _PARTS = range(0, SPAN, LANES)
 
@@ -66,7 +66,7 @@ class Record:
 
 
 class RunningSoftmax:
-    """For `count` queries, of at most `most`. query(i, word) reads one, which sees length(i) slots."""
+    """For `count` queries, or `most`. query(i, word) reads one, which sees length(i) slots."""
 
     def __init__(
         self,
@@ -100,9 +100,7 @@ class RunningSoftmax:
             record[record.dim + LANES] = splat(load(self.peaks, [i]))
             yield i, record
 
-    def add(
-        self, span: Span, start: Expr, first: Expr, count: Expr, meanwhile: Callable[[Expr], None]
-    ) -> None:
+    def add(self, span: Span, start: Expr, first: Expr, count: Expr) -> None:
         """Of these queries. What one does not see of the span adds exactly nothing."""
         window = self.plan.shape.window
         with loop(tirx.ceildiv(count, LANES)) as turn:
@@ -119,7 +117,8 @@ class RunningSoftmax:
                     self._mask(start, at, few)
                 tops = self._raise_peaks(at, few)
                 with loop(few) as i:
-                    meanwhile(turn * LANES + i)
+                    with when(i % HELD_QUERIES < 1):
+                        span.ahead.step()
                     self._weigh(span, i, Record(self.plan, self.records, at + i), tops)
                 self._add_values(span, at, few)
 
@@ -127,21 +126,18 @@ class RunningSoftmax:
         shape, lanes = self.plan.shape, self.plan.isa.lanes
 
         def keep(i: Expr, at: Expr, scores: Expr) -> None:
+            scale = one = splat(1.0, lanes)
             if shape.int8:
-                scale = splat(
-                    bits_as(self.query(first + i, self.plan.query_words), "float32"), lanes
-                )
-                scores, logs = scores * load(span.key_scales, [at], lanes), span.value_logs
+                bits = self.query(first + i, self.plan.query_words)
+                scale = splat(bits_as(bits, "float32"), lanes)
+                scores = scores * load(span.key_scales, [at], lanes)
             if shape.cap:
-                scores = SoftCap(shape.cap * LOG2_E)(
-                    v.exp, scores * scale if shape.int8 else scores
-                )
-                scale = splat(1.0, lanes)
+                scores, scale = SoftCap(shape.cap * LOG2_E)(v.exp, scores * scale), one
             if shape.int8:
-                scores = v.fma(scores, scale, load(logs, [at], lanes))
+                scores = v.fma(scores, scale, load(span.value_logs, [at], lanes))
             store(self.scores, [i * SPAN + at], scores)
 
-        span.keys.multiply(count, lambda i, step: self.query(first + i, step), keep)
+        span.keys.multiply(count, lambda i, step: self.query(first + i, step), keep, span.ahead)
 
     def _mask(self, start: Expr, first: Expr, count: Expr) -> None:
         with loop(count) as i, loop(SPAN // LANES) as part:
@@ -172,7 +168,7 @@ class RunningSoftmax:
         return own
 
     def _updated(self, i: Expr, earlier: Expr, added: Expr) -> Expr:
-        lanes = earlier.ty.dtype.lanes
+        lanes = lanes_of(earlier)
         kept, gained = (splat(load(each, [i]), lanes) for each in (self.kept, self.gained))
         return v.fma(added, gained, earlier * kept)
 
@@ -197,4 +193,6 @@ class RunningSoftmax:
             store(self.records, at, self._updated(i, earlier, sums))
 
         steps = span.values.steps
-        span.values.multiply(count, lambda i, step: load(self.weights, [i * steps + step]), keep)
+        span.values.multiply(
+            count, lambda i, step: load(self.weights, [i * steps + step]), keep, span.ahead
+        )

@@ -1,14 +1,15 @@
-"""One KV head's keys and values at 64 positions, copied into L1 in the order that products want.
+"""One KV head's keys and values at 64 positions, arranged in L1 in the order that products want.
 
 A vector of keys holds one word of each of several keys, and a vector of values holds several
 channels of `depth` positions. So no sum crosses lanes, and queries run past either as rows run past
-a matmul's weights.
+a matmul's weights. Halves are widened only as they are multiplied, since floats would overfill L1.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.kv_cache import LOG2_E, AttentionPlan
@@ -20,34 +21,65 @@ HELD_QUERIES = 4  # whose sums fit in registers together
 _LINE_BYTES = 64
 _LEAST_SCALE = 1e-18  # keeps sums of inverse scales finite, where values are all zeros
 
-Word = Callable[[Expr, Expr], Expr]  # (query, step) -> the word that meets that step's vectors
-Result = Callable[[Expr, Expr, Expr], None]  # takes (query, first column, a vector of floats)
+ByTwo = Callable[[Expr, Expr], Expr]
+Result = Callable[[Expr, Expr, Expr], None]  # takes (query, first column, a vector of sums)
 
 
-class Packed:
-    """[steps, width] words, by which queries' own words are multiplied."""
+class Prefetcher:
+    """Fetches the next span a little at each `step`, so that memory is never idle or flooded."""
 
-    def __init__(self, plan: AttentionPlan, depth: int, width: int, bias: int) -> None:
-        """Each sum has `depth` terms, and the queries' side of each is too great by `bias`."""
-        self.terms, self.lanes, self.width, self.bias = plan.terms, plan.isa.lanes, width, bias
-        self.steps, self.held = depth // self.terms.depth, 2 * plan.isa.held
-        self.words = v.scratch(self.steps * width, "int32")
-        self.excess = v.scratch(width, "int32") if bias else None
+    def __init__(
+        self, cache: Buffer, scales: Buffer | None, heads: Sequence[Expr], queries: Expr
+    ) -> None:
+        self.cache, self.scales, self.heads = cache, scales, heads
+        self.slots, self.done = v.scratch(SPAN, "int32"), v.scratch(1, "int64")
+        steps = (1 + (scales is not None)) * SPAN // LANES + 3 * tirx.ceildiv(queries, HELD_QUERIES)
+        self.share = v.opaque(tirx.ceildiv(SPAN, steps))
 
-    def measure_excess(self) -> None:
-        """What the bias adds to each column's sum."""
+    def start(self) -> None:
+        """Call when `slots` are listed."""
+        store(self.done, [0], i64(0))
+        for head in self.heads if self.scales is not None else ():
+            for position in (*range(0, SPAN, LANES), SPAN - 1):
+                v.prefetch(load(self.scales, [head, load(self.slots, [position]), 0]))
+
+    def step(self) -> None:
+        done = v.opaque(load(self.done, [0]))
+        count = v.opaque(tirx.min(self.share, SPAN - done))
+        store(self.done, [0], done + count)
+        with loop(count) as i:
+            slot = let(i64(load(self.slots, [done + i])))
+            for head in self.heads:
+                for line in range(0, 4 * int(self.cache.shape[-1]), _LINE_BYTES):
+                    v.prefetch(load(self.cache, [head, slot, 0]), line)
+
+
+class Operand:
+    """The cache's side of a product: vector(step, first column) reads its words."""
+
+    def __init__(
+        self, plan: AttentionPlan, terms: int, columns: int, bias: int, vector: ByTwo
+    ) -> None:
+        """Each column's sum has so many terms, and the queries' side is too great by `bias`."""
+        self.isa, self.terms, self.columns, self.bias = plan.isa, plan.terms, columns, bias
+        self.steps, self.vector = terms // plan.terms.depth, vector
+        self.starts = v.scratch(columns, "int32") if bias else None
+
+    def cancel_bias(self) -> None:
+        """Call when the words have changed. Sums then start from minus what the bias adds."""
         if self.bias:
             word = splat(int.from_bytes(bytes([self.bias % 256] * 4), signed=True), 1)
-            self._block(1, lambda *_: word, lambda _, at, sums: store(self.excess, [at], sums))
+            self._block(1, lambda *_: word, lambda _, at, sums: store(self.starts, [at], -sums))
 
-    def multiply(self, count: Expr, word: Word, result: Result) -> None:
+    def multiply(self, count: Expr, word: ByTwo, result: Result, ahead: Prefetcher) -> None:
+        """By word(query, step), for `count` queries. The results are given as floats."""
+
         def block(first: Expr, queries: int) -> None:
             def finish(query: Expr, at: Expr, sums: Expr) -> None:
-                if self.bias:
-                    sums = sums - load(self.excess, [at], self.lanes)
                 result(first + query, at, cast(sums, "float32"))
 
-            self._block(queries, lambda query, step: word(first + query, step), finish)
+            ahead.step()
+            self._block(queries, lambda query, step: word(first + query, step), finish, self.starts)
 
         blocks = let(count // HELD_QUERIES)
         with loop(blocks) as each:
@@ -55,16 +87,18 @@ class Packed:
         with loop(count - blocks * HELD_QUERIES) as each:
             block(blocks * HELD_QUERIES + each, 1)
 
-    def _block(self, queries: int, word: Word, result: Result) -> None:
-        lanes, dtype = self.lanes, self.terms.sum_type
-        width = math.gcd(self.width, self.held * lanes)
-        with loop(self.width // width) as turn:
+    def _block(self, queries: int, word: ByTwo, result: Result, starts: Buffer = None) -> None:
+        lanes, dtype = self.isa.lanes, self.terms.sum_type
+        width = math.gcd(self.columns, 2 * self.isa.held * lanes)
+        with loop(self.columns // width) as turn:
             columns = [turn * width + at for at in range(0, width, lanes)]
             sums = [[v.scratch(lanes, dtype) for _ in columns] for _ in range(queries)]
-            for total in (total for own in sums for total in own):
-                store(total, [0], splat(tirx.const(0, dtype), lanes))
-            with loop(self.steps) as step:
-                held = [let(load(self.words, [step * self.width + at], lanes)) for at in columns]
+            zero = splat(tirx.const(0, dtype), lanes)
+            for own in sums:
+                for total, at in zip(own, columns, strict=True):
+                    store(total, [0], zero if starts is None else load(starts, [at], lanes))
+            with v.rolled_loop(self.steps) as step:
+                held = [let(self.vector(step, at)) for at in columns]
                 for query, own in enumerate(sums):
                     each = let(splat(word(query, step), lanes))
                     for total, cached in zip(own, held, strict=True):
@@ -75,25 +109,28 @@ class Packed:
 
 
 class Span:
-    """With an int8 cache, it also has `key_scales`, and the values' scales' logs and inverses."""
+    """With an int8 cache, it also has `key_scales`, and the logs and inverses of the values'."""
 
     def __init__(
-        self, plan: AttentionPlan, cache: Buffer, scales: Buffer | None, head: Expr
+        self, plan: AttentionPlan, cache: Buffer, scales: Buffer | None, head: Expr, queries: Expr
     ) -> None:
-        self.plan, self.cache, self.scales = plan, cache, scales
-        self.heads, dim, terms = (
-            (head, head + plan.shape.kv_heads),
-            plan.shape.cache_dim,
-            plan.terms,
+        shape, terms, dim = plan.shape, plan.terms, plan.shape.cache_dim
+        self.shape, self.terms, self.lanes = shape, terms, plan.isa.lanes
+        self.cache, self.scales, self.heads = cache, scales, (head, head + shape.kv_heads)
+        self.keys = Operand(plan, dim, SPAN, terms.query_bias, self._key_vector)
+        self.values = Operand(plan, SPAN, dim, terms.weight_bias, self._value_vector)
+        self._keys = v.scratch(SPAN * dim // (terms.depth if shape.int8 else 2), "int32")
+        if shape.int8:
+            self._values = v.scratch(SPAN * dim // terms.depth, "int32")
+            self.key_scales, self._value_scales = v.scratch(SPAN), v.scratch(SPAN)
+            self.value_logs, self.value_inverses = v.scratch(SPAN), v.scratch(SPAN)
+        self.ahead, self.slots = (
+            Prefetcher(cache, scales, self.heads, queries),
+            v.scratch(SPAN, "int32"),
         )
-        self.keys = Packed(plan, dim, SPAN, terms.query_bias)
-        self.values = Packed(plan, SPAN, dim, terms.weight_bias)
-        if scales is not None:
-            self.key_scales, self.value_logs, self.value_inverses = (v.scratch(SPAN) for _ in "klv")
-        self.slots = v.scratch(SPAN, "int32")
         store(self.slots, [0], splat(-1, SPAN))
 
-    def read(self, slots: Buffer, meanwhile: Callable[[Expr], None]) -> None:
+    def read(self, slots: Buffer) -> None:
         """The branches of a tree differ in a few slots, and only those are read anew."""
         with loop(SPAN // LANES) as block:
             first = let(block * LANES)
@@ -101,90 +138,77 @@ class Span:
             with when(v.any_lane(tirx.NE(wanted, load(self.slots, [first], LANES)))):
                 store(self.slots, [first], wanted)
                 self._read_keys(first)
-                self._read_values(first, meanwhile)
-                if self.scales is not None:
+                if self.shape.int8:
+                    self._read_values(first)
                     self._read_scales(first)
-        self.keys.measure_excess()
-        self.values.measure_excess()
-
-    def prefetch(self, side: int, slot: Expr) -> None:
-        """A key, or with side 1 a value."""
-        at = [self.heads[side], let(i64(slot)), 0]
-        for line in range(0, 4 * self.plan.shape.cache_words, _LINE_BYTES):
-            v.prefetch(load(self.cache, at), line)
-
-    def prefetch_scales(self, slot: Expr) -> None:
-        for head in self.heads if self.scales is not None else ():
-            v.prefetch(load(self.scales, [head, slot, 0]))
+        if self.shape.int8:
+            scales = let(tirx.Max(load(self._value_scales, [0], SPAN), splat(_LEAST_SCALE, SPAN)))
+            store(self.value_logs, [0], v.log(scales) * like(scales, LOG2_E))
+            store(self.value_inverses, [0], like(scales, 1) / scales)
+            self.keys.cancel_bias()
+            self.values.cancel_bias()
 
     def _slot(self, position: Expr) -> Expr:
         return let(i64(load(self.slots, [position])))
 
-    def _elements(self, words: Expr) -> Expr:
-        kind = ("int8", 4) if self.plan.shape.int8 else ("uint16", 2)
-        return let(v.as_parts(*kind, words))
+    def _key_vector(self, step: Expr, position: Expr) -> Expr:
+        if self.shape.int8:
+            return load(self._keys, [step * SPAN + position], self.lanes)
+        at = [step * (SPAN // 2) + position // 2]
+        return self.terms.words(v.load_halves(self._keys, at, self.lanes))
 
-    def _as_terms(self, elements: Expr) -> Expr:
-        return self.plan.terms.words(elements if self.plan.shape.int8 else v.widen_halves(elements))
+    def _value_vector(self, step: Expr, channel: Expr) -> Expr:
+        if self.shape.int8:
+            return load(self._values, [step * self.shape.cache_dim + channel], self.lanes)
+        at = [self.heads[1], self._slot(step), channel // 2]
+        return self.terms.words(v.load_halves(self.cache, at, self.lanes))
 
     def _read_keys(self, first: Expr) -> None:
-        lanes, depth, shape = self.plan.isa.lanes, self.plan.terms.depth, self.plan.shape
-        per_word = shape.cache_dim // shape.cache_words
-        with loop(LANES // lanes) as turn, loop(shape.cache_words // 4) as piece:
-            column = first + turn * lanes
-            pieces = [
-                load(self.cache, [self.heads[0], self._slot(column + i), 4 * piece], 4)
-                for i in range(lanes)
-            ]
-            joined = [v.pick(pieces[i::4], range(lanes)) for i in range(4)]
-            for j, words in enumerate(_transposed_fours(joined)):
-                elements = self._elements(words)
+        shape, lanes, depth = self.shape, self.lanes, self.terms.depth
+        element, per_word = ("int8", 4) if shape.int8 else ("int16", 2)
+        width = math.gcd(shape.cache_words, lanes)
+        self.ahead.step()
+        with loop(LANES // lanes) as turn, loop(shape.cache_words // width) as part:
+            position = first + turn * lanes
+            slots = (self._slot(position + i) for i in range(lanes))
+            keys = [let(load(self.cache, [self.heads[0], at, part * width], width)) for at in slots]
+            for j, words in enumerate(v.transposed(keys)):
+                elements = v.fenced(v.as_parts(element, per_word, words))
                 for start in range(0, per_word, depth):
                     own = (i * per_word + start + t for i in range(lanes) for t in range(depth))
-                    step = (4 * piece + j) * (per_word // depth) + start // depth
-                    terms = self._as_terms(v.pick([elements], own))
-                    store(self.keys.words, [step * SPAN + column], terms)
+                    step = (part * width + j) * (per_word // depth) + start // depth
+                    at, picked = step * SPAN + position, v.pick([elements], own)
+                    if shape.int8:
+                        store(self._keys, [at], self.terms.words(picked))
+                    else:
+                        pairs = tirx.reinterpret(f"int32x{lanes_of(picked) // 2}", picked)
+                        store(self._keys, [at // 2], pairs)
 
-    def _read_values(self, first: Expr, meanwhile: Callable[[Expr], None]) -> None:
-        depth, shape = self.plan.terms.depth, self.plan.shape
-        width = math.gcd(shape.cache_dim, self.plan.isa.lanes * depth)
-        words = width * shape.cache_words // shape.cache_dim
-        with loop(LANES // depth) as turn:
+    def _read_values(self, first: Expr) -> None:
+        depth, dim = self.terms.depth, self.shape.cache_dim
+        width = math.gcd(dim, self.lanes * depth)
+        self.ahead.step()
+        with loop(LANES // depth) as turn, loop(dim // width) as part:
             step = first // depth + turn
-            slots = [self._slot(step * depth + t) for t in range(depth)]
-            for t in range(depth):
-                meanwhile(step * depth + t)
-            with loop(shape.cache_dim // width) as part:
-                read = (
-                    load(self.cache, [self.heads[1], slot, part * words], words) for slot in slots
-                )
-                by_channel = (t * width + d for d in range(width) for t in range(depth))
-                terms = self._as_terms(v.pick([*map(self._elements, read)], by_channel))
-                store(self.values.words, [step * shape.cache_dim + part * width], terms)
+            slots = (self._slot(step * depth + t) for t in range(depth))
+            read = (
+                load(self.cache, [self.heads[1], at, part * (width // 4)], width // 4)
+                for at in slots
+            )
+            codes = [v.fenced(v.as_parts("int8", 4, words)) for words in read]
+            by_channel = v.pick(codes, (t * width + d for d in range(width) for t in range(depth)))
+            store(self._values, [step * dim + part * width], self.terms.words(by_channel))
 
     def _read_scales(self, first: Expr) -> None:
-        slots = [self._slot(first + i) for i in range(LANES)]
-        keys, values = (
-            bits_as(
-                v.pick([load(self.scales, [head, at, 0]) for at in slots], range(LANES)), "float32"
-            )
-            for head in self.heads
-        )
-        values = let(tirx.Max(values, splat(_LEAST_SCALE)))
-        store(self.key_scales, [first], keys)
-        store(self.value_logs, [first], v.log(values) * splat(LOG2_E))
-        store(self.value_inverses, [first], like(values, 1) / values)
-
-
-def _transposed_fours(vectors: Sequence[Expr]) -> Sequence[Expr]:
-    """Four vectors, transposed within each four lanes, as every vector unit does in two steps."""
-    lanes = lanes_of(vectors[0])
-    for low in ((0, lanes, 1, lanes + 1), (0, 1, lanes, lanes + 1)):
-        a, b, c, d = vectors
-        pairs = ((a, b), (c, d)) if low[1] == lanes else ((a, c), (b, d))
-        vectors = [
-            v.opaque(v.pick(pair, (four + half + i for four in range(0, lanes, 4) for i in low)))
-            for pair in pairs
-            for half in (0, 2)
-        ]
-    return vectors
+        sides = [*zip(self.heads, (self.key_scales, self._value_scales), strict=True)]
+        lowest = let(load(self.slots, [first]))
+        in_order = tirx.Ramp(lowest, 1, LANES)
+        with T.If(v.any_lane(tirx.NE(load(self.slots, [first], LANES), in_order))):
+            with T.Then(), loop(LANES) as i:
+                for head, to in sides:
+                    bits = load(self.scales, [head, self._slot(first + i), 0])
+                    store(to, [first + i], bits_as(bits, "float32"))
+            with T.Else():  # a text's slots mostly follow one another
+                for head, to in sides:
+                    bits = load(self.scales, [head, 0, lowest], LANES)
+                    store(to, [first], bits_as(bits, "float32"))

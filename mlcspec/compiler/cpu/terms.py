@@ -17,9 +17,7 @@ from mlcspec.compiler.tir import Expr, bits_as, cast, lanes_of, like
 class Terms:
     element: str
     depth: int
-    step: Callable[
-        [Expr, Expr, Expr], Expr
-    ]  # (sums, cached words, a word in each lane)
+    step: Callable[[Expr, Expr, Expr], Expr]  # (sums, cached words, a word in each lane)
     # Queries are signed and weights are not, so one is shifted if the instruction takes the other.
     query_bias: int = 0
     weight_bias: int = 0

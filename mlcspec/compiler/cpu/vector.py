@@ -40,6 +40,14 @@ def pick(vectors: Sequence[Expr], lanes: Iterable[int]) -> Expr:
     return tirx.Shuffle(vectors, [tirx.const(lane, "int32") for lane in lanes])
 
 
+def fenced(vector: Expr) -> Expr:
+    """TVM shuffles lane by lane, and LLVM mends that only if it sees one shuffle at a time."""
+    dtype = str(vector.ty.dtype)
+    words = vector.ty.dtype.bits * lanes_of(vector) // 32
+    floats = tirx.reinterpret(f"float32x{words}" if words > 1 else "float32", vector)
+    return opaque(tirx.reinterpret(dtype, unary("arithmetic.fence", floats)))
+
+
 def as_parts(element: str, count: int, words: Expr) -> Expr:
     """Each word's bits as `count` narrower numbers."""
     return tirx.reinterpret(f"{element}x{count * lanes_of(words)}", words)
@@ -65,6 +73,11 @@ def opaque(value: Expr) -> Expr:
 
 def loop(extent: Expr) -> Any:
     return T.serial(i64(extent))
+
+
+def rolled_loop(extent: int) -> Any:
+    """LLVM cannot see its extent. Unrolled, its loads might all be hoisted, and then spilled."""
+    return loop(fenced(splat(extent, 1)))
 
 
 @contextmanager
@@ -120,14 +133,10 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
 
 def load_halves(words: Buffer, index: Sequence[Expr], lanes: int, dtype: str = "float16") -> Expr:
     """`lanes` finite 16-bit floats from a buffer of int32 pairs, as float32."""
-    return widen_halves(as_parts("uint16", 2, load(words, index, lanes // 2)), dtype)
-
-
-def widen_halves(halves: Expr, dtype: str = "float16") -> Expr:
-    """Their bits are given as uint16."""
+    pairs = load(words, index, lanes // 2)
     if dtype == "float16" and not _baseline_x86():
-        return cast(bits_as(halves, "float16"), "float32")
-    bits = let(cast(halves, "int32"))
+        return cast(tirx.reinterpret(f"float16x{lanes}", pairs), "float32")
+    bits = let(cast(tirx.reinterpret(f"uint16x{lanes}", pairs), "int32"))
     if dtype == "bfloat16":
         return bits_as(bits << like(bits, 16), "float32")
     magnitude = let(bits & like(bits, 0x7FFF))
@@ -143,7 +152,13 @@ def load_bytes(words: Buffer, index: Sequence[Expr], lanes: int) -> Expr:
 
 
 def lane_max(vector: Expr) -> Expr:
-    return let(llvm("float32", "vector.reduce.fmax", vector))
+    """LLVM's own reduction minds NaNs, and so takes the lanes one at a time."""
+    vector = opaque(vector)
+    while half := lanes_of(vector) // 2:
+        vector = opaque(
+            tirx.Max(pick([vector], range(half)), pick([vector], range(half, 2 * half)))
+        )
+    return vector
 
 
 def any_lane(condition: Expr) -> Expr:
@@ -162,19 +177,42 @@ def lane_sum(vector: Expr) -> Expr:
     return vector
 
 
-def lane_maxima(vectors: Sequence[Expr]) -> Expr:
-    """16 vectors -> one whose lane i is the greatest of vector i.
+def _unzipped(vectors: Sequence[Expr], stage: int) -> tuple[list[Expr], list[Expr]]:
+    """The even parts of each two vectors, and the odd parts.
 
-    The first two levels stay within 128-bit blocks and the last two move whole blocks, which are
-    the shuffles that every vector unit does in one step.
+    The first two stages move words within 128-bit blocks and later ones move whole blocks, which
+    are the shuffles that every vector unit does in one step.
     """
-    within = [4 * block + lane for block in range(4) for lane in (0, 2, 16, 18)]
-    across = [block + lane for block in (0, 8, 16, 24) for lane in range(4)]
-    for left, step in ((within, 1), (within, 1), (across, 4), (across, 4)):
-        right = [lane + step for lane in left]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [opaque(tirx.Max(pick(pair, left), pick(pair, right))) for pair in pairs]
+    lanes, step = lanes_of(vectors[0]), 1 if stage < 2 else 4
+    if stage < 2:
+        even = [block + i for block in range(0, lanes, 4) for i in (0, 2, lanes, lanes + 2)]
+    else:
+        even = [block + i for block in range(0, 2 * lanes, 8) for i in range(4)]
+    pairs = [[*map(fenced, vectors[i : i + 2])] for i in range(0, len(vectors), 2)]
+    odd = [i + step for i in even]
+    return [opaque(pick(pair, even)) for pair in pairs], [opaque(pick(pair, odd)) for pair in pairs]
+
+
+def lane_maxima(vectors: Sequence[Expr]) -> Expr:
+    """16 vectors -> one whose lane i is the greatest of vector i."""
+    for stage in range(4):
+        vectors = [opaque(tirx.Max(*two)) for two in zip(*_unzipped(vectors, stage), strict=True)]
     return vectors[0]
+
+
+def transposed(rows: Sequence[Expr]) -> list[Expr]:
+    """The columns of 4, 8 or 16 rows, each of which has at least 4 words and at most as many."""
+    count, width = len(rows), lanes_of(rows[0])
+    step = 4 * count // width
+    vectors = [
+        pick(rows[first + i : first + step : 4], range(count))
+        for first in range(0, count, step)
+        for i in range(4)
+    ]
+    for stage in range(width.bit_length() - 1):
+        even, odd = _unzipped(vectors, stage)
+        vectors = even + odd
+    return vectors
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

@@ -10,6 +10,7 @@ from mlcspec.engine.setup.pairing import resolve_mode
 from mlcspec.log import logger
 from mlcspec.runtime.device import Device
 from mlcspec.runtime.discovery import open_device
+from mlcspec.stages.compile import KvChoice
 from mlcspec.stages.converted import Converted
 from mlcspec.stages.prepare import Artifact, convert, library_path, with_library
 
@@ -21,6 +22,7 @@ class ModelFiles:
     speculative_mode: str
     library: Path | None  # these two as the user gave them
     draft_library: Path | None
+    kv_cache_dtype: KvChoice
 
     @classmethod
     def convert(cls, options: EngineOptions) -> Self:
@@ -42,7 +44,8 @@ class ModelFiles:
         )
         skip = "none" if calibration == "none" else None  # a file is for the target alone
         draft = convert(draft_name, draft_library, calibration=skip) if draft_name else None
-        return cls(target, draft, resolve_mode(target, draft, asked), library, draft_library)
+        mode = resolve_mode(target, draft, asked)
+        return cls(target, draft, mode, library, draft_library, options.kv_cache_dtype)
 
     @property
     def device_kind(self) -> str | None:
@@ -52,8 +55,15 @@ class ModelFiles:
 
     def compiled(self, device: Device) -> tuple[Artifact, Artifact | None]:
         """The target and its draft, with their libraries."""
-        built_for = device.kind, device.compile_for
-        target = with_library(self.target, self.library, *built_for)
-        if self.draft:
-            return target, with_library(self.draft, self.draft_library, *built_for)
-        return target, target.own_draft() if self.speculative_mode == "mtp" else None
+        built_for, dtype = (device.kind, device.compile_for), self.kv_cache_dtype
+        shares_kv = self.draft and self.draft.config.spec.method.kv == "target"
+        if shares_kv and dtype == "auto" and self.draft_library and not self.library:
+            dtype = Manifest.read(self.draft_library).kv_cache_dtype
+        target = with_library(self.target, self.library, *built_for, dtype)
+        if not self.draft:
+            return target, target.own_draft() if self.speculative_mode == "mtp" else None
+        if shares_kv:
+            dtype = target.manifest.kv_cache_dtype
+        elif self.draft_library:  # a draft's own cache changes no answer, so any will do
+            dtype = "auto"
+        return target, with_library(self.draft, self.draft_library, *built_for, dtype)

@@ -49,6 +49,9 @@ class EngineOptions(Validated):
     )
     lora: _Path | None = _option(None, "Likewise: a PEFT LoRA adapter to merge in.", "DIR|ID")
     conv_template: str | None = _option(None, "A conversation template, in place of the model's.")
+    kv_cache_dtype: Literal["auto", "int8", "float16"] = _option(
+        "auto", "int8 or float16. auto: its library's, or int8 if the weights are quantized."
+    )
     prefix_cache_mode: Literal["radix", "disable"] = _option("radix", "radix or disable.")
     prefix_cache_dir: _Path | None = _option(None, "Keep long prefixes here, on disk.", "DIR")
     prefix_cache_gb: Annotated[float, Field(gt=0, lt=1e9)] = _option(
