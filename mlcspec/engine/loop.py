@@ -101,7 +101,7 @@ class Loop:
 
     def _draft(self, roots: list[Node], rows: int) -> list[Node]:
         """The nodes to verify, each with a slot."""
-        self.policy.begin_round(len(roots), rows)
+        self.policy.begin_round(len(roots), rows, [len(root.request.tokens) for root in roots])
         if not self.drafters:
             return []
         roots = [root for root in roots if root.request.sampling.speculative and root.can_grow]

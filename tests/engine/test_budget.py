@@ -7,7 +7,7 @@ import pytest
 from drafting import GREEDY, Machine, loop_of, tiny
 
 from mlcspec.engine.speculation.budget import Budget
-from mlcspec.engine.speculation.costs import KNOTS, CostCurve
+from mlcspec.engine.speculation.costs import KNOTS, ContextCost, CostCurve
 from mlcspec.engine.speculation.tree import root_of
 
 
@@ -202,6 +202,42 @@ def test_a_drafter_is_paid_only_for_guesses_that_get_a_row(perfect, pass_time, p
         budget.begin_round(1, 1)
         budget.run_drafter(drafter, [root_of(request)])
     assert drafter.propose.call_count == 100 if pays else drafter.propose.call_count < 10
+
+
+def long_context_cost(windows):
+    """At 4,000 tokens, reading the context takes 0.4 of a pass, and each row 0.1 more."""
+    short = {rows: four_rows_free(rows) for rows in (1, 8)}
+    return ContextCost(windows, 4000, short, {n: short[n] + 0.4 + 0.1 * n for n in short})
+
+
+def test_attention_is_priced_by_each_requests_context_and_stops_growing_at_a_window():
+    assert long_context_cost([0, 0]).of([8000]) == pytest.approx((0.8, 0.2))
+    assert long_context_cost([0, 0]).of([2000, 0]) == pytest.approx((0.2, 0.025))
+    assert long_context_cost([0, 1000]).of([9000]) == pytest.approx((0.8, 0.2))
+
+
+def test_a_doubtful_guess_gets_a_row_in_a_short_context_but_not_in_a_long_one(perfect):
+    request = perfect.core.request("a", perfect.core.sampling(max_tokens=100), print)
+    verify = {rows: four_rows_free(rows) for rows in KNOTS}
+    budget = Budget(verify, lambda: 0.0, context=long_context_cost([0]))
+    for context, rows in ((10, 2), (40_000, 1), (10, 2)):  # at once, with no pass to learn from
+        root = root_of(request)
+        root.child(0).chance, root.child(1).chance = 0.8, 0.1
+        budget.begin_round(1, 1, [context])
+        budget.run_drafter(Mock(), [root])
+        assert len(budget.select([root])) == rows
+
+
+def test_a_long_contexts_passes_leave_the_costs_of_short_ones_as_they_were():
+    curve, cost = CostCurve({n: four_rows_free(n) for n in KNOTS}, 0.25), long_context_cost([0])
+    for turn in range(200):
+        rows, context = 1 + turn % 7, 8000 * (turn % 3)
+        curve.attention = cost.of([context])
+        curve.observe(rows, four_rows_free(rows) + (0.4 + 0.1 * rows) * context / 4000)
+    curve.attention = cost.of([0])
+    assert [curve.cost(n) for n in (1, 4, 8)] == pytest.approx(
+        [four_rows_free(n) for n in (1, 4, 8)], rel=0.05
+    )
 
 
 def test_costs_stay_positive_and_rising_whatever_is_measured():

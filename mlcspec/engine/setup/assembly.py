@@ -22,7 +22,7 @@ from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.budget import Budget
 from mlcspec.engine.speculation.policy import FixedShape, Policy
-from mlcspec.engine.speculation.timing import measure_costs, pass_seconds
+from mlcspec.engine.speculation.timing import measure_context_cost, measure_costs, pass_seconds
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
 from mlcspec.runtime.device import Device
@@ -111,6 +111,7 @@ def assemble(
             passes,
             time.perf_counter,
             draft=steps,
+            context=measure_context_cost(model, columns, passes, limits.context),
             depths=3 if draft and draft.config.spec.is_head else 1,
             width=width,
             nodes=nodes,

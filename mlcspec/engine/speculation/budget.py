@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.acceptance import Acceptance, HitRates
-from mlcspec.engine.speculation.costs import CostCurve
+from mlcspec.engine.speculation.costs import ContextCost, CostCurve
 from mlcspec.engine.speculation.pacing import Pacing
 from mlcspec.engine.speculation.policy import Policy, Proposer
 from mlcspec.engine.speculation.price import Price
@@ -27,13 +27,14 @@ class Budget(Policy):
         clock: Clock,
         *,
         draft: Mapping[int, float] | None = None,
+        context: ContextCost | None = None,
         depths: int = 1,
         width: int | None = None,
         nodes: int | None = None,
     ) -> None:
         """`verify` and `draft`: the seconds of a pass and of a draft model's step, by rows."""
         self.width, self.height, self._max_nodes = width or 4, 32, (nodes or 64) - 1
-        self._clock = clock
+        self._clock, self._context = clock, context
         self._price = price = Price(CostCurve(verify, scale_rate=0.25))
         steps = {rows: price.passes(seconds) for rows, seconds in (draft or verify).items()}
         self._draft = CostCurve(steps, scale_rate=0.15)
@@ -41,8 +42,10 @@ class Budget(Policy):
         self._acceptance, self._hit_rates = Acceptance(depths), HitRates()
         self._usual_step_rows, self._rests = _USUAL_STEP_ROWS, RestLog() if draft else None
 
-    def begin_round(self, decoding: int, rows: int) -> None:
+    def begin_round(self, decoding: int, rows: int, contexts: Sequence[int] = ()) -> None:
         price = self._price
+        if self._context:
+            price.verify.attention = self._context.of(contexts)
         price.begin_round(decoding, rows)
         self.min_path_prob = max(Policy.min_path_prob, price.cheapest_row)
         self._roots: list[Node] = []
@@ -169,7 +172,7 @@ class Budget(Policy):
         """The nodes so far that are worth their rows, and the accepted tokens expected of them."""
         price = self._price
         best = likeliest_of_trees(self._roots, self._max_nodes)
-        # A row that the curve shows as free still attends to its whole context.
+        # A row that the curve shows as free still takes the host's time.
         nodes = [node for node in best if node.path_prob > Policy.min_path_prob]
         gains = [node.path_prob for node in nodes]
         count = _best_count(gains, price.of_draft_tokens) if gains else 0

@@ -21,8 +21,8 @@ class Policy(ABC):
     height: int
     min_path_prob = 0.03  # a draft token less likely than this is not worth a row
 
-    def begin_round(self, decoding: int, rows: int) -> None:  # noqa: B027
-        """`rows` are in the pass already, `decoding` of them roots."""
+    def begin_round(self, decoding: int, rows: int, contexts: Sequence[int] = ()) -> None:  # noqa: B027
+        """`rows` are in the pass already, `decoding` of them roots, after so many tokens each."""
 
     def run_drafter(self, drafter: Proposer, roots: list[Node]) -> None:
         """Have a drafter propose, if that is worth its time."""
