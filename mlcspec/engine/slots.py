@@ -27,7 +27,8 @@ class Slots:
         """
         self.hybrid = hybrid or HybridCache()
         self.capacity, self.caches_prefixes = capacity, cache_prefixes
-        self.draft_has_kv = np.zeros(capacity, np.bool_)  # the draft's KV is there too
+        # 1 where the draft's KV is there too, or more if it is of a later lap: see excerpts.py.
+        self.draft_has_kv = np.zeros(capacity, np.int32)
         self._holders: dict[int, int] = {}
         self._untouched = 0  # memory is taken when first written, so the lowest slots go first
         self._ample = ample or capacity

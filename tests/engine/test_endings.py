@@ -195,4 +195,4 @@ def test_a_draft_with_a_shorter_context_ends_nothing(plain):
     with tiny("target", context_window_size=400, **TREE) as engine:
         output = engine.generate([5] * 240, max_tokens=100, **SEEDED)
     assert output.token_ids == plain.generate([5] * 240, max_tokens=100, **SEEDED).token_ids
-    assert output.usage.drafted_tokens and not any(output.guessed_by[30:])
+    assert output.usage.drafted_tokens and any(output.guessed_by[30:])

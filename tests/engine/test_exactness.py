@@ -190,7 +190,6 @@ def test_each_set_of_kernels_is_exact_however_it_is_launched(
 def test_a_thousand_tokens_drafted_by_the_targets_own_4_bit_copy(plain):
     request = {"max_tokens": 1024, "temperature": 0, "top_p": 0, "seed": 42, "ignore_eos": True}
     with tiny("target", context_window_size=1100, **CHAIN) as engine:
-        loop_of(engine).drafters[0].can_draft = lambda request: True  # past its own context too
         drafted = engine.generate("Once", return_logits=True, **request)
     assert bits(drafted) == bits(plain.generate("Once", return_logits=True, **request))
     assert 100 < drafted.usage.accepted_tokens < drafted.usage.drafted_tokens

@@ -125,3 +125,13 @@ def test_proposals_are_the_same_however_the_text_arrived(merging, monkeypatch):
         merging.generate(list(text[:-1]), max_tokens=12, **settings)
         assert fresh.rounds[text] == running.rounds[text]
     assert len(texts) > 10
+
+
+def test_it_goes_on_past_its_own_context_from_the_start_and_the_latest_part(reversed_ids, plain):
+    prompt = np.random.default_rng(0).integers(97, 123, 500).tolist()
+    with tiny(reversed_ids, mode="small_draft", context_window_size=800, **CHAIN) as engine:
+        output = engine.generate(prompt, max_tokens=200, **SEEDED)
+        engine.core.reset()
+        assert loop_of(engine).drafters[0].slots.in_use == 0
+    assert output.token_ids == plain.generate(prompt, max_tokens=200, **SEEDED).token_ids
+    assert any(output.guessed_by[:50]) and any(output.guessed_by[150:])

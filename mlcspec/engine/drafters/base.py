@@ -224,18 +224,21 @@ class LevelDrafter(ModelDrafter):
         """
         earlier = []
         for request in (root.request for root in roots):
-            pending = self.pending(request)
-            self.hybrid.resume(request, pending.start)
-            for position in pending:
-                self.slots.draft_has_kv[request.slots[position]] = True
-                if position < len(request.tokens) - 1:
-                    earlier.append((request, position))
+            earlier += [(request, position) for position in self.take_pending(request)[:-1]]
         tokens = earlier + [(root.request, len(root.request.tokens) - 1) for root in roots]
         for stop in reversed(range(len(tokens), 0, -self.max_rows)):
             batch, chunk = self.new_batch(), tokens[max(0, stop - self.max_rows) : stop]
             for request, position in chunk:
                 batch.add_token(request, position)
             yield batch, [request.slots[position - 1] for request, position in chunk]
+
+    def take_pending(self, request: Request) -> Sequence[int]:
+        """Its pending positions, which are about to be run."""
+        pending = self.pending(request)
+        self.hybrid.resume(request, pending.start)
+        for position in pending:
+            self.slots.draft_has_kv[request.slots[position]] = True
+        return pending
 
     def with_slots(self, nodes: list[Node]) -> list[Node]:
         """When slots or rows run short, the draft shrinks."""

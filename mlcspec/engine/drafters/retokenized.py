@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from mlcspec.engine.drafters.excerpts import ExcerptSizes
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.runtime.rows import Namespace
@@ -29,13 +30,16 @@ class RetokenizedText:
     namespace: Namespace
     cache_breakpoint: int = 0
     consumed: int = 0  # of the request's own tokens
+    cut: int = 0  # where their latest part begins, if some after the start are left out
     slots: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
 
 
 class RetokenizedTexts:
-    def __init__(self, target: Tokenizer, draft: Tokenizer, slots: Slots) -> None:
-        self._target, self._draft, self._slots = target, draft, slots
+    def __init__(
+        self, target: Tokenizer, draft: Tokenizer, slots: Slots, sizes: ExcerptSizes
+    ) -> None:
+        self._target, self._draft, self._slots, self._sizes = target, draft, slots, sizes
         for tokenizer in (target, draft):
             tokens_of(tokenizer, b"")  # builds its index now, and not in a request
         self._opening = draft.encode("")  # its BOS, if it uses one
@@ -47,11 +51,14 @@ class RetokenizedTexts:
 
     def update(self, request: Request) -> bool:
         """Whether the text now has all its slots. At least its last token is then pending."""
+        # In whole steps, so that a conversation's next turn mostly finds its excerpt cached.
+        sizes, length = self._sizes, len(request.tokens)
+        cut = (length // sizes.recent - 1) * sizes.recent if sizes.is_long(length) else 0
         if request not in self._texts:
-            skipped = int(request.tokens[:1] == self._target_opening)
-            self._texts[request] = RetokenizedText(
-                [*self._opening], request.namespace, consumed=skipped
-            )
+            self._texts[request] = self._begun(request, cut)
+        elif cut > (text := self._texts[request]).cut and len(text.tokens) > 3 * sizes.recent:
+            self._keep(text, 0)
+            self._texts[request] = self._begun(request, cut)
         text, slots = self._texts[request], self._slots
         start = max(len(self._opening), len(text.tokens) - _UNSETTLED)
         old, new = text.tokens[start:], request.tokens[text.consumed :]
@@ -80,6 +87,12 @@ class RetokenizedTexts:
             text = self._texts.pop(request)
             self._slots.publish(text)
             self._keep(text, 0)
+
+    def _begun(self, request: Request, cut: int) -> RetokenizedText:
+        skipped = int(request.tokens[:1] == self._target_opening)
+        start = request.tokens[skipped : min(self._sizes.start, cut)]
+        tokens = self._opening + tokens_of(self._draft, spelling(self._target, start))
+        return RetokenizedText(tokens, request.namespace, consumed=max(cut, skipped), cut=cut)
 
     def _keep(self, text: RetokenizedText, count: int) -> None:
         self._slots.release(text.slots[count:])

@@ -54,13 +54,11 @@ class TranslatedDrafter(SmallDrafter):
         ids = np.where(ids < 0, ids, aliases[ids])
         shortlist = Shortlist(model, self._target_tokenizer.has_token, cut, ids)
         super().__init__(model, target, slots, shortlist)
-        self._texts = RetokenizedTexts(self._target_tokenizer, self._tokenizer, slots)
+        self._texts = RetokenizedTexts(self._target_tokenizer, self._tokenizer, slots, self.sizes)
 
     def can_draft(self, request: Request) -> bool:
-        context = self.model.spec.context_size or 0
-        # Its own count is usually the higher, and finding it takes time.
-        fits = len(request.tokens) < context and self._texts.update(request)
-        return fits and len(self._texts[request].tokens) < context
+        has_slots = self._texts.update(request)
+        return has_slots and len(self._texts[request].tokens) < self.sizes.context
 
     def backlog(self, request: Request) -> int:
         text = self._texts[request]
