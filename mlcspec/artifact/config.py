@@ -24,6 +24,7 @@ from mlcspec.artifact.refusals import refuse_newer, refuse_unknown, refuse_unkno
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.files.source import Source
 from mlcspec.spec.model import ModelSpec
+from mlcspec.spec.vision import Vision
 
 CONFIG_NAME = "mlc-chat-config.json"
 FORMAT_VERSION = 3
@@ -127,6 +128,7 @@ class ChatConfig(SamplingDefaults):
     default_prompt_name: str | None = None
     do_lower_case: bool = False
     truncate_dim: _Size | None = None
+    vision: Vision | None = None  # of a model that has a tower
     spec: ModelSpec
 
     @property
@@ -184,7 +186,7 @@ class ChatConfig(SamplingDefaults):
 
     def to_json(self) -> bytes:
         facts, sizes = self._facts()
-        rare = (*RARE_FIELDS, *_ENCODER_FIELDS)
+        rare = (*RARE_FIELDS, *_ENCODER_FIELDS, "vision")
         unset = {n for n in rare if getattr(self, n) == ChatConfig.model_fields[n].default}
         fields = self.model_dump(mode="json", exclude=unset)
         fields["conv_template"] = self.conv_template.model_dump(mode="json", exclude_unset=True)

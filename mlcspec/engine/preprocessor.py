@@ -14,10 +14,14 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.types import Deliver, Sampling
 from mlcspec.errors import ContextLengthError, RequestError
 from mlcspec.spec.encoder import Task
+from mlcspec.spec.vision import SEEING_FAMILIES
+from mlcspec.stages.converted import command_line
 from mlcspec.text.grammars.grammar import Grammar
 from mlcspec.text.grammars.trial import Requester
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 from mlcspec.text.replies.form import ReplyForm
+from mlcspec.vision.picture import Picture
+from mlcspec.vision.tokens import PictureTokens
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual
@@ -42,6 +46,26 @@ class Preprocessor:
                 f"{_TASKS[task][0]}, such as {_TASKS[task][2]}.",
                 "model",
             )
+
+    @property
+    def sees(self) -> bool:
+        return self.config.vision is not None
+
+    def picture_tokens(self, param: str = "messages") -> PictureTokens:
+        config = self.config
+        if config.vision:
+            return PictureTokens(config.vision, self.tokenizer.added)
+        advice = "Use a model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        if config.spec.family in SEEING_FAMILIES:
+            original = config.source_name or "ORIGINAL"
+            command = command_line("convert_weight", original, "--tower-only", "-o", "FOLDER")
+            advice = (
+                "If it is a converted folder, and its original has a tower, add that with: "
+                f"{command}\nA GGUF model needs its mmproj file beside it."
+            )
+        raise RequestError(
+            f"{self.name} has no vision tower, so it cannot read images. {advice}", param
+        )
 
     def sampling(self, **fields: Any) -> Sampling:
         self.check_task("generate")
@@ -93,12 +117,14 @@ class Preprocessor:
         grammar: Grammar | None = None,
         form: ReplyForm | None = None,
         cache_breakpoint: int = 0,
+        pictures: Sequence[Picture] = (),
         **options: Any,
     ) -> Request:
         """`chat`: the prompt is a conversation, though it may already be token ids.
 
         A copy of `grammar`, if one is given, holds the answer instead of `sampling.constraint`.
         `form` is a chat's, where the prompt alone does not give it. `options` are Request's.
+        The prompt has the tokens of each of `pictures`, in their order.
         """
         self.check_task("generate")
         if is_list(prompt) and is_chat(prompt):
@@ -121,6 +147,8 @@ class Preprocessor:
                 sizes=(len(tokens), self.context_size - 1),
             )
         ids = self.tokenize(tokens)
+        if pictures:
+            options["images"] = self.picture_tokens(param).spans(ids, pictures)
         if chat and not (form or sampling.constraint):  # which would hold it from its first token
             form = ReplyForm(self.tokenizer, ids)
         grammar = grammar or self.grammar(sampling)

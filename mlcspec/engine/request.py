@@ -27,6 +27,7 @@ from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.replies.output_text import OutputText
 from mlcspec.text.replies.parser import parser_type
 from mlcspec.text.tokenizer.detokenizer import TextStream
+from mlcspec.vision.tokens import ImageSpan
 
 Evaluate = Literal["last", "all"]  # the prompt's logits to return
 
@@ -47,6 +48,7 @@ class Request:
     form: ReplyForm | None = None  # tells the answer, which alone has stop strings, from the rest
     evaluate: Evaluate | None = None
     cache_breakpoint: int = 0  # the length of a prefix that a later prompt is likely to go on from
+    images: tuple[ImageSpan, ...] = ()
 
     def __post_init__(self) -> None:
         assert self.tokens and self.max_tokens >= 0

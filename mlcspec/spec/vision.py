@@ -1,0 +1,76 @@
+"""How a model sees: what becomes of a picture in its prompt, and how patches enter its tower."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import ConfigDict, with_config
+
+# Rows that see one another run in one pass, so a family that has any is compiled for this many.
+MOST_ROWS_BOTH_WAYS = 384
+BOTH_WAYS_FAMILIES = ("gemma3_text", "gemma4_text")
+SEEING_FAMILIES = (*BOTH_WAYS_FAMILIES, "qwen3_5_text", "qwen3_5_moe_text")
+
+Colour = tuple[float, float, float]
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True, kw_only=True)
+class Vision:
+    """All that needs no weights, and so is in the config. `resizing` is one of these:
+
+    square   to `side` by `side`, whatever its shape
+    tiles    its longer side to `longest_side`, then up to whole tiles of `side`, and one of it all
+    bounded  to whole cells, and an area from `least_pixels` to `most_pixels`
+    filled   up or down, to as many whole cells as `most_pixels` hold
+    """
+
+    cell: int  # the side, in pixels, of what becomes one row
+    resizing: Literal["square", "tiles", "bounded", "filled"]
+    side: int = 0
+    longest_side: int = 0  # 0: there is only the tile of it all
+    least_pixels: int = 0
+    most_pixels: int = 0
+    resample: Literal[0, 1, 2, 3, 4, 5] = 3  # Pillow's number for the filter
+    mean: Colour = (0.5, 0.5, 0.5)
+    std: Colour = (0.5, 0.5, 0.5)
+
+    written: str  # by the chat template, for a picture
+    placeholder: str  # the token in that which gives way to the picture's
+    row_token: str  # stands in the prompt for each row
+    before: str = ""  # these two are around the rows
+    after: str = ""
+    pad_id: int = 0  # what a row looks up in the layers' own embeddings
+    mrope_section: tuple[int, int, int] | None = None  # frequencies for time, height and width
+    both_ways: Literal["none", "sliding", "all"] = "none"  # the layers where rows see one another
+
+    def __post_init__(self) -> None:
+        assert self.cell > 0 and min(self.std) > 0 and self.placeholder in self.written
+        if self.resizing in ("square", "tiles"):
+            assert self.side > 0 == self.side % self.cell <= self.longest_side
+        else:
+            assert 0 <= self.least_pixels <= self.most_pixels >= self.cell**2
+
+
+@dataclass(frozen=True)
+class Patches:
+    """What makes an encoder a tower. Its rows are square patches, each as [y, x, channel].
+
+    The states of each `merge` by `merge` of them become one input of its head. They are either
+    joined, or averaged, shifted, scaled and brought to a root mean square of 1.
+    """
+
+    size: int
+    merge: int
+    merging: Literal["join", "average"]
+    # The learned positions are a grid with this side, which is stretched over the patches.
+    positions: int
+    by_axis: bool = False  # they are instead a table for x and then one for y, which are added
+    clipped: bool = False  # each projection has limits on its inputs and its outputs
+
+    @property
+    def width(self) -> int:
+        return 3 * self.size**2
+
+    @property
+    def position_count(self) -> int:
+        return 2 * self.positions if self.by_axis else self.positions**2
