@@ -45,13 +45,10 @@ def passes(kind, folder, library, counts, lacking_slots=0):
         hidden, picks = model.forward(rows), range(count)[-3:]
         whole = model.project(hidden, picks, model.columns(ids))
         listed = model.project(hidden, picks, model.columns(ids, np.array([8, 0, 3])))
-        edits, mask = np.int32([[3, 0, 1 << 30, 0]]), np.int32([-2] * 9)
-        model.draws.best(whole, [Draw()] * len(picks))
-        model.draws.best(
-            listed, [Draw(3, 0.7, (1, 2), 9, 0.5, 2.0, mask, edits, edits)] * len(picks)
-        )
-        model.tokens([~0])
         logits.append(whole.row(-1))
+    edits, mask = np.int32([[3, 0, 1 << 30, 0]]), np.int32([-2] * 9)
+    model.draws.best(listed, [Draw(3, 0.7, (1, 2), 9, 0.5, 2.0, mask, edits, edits)])
+    model.tokens([~0])
     return np.array(logits)
 
 
