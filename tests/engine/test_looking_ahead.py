@@ -1,5 +1,6 @@
 """A draft whose steps are all sent at once, as on a GPU. The budget is on a fake clock."""
 
+import pytest
 from drafting import GREEDY, Machine, loop_of, tiny
 
 
@@ -9,15 +10,12 @@ def every_other(tokens, logits):
     return logits
 
 
-def test_it_goes_as_deep_as_its_hit_rate_pays_for(unquantized):
+@pytest.mark.parametrize("processors", [[], [every_other]], ids=["always right", "half right"])
+def test_it_gains_about_as_much_as_a_draft_that_looks_at_each_step(unquantized, processors):
+    settings, speed_ups = {"max_tokens": 120, "logits_processor": processors, **GREEDY}, []
     with tiny(unquantized["target"], mode="small_draft") as engine:
-        machine, drafted, depths = Machine(engine), engine.core.stats.drafted_at_depth, []
         (drafter,) = loop_of(engine).drafters
-        drafter.looks_ahead = True
-        for processors, least_speed_up in (([], 1.6), ([every_other], 1)):
-            settings = {"max_tokens": 120, "logits_processor": processors, **GREEDY}
-            machine.speed_up(["a"], **settings)
-            drafted.clear()
-            assert machine.speed_up(["a"], **settings)[0] > least_speed_up
-            depths.append(drafted.total() / drafted[1])
-    assert depths[0] > 3.5 and depths[1] < 2.5
+        for looks_ahead in (False, True):
+            machine, drafter.looks_ahead = Machine(engine), looks_ahead
+            speed_ups.append(machine.speed_up(["a"], **settings)[0])
+    assert speed_ups[1] > 0.93 * speed_ups[0] > 1

@@ -16,6 +16,7 @@ from mlcspec.engine.speculation.tree import Node, likeliest_of_trees
 Clock = Callable[[], float]
 
 _GOOD_HIT_RATE = 0.8
+_BEST_CHANCE_RATE = 0.05
 _MAX_FRONTIER = 16
 _USUAL_STEP_ROWS = 8  # for a request. More are catching up, which says nothing of the next round
 
@@ -40,6 +41,7 @@ class Budget(Policy):
         self._draft = CostCurve(steps, scale_rate=0.15)
         self._pacing = Pacing(price)
         self._acceptance, self._hit_rates = Acceptance(depths), HitRates()
+        self._best_chance = _GOOD_HIT_RATE  # what a draft's best token has lately been given
         self._usual_step_rows, self._rests = _USUAL_STEP_ROWS, RestLog() if draft else None
 
     def begin_round(self, decoding: int, rows: int, contexts: Sequence[int] = ()) -> None:
@@ -99,9 +101,13 @@ class Budget(Policy):
         return chosen[: _MAX_FRONTIER * price.decoding]
 
     def forecast(self, parents: list[Node], free: bool) -> dict[Node, int]:
-        """A chain, as far as the request's hit rate says that it pays."""
-        children = [node.foreseen_child(self._hit_rates.of(node.request)) for node in parents]
-        chosen = {*self._worth_expanding(children, self._price.current, self.min_path_prob)}
+        """A chain, as far as its tokens are likely to get rows and to repay their steps."""
+        price, count = self._price, len(parents)
+        chances = (min(self._hit_rates.of(node.request), self._best_chance) for node in parents)
+        children = [*map(Node.foreseen_child, parents, chances)]
+        taken, cost = count * children[0].depth, price.of_draft_tokens
+        row = max(self.min_path_prob, (cost(taken + count) - cost(taken)) / count)
+        chosen = {*self._worth_expanding(children, price.current, row)}
         return {child: 0 for child in children if child in chosen}
 
     def block_size(self, roots: list[Node], sizes: Sequence[int], spare_rows: int) -> int:
@@ -150,6 +156,9 @@ class Budget(Policy):
     def observe(self, parent: Node, token: int) -> None:
         self._acceptance.observe(parent, token)
         self._hit_rates.observe(parent, token)
+        if parent.expanded and parent.children:
+            best = max(child.chance for child in parent.children.values())
+            self._best_chance += _BEST_CHANCE_RATE * (best - self._best_chance)
 
     def learn(self, request: Request) -> None:
         self._hit_rates.learn(request)
