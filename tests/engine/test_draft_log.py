@@ -24,7 +24,13 @@ def test_start_up_names_the_draft_its_method_and_its_cost(logged, unquantized, s
 @pytest.mark.parametrize(
     ("draft", "share", "prompts", "tokens", "reason"),
     [
-        ("eagle", 0.2, ["a"], 100, r"first guess seems to be right \d+% of the time, .* it takes 2\d%"),
+        (
+            "eagle",
+            0.2,
+            ["a"],
+            100,
+            r"first guess seems to be right \d+% of the time, .* it takes 2\d%",
+        ),
         ("target", 1.5, ["a"], 30, r"take 1\.\d\d times as long as decoding one"),
         ("target", 0.2, ["ab" * 100], 6, r"as long as decoding 8 tokens, which the 5 or so"),
         ("target", 0.2, PROMPTS[4:] * 2, 30, "with 8 requests decoding together"),
