@@ -15,6 +15,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -130,6 +132,13 @@ class ChatConfig(SamplingDefaults):
     truncate_dim: _Size | None = None
     vision: Vision | None = None  # of a model that has a tower
     spec: ModelSpec
+
+    @field_validator("default_prompt_name")
+    @classmethod
+    def _names_a_prompt(cls, name: str, info: ValidationInfo) -> str:
+        if name not in (names := {"query", "document", *info.data.get("prompts", ())}):
+            raise ValueError(f"is {name!r} (should be one of {', '.join(sorted(names))})")
+        return name
 
     @property
     def quant_config(self) -> QuantConfig:

@@ -88,6 +88,11 @@ def test_the_files_say_which_end_is_kept_and_how_many_dimensions(tmp_path):
     assert (model.tokenizer.decode(job.texts[0].tokens), job.dimensions) == ("abc", 7)
 
 
+def test_a_default_prompt_that_does_not_exist_is_refused(tmp_path):
+    folder = copy("bert", tmp_path / "m", config_sentence_transformers={"default_prompt_name": "q"})
+    assert "is 'q' (should be one of document, query)" in refusal(without_weights, folder)
+
+
 def test_qwen3s_reranker_as_first_published_gets_the_prompt_that_it_was_trained_on(tmp_path):
     bare = dict.fromkeys(("modules", "config_sentence_transformers", "sentence_bert_config"))
     folder = copy("qwen3_reranker", tmp_path / "Qwen3-Reranker-0.6B", **bare)
