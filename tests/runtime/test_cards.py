@@ -135,6 +135,7 @@ def test_passes_of_every_size_stay_within_the_recorded_workspace():
     before = device.free_bytes()
     for count in (1, 8, 30, model.max_rows) * 2:
         pass_seconds(model, columns, count)
-    inputs = sum(4 * words * len(buffers) for words, buffers in device._loans.items())
+    layouts = model.queue._launch._layouts._known.values()
+    inputs = sum({each.buffer.data_ptr(): 4 * each.buffer.shape[0] for each in layouts}.values())
     recorded = device.workspace_bytes(target.manifest)
     assert recorded / 3 < before - device.free_bytes() - inputs <= recorded
