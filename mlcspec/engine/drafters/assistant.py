@@ -10,8 +10,8 @@ import numpy as np
 
 from mlcspec.artifact.layout import PADDING_ID, TILE, padded
 from mlcspec.artifact.library import MAX_RANKED
-from mlcspec.engine.drafters.base import Step
 from mlcspec.engine.drafters.eagle import EagleDrafter
+from mlcspec.engine.drafters.levels import Step
 from mlcspec.engine.drafters.shortlist import of_one_caller
 from mlcspec.engine.speculation.tree import Node, likeliest
 from mlcspec.runtime.draws import Draw

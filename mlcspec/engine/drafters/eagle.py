@@ -6,7 +6,7 @@ head's own for draft tokens. So an accepted token is run again, from the target'
 
 from functools import partial
 
-from mlcspec.engine.drafters.base import LevelDrafter, Step
+from mlcspec.engine.drafters.levels import LevelDrafter, Step
 from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.heads import EagleModel
 from mlcspec.runtime.logits import Columns, DeviceLogits

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from mlcspec.artifact.library import NO_TOKEN
-from mlcspec.engine.drafters.base import LevelDrafter, Step
+from mlcspec.engine.drafters.levels import LevelDrafter, Step
 from mlcspec.engine.request import Request
 from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.draws import Draw

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from mlcspec.engine.batch import Batch
-from mlcspec.engine.drafters.base import LevelDrafter, Step
 from mlcspec.engine.drafters.excerpts import Excerpt, ExcerptBatch, ExcerptSizes
+from mlcspec.engine.drafters.levels import LevelDrafter, Step
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.sampling import OUTPUT
-from mlcspec.engine.drafters.base import Level, Step, usable
+from mlcspec.engine.drafters.base import usable
+from mlcspec.engine.drafters.levels import Level, Step
 from mlcspec.engine.drafters.retokenized import RetokenizedText, RetokenizedTexts, tokens_of
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.small import SmallDrafter
