@@ -20,6 +20,7 @@ from mlcspec.cli import (
 )
 from mlcspec.cli.flags import add_command
 from mlcspec.cli.terminal import plain_messages
+from mlcspec.engine.setup.options import MEDIA_OPTIONS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,8 +34,8 @@ add_command(app, gen_config.gen_config)
 add_command(app, compile.compile)
 add_command(app, serve.serve)
 add_command(app, pull.pull, without=pull.MOOT_FLAGS)
-add_command(app, chat.chat)
-add_command(app, bench.bench)
+add_command(app, chat.chat, without=chat.MOOT_FLAGS)
+add_command(app, bench.bench, without=MEDIA_OPTIONS)
 add_command(app, perplexity.perplexity, without=perplexity.MOOT_FLAGS)
 add_command(app, train_draft.train_draft)
 add_command(app, doctor.doctor)

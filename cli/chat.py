@@ -1,16 +1,19 @@
 """`mlcspec chat`: a conversation in the terminal, or from a pipe."""
 
 import io
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mlcspec.cli.model_flags import ModelFlags
-from mlcspec.errors import MlcspecError, RequestError
+from mlcspec.cli.terminal import expanded
+from mlcspec.errors import ImageError, MlcspecError, RequestError
 from mlcspec.log import logger
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from mlcspec.api.generation import Generation
     from mlcspec.engine.engine import Engine
     from mlcspec.engine.types import Sampling, Usage
+
+MOOT_FLAGS = ("allowed_media_domains", "allowed_local_media_path")  # the user names each file
 
 
 def _flag(text: str) -> bool:
@@ -40,6 +45,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
 }
 _HELP = f"""\
 /set KEY=VALUE;...  change {", ".join(_SETTINGS)}
+/image FILE...      show these with the next message
 /stats              speed and drafting of the last answer
 /reset              start a new conversation
 /help               show this
@@ -49,6 +55,9 @@ _HELP = f"""\
 def chat(
     flags: ModelFlags,
     prompt: Annotated[str | None, typer.Option(help="Answer this, then exit.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Show it with the first message.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     settings: Annotated[
         str, typer.Option("--set", metavar="KEY=VALUE;...", help="As /set: temperature=0;seed=1.")
@@ -60,9 +69,11 @@ def chat(
     """Chat with a model. From a pipe, each line is a turn."""
     chosen = _parse_settings(settings)
     opening = [{"role": "system", "content": system}] if system else []
+    images = [*map(_image_part, image or ())]
     with flags.open() as engine:
         _sampling(engine, chosen)  # a wrong value is refused now, not at every question
         conversation = _Conversation(engine, opening, chosen, show_drafts)
+        conversation.attach(images)
         if prompt is not None:
             conversation.answer(prompt)
             return
@@ -99,6 +110,25 @@ def _lines() -> Iterator[str]:
             yield line
 
 
+def _named_files(text: str) -> list[Path]:
+    """One name as it is, or several as a shell reads them, which is how terminals drop files."""
+    with suppress(OSError, ValueError):
+        if not expanded(Path(text)).is_file():
+            return [*map(Path, shlex.split(text))]
+    return [Path(text)]
+
+
+def _image_part(path: Path) -> dict[str, Any]:
+    """It is read now, so that the conversation keeps it whatever becomes of the file."""
+    from mlcspec.vision.picture import Picture
+    from mlcspec.vision.sources import read_file
+
+    try:
+        return {"type": "image", "image": Picture.read(read_file(path)).data}
+    except ImageError as error:
+        raise RequestError(f"{path} {error}") from None
+
+
 def _parse_settings(text: str) -> dict[str, Any]:
     settings = {}
     for item in filter(str.strip, text.split(";")):
@@ -123,7 +153,13 @@ class _Conversation:
     settings: dict[str, Any]
     show_drafts: bool
     turns: list[dict[str, Any]] = field(default_factory=list)
+    images: list[dict[str, Any]] = field(default_factory=list)  # for the next question
     usage: "Usage | None" = None
+
+    def attach(self, images: list[dict[str, Any]]) -> None:
+        if images:
+            self.engine.core.picture_tokens()  # a model that cannot see says so now
+        self.images += images
 
     def obey(self, line: str) -> None:
         command, _, argument = line.partition(" ")
@@ -132,6 +168,11 @@ class _Conversation:
                 print(_HELP)
             case "/reset":
                 self.turns.clear()
+                self.images.clear()
+            case "/image":
+                if not (paths := _named_files(argument.strip())):
+                    raise RequestError("Name a file, as in /image photo.jpg.")
+                self.attach([*map(_image_part, paths)])
             case "/set":
                 changed = self.settings | _parse_settings(argument)
                 values = changed | vars(_sampling(self.engine, changed))
@@ -144,11 +185,13 @@ class _Conversation:
 
     def answer(self, question: str) -> None:
         """An answer that Ctrl-C cuts short stays in the conversation, as far as it got."""
+        from mlcspec.api.content import together
         from mlcspec.api.conversation import Turn
         from mlcspec.text.replies.parts import Reasoning
         from mlcspec.text.tools import Call
 
-        asked, reply = Turn("user", question), Turn("assistant")
+        asked, reply = Turn("user", together([self.images, question])), Turn("assistant")
+        self.images, answer = [], ""  # a refused image would have the next question refused too
         try:
             with closing(self._start(asked).steps()) as steps:
                 for step in steps:
@@ -159,9 +202,9 @@ class _Conversation:
                             reply.reasoning_content += part.text
                             _show_reasoning(part.text, colour)
                             continue
-                        if reply.reasoning_content and not reply.content:
+                        if reply.reasoning_content and not answer:
                             _show_reasoning("\n\n", None)
-                        reply.content += part.text
+                        answer += part.text
                         shown = typer.style(part.text, colour) if colour else part.text
                         print(shown, end="", flush=True)
                     self.usage = step.output.usage
@@ -171,6 +214,7 @@ class _Conversation:
             hint = " /reset starts a new conversation." if self.turns else ""
             raise RequestError(f"{error}{hint}") from None
         print(flush=True)
+        reply.content = answer
         self.turns += [asked.message(), reply.message()]
 
     def _start(self, asked: "Turn") -> "Generation":
@@ -180,8 +224,10 @@ class _Conversation:
         core, sampling = self.engine.core, _sampling(self.engine, self.settings)
         messages = [*self.opening, *self.turns, asked.message()]
         thinking = self.settings.get("thinking")
-        ids, stable = core.tokenizer.chat_prompt(messages, core.context_size, thinking=thinking)
-        job = Job([ids], sampling, stream=True, chat=True, cache_breakpoint=stable)
+        ids, stable, pictures = core.chat_prompt(messages, core.context_size, thinking=thinking)
+        job = Job(
+            [ids], sampling, stream=True, chat=True, cache_breakpoint=stable, pictures=pictures
+        )
         return Generation(core, job)
 
 

@@ -15,7 +15,11 @@ from mlcspec.cli.service_flags import Service
 from mlcspec.cli.terminal import expanded
 from mlcspec.errors import MlcspecError
 
-_LIST_FLAGS = {"--additional-models": "a draft model", "--served-model-name": "a name"}
+_LIST_FLAGS = {
+    "--additional-models": "a draft model",
+    "--served-model-name": "a name",
+    "--allowed-media-domains": "a host",
+}
 _GROUPS: dict[type, Callable[..., Any]] = {ModelFlags: ModelFlags, Service: Service.read}
 
 

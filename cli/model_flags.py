@@ -11,7 +11,7 @@ from mlcspec.engine.setup.options import EngineOptions
 if TYPE_CHECKING:
     from mlcspec.engine.engine import Engine
 
-_TYPES = {"PATH[,LIB]": list[str], "FILE": Path, "DIR": Path}  # by metavar
+_TYPES = {"PATH[,LIB]": list[str], "HOST...": list[str], "FILE": Path, "DIR": Path}  # by metavar
 
 
 class ModelFlags(EngineOptions):

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from mlcspec.cli.model_flags import ModelFlags
+from mlcspec.engine.setup.options import MEDIA_OPTIONS
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import read_utf8
 
@@ -19,6 +20,7 @@ MOOT_FLAGS = (
     "prefix_cache_mode",
     "max_batch_size",
     "spec_draft_length",
+    *MEDIA_OPTIONS,
 )
 
 

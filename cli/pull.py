@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from mlcspec.cli.server_options import ServerOptions
 from mlcspec.cli.service_flags import Service
-from mlcspec.engine.setup.options import EngineOptions
+from mlcspec.engine.setup.options import MEDIA_OPTIONS, EngineOptions
 from mlcspec.errors import USERS_ERRORS, MlcspecError, sentence
 from mlcspec.log import logger
 
@@ -15,6 +15,7 @@ MOOT_FLAGS = (
     *(name for name in ServerOptions.model_fields if not name.startswith(("log_", "embedding_"))),
     *("served_model_name", "mode", "overrides"),
     *("prefix_cache_mode", "prefix_cache_dir", "prefix_cache_gb"),
+    *MEDIA_OPTIONS,
 )
 
 

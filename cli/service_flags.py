@@ -25,7 +25,7 @@ from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.engine.setup.overrides import Overrides, unknown_key
 from mlcspec.errors import MlcspecError
 
-_REPEATED = ("model", "served_model_name", "additional_models", "api_key")
+_REPEATED = ("model", "served_model_name", "additional_models", "api_key", "allowed_media_domains")
 _OF_ONE_MODEL = ("served_model_name", "additional_models", "model_lib", "lora", "conv_template")
 _PATHS = ("model_lib", "embedding_model_lib", "prefix_cache_dir", "calibration")
 _PATHS_OR_IDS = ("model", "embedding_model", "lora")
@@ -177,7 +177,10 @@ def _table(file: ConfigFile, path: Keys, table: dict[str, Any]) -> _Layer:
             if key in layer:
                 raise MlcspecError("It is set twice, with - and with _. Keep one.")
             text = _as_flag(key, value)
-        layer[key] = _from_folder(file.path.absolute().parent, key, _checked(key, text, place))
+        folder = file.path.absolute().parent
+        if key == "allowed_local_media_path" and text:  # its check is that it exists
+            text = str(folder / expanded(Path(str(text))))
+        layer[key] = _from_folder(folder, key, _checked(key, text, place))
     return layer
 
 

@@ -18,6 +18,7 @@ class Template:
     bos: bool | None = False  # put BOS before the rendered text; None: if plain text gets one
     system_message: str | None = None  # for conversations that bring none
     variables: Mapping[str, Any] = field(default_factory=dict)
+    needs_parts: bool = False  # it prints a message's content only if that is a list of parts
 
 
 _ASSISTANT = "You are a helpful, respectful and honest assistant."

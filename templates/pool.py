@@ -48,6 +48,17 @@ class RenderBudget:
         finally:
             _budget.reset(token)
 
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Lets go of what is `held`, for work that waits or has a limit of its own."""
+        if self.held:
+            self.held.release()
+        try:
+            yield
+        finally:
+            if self.held:
+                self.held.acquire()
+
     def check(self) -> None:
         if self.cancelled.is_set():
             raise CancelledError
@@ -58,18 +69,13 @@ _budget: ContextVar[RenderBudget] = ContextVar("render budget")
 
 def run(code: bytes, inputs: bytes) -> str:
     budget, overran_s = RenderBudget.current(), 0.0
-    if budget.held:
-        budget.held.release()
-    try:
+    with budget.giving_way():
         while (left_s := CPU_SECONDS - budget.spent_s) > overran_s:
             with _pool.borrowed(overran_s, budget) as process:
                 limit_s = min(process.limit_s, left_s)
                 if (text := process.run(code, inputs, limit_s, budget)) is not None:
                     return text
                 overran_s = limit_s
-    finally:
-        if budget.held:
-            budget.held.acquire()
     raise _too_costly(f"{CPU_SECONDS:g} seconds")
 
 

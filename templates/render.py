@@ -32,12 +32,20 @@ class _Pickler(pickle.Pickler):
         return (str, (str.__str__(value),)) if isinstance(value, str) else NotImplemented
 
 
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(text := message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
 def render(
     template: Template, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
 ) -> str:
     """The conversation as one text. `variables` holds `bos_token`, `tools` and their like."""
     if template.system_message and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": template.system_message}, *messages]
+    if template.needs_parts:
+        messages = [*map(_in_parts, messages)]
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     inputs = io.BytesIO()
     try:

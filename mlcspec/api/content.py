@@ -1,6 +1,6 @@
 """A message's content, which every API gives as text or as a list of typed parts.
 
-Whatever a part holds as text reaches the model. Other media become a placeholder.
+Whatever a part holds as text or as an image is passed on. Other media become a placeholder.
 """
 
 import base64
@@ -8,12 +8,17 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlcspec.api.fields import JsonObject, Listed, RequestObject, TypedObject, by_type
 from mlcspec.errors import RequestError
+from mlcspec.text.prompts.image_parts import placeholder
+from mlcspec.vision.sources import IMAGE_TYPES
+
+Said = str | list[dict[str, Any]]  # a message's content: text, or parts if there is more than text
 
 _MEDIA = ("image", "audio", "video", "file", "document")  # each API's types contain one of these
 _OPAQUE_KEY = re.compile(
@@ -27,11 +32,14 @@ class ContentPart(TypedObject):
 
     @property
     def medium(self) -> str | None:
-        """What the part is, if it is not text."""
+        """What the part is, if no model can read it."""
         return None
 
     def as_text(self) -> str:
         return ""
+
+    def said(self) -> Said:
+        return placeholder(self.medium) if self.medium else self.as_text()
 
 
 class OtherEntry(ContentPart):
@@ -55,6 +63,25 @@ class TextPart(ContentPart):
         return self.text
 
 
+class ImagePart(ContentPart):
+    """Its fields are checked when it is read, as a wrong one in a history is not refused."""
+
+    image_url: Any = None  # OpenAI's
+    file_id: Any = None
+    detail: Any = None  # each model has a resolution of its own
+    source: Any = None  # Anthropic's
+    data: Any = None  # MCP's
+    image: Any = None  # transformers'
+    url: Any = None
+    image_pil: Any = None  # vLLM's
+
+    def as_text(self) -> str:
+        return placeholder("image")
+
+    def said(self) -> Said:
+        return [dict(self)]
+
+
 def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
@@ -62,8 +89,9 @@ def as_parts(content: Any) -> Any:
 _TEXT_PARTS: dict[str, type[ContentPart]] = dict.fromkeys(
     ["", "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"], TextPart
 )
-_TextPart = Annotated[ContentPart, by_type(_TEXT_PARTS, OtherEntry)]
-_InnerContent = Annotated[Listed[_TextPart], BeforeValidator(as_parts)]
+_INNER_PARTS = _TEXT_PARTS | dict.fromkeys(IMAGE_TYPES, ImagePart)
+_InnerPart = Annotated[ContentPart, by_type(_INNER_PARTS, OtherEntry)]
+_InnerContent = Annotated[Listed[_InnerPart], BeforeValidator(as_parts)]
 
 
 class ThinkingPart(ContentPart):
@@ -108,6 +136,11 @@ class DocumentPart(ContentPart):
     def as_text(self) -> str:
         return lines([self.title, self.context, self.source.text])
 
+    def said(self) -> Said:
+        if self.source.type != "content" or self.source.data:
+            return super().said()
+        return together([self.title, self.context, said_in(self.source.content)])
+
 
 class InlineFile(RequestObject):
     filename: str = ""
@@ -123,13 +156,21 @@ class FilePart(InlineFile, ContentPart):
 
     @property
     def medium(self) -> str | None:
-        return "file" if self.text is None else None
+        return "file" if self.text is None and not self._image else None
+
+    @property
+    def _image(self) -> ImagePart | None:
+        url = (self.file or self).file_data
+        return ImagePart(type="image", url=url) if url.startswith("data:image/") else None
 
     def as_text(self) -> str:
         return lines([(self.file or self).filename, self.text])
 
+    def said(self) -> Said:
+        return image.said() if (image := self._image) else super().said()
 
-PARTS = _TEXT_PARTS | {
+
+PARTS = _INNER_PARTS | {
     "thinking": ThinkingPart,
     "reasoning": ThinkingPart,
     "redacted_thinking": ContentPart,
@@ -149,14 +190,24 @@ def text_of(parts: Iterable[ContentPart]) -> str:
     return lines(placeholder(part.medium) if part.medium else part.as_text() for part in parts)
 
 
+def said_in(parts: Iterable[ContentPart]) -> Said:
+    return together(part.said() for part in parts)
+
+
+def together(contents: Iterable[Said | None]) -> Said:
+    """Neighbouring texts become lines of one."""
+    parts = (part for content in contents if content for part in as_parts(content))
+    merged: list[dict[str, Any]] = []
+    for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
+        run = [*group]
+        merged += as_parts(lines(part["text"] for part in run)) if is_text else run
+    is_plain = all(part["type"] == "text" for part in merged)
+    return lines(part["text"] for part in merged) if is_plain else merged
+
+
 def lines(texts: Iterable[str | None]) -> str:
     """Without a line end between them, the parts 12 and 34 would read as 1234."""
     return "\n".join(filter(None, texts))
-
-
-def placeholder(medium: str) -> str:
-    sense = "hear" if medium == "audio" else "see"
-    return f"[{medium} left out: you read only text, so you cannot {sense} it. If asked, say so.]"
 
 
 def refuse_media(question: Iterable[ContentPart], param: str) -> None:
@@ -165,7 +216,9 @@ def refuse_media(question: Iterable[ContentPart], param: str) -> None:
     Not for a message beside a tool's result: clients put that tool's images there.
     """
     if medium := next((part.medium for part in question if part.medium), None):
-        raise RequestError(f"{param}: only text is read. Leave the {medium} out.", param)
+        raise RequestError(
+            f"{param}: only text and image parts are read. Leave the {medium} out.", param
+        )
 
 
 def readable(value: Any) -> str:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from mlcspec.api.body import Body
-from mlcspec.api.content import lines
+from mlcspec.api.content import Said, lines, together
 from mlcspec.api.fields import JsonObject, RequestObject
 from mlcspec.api.job import Job, ServedModel
 from mlcspec.text.tokenizer.tokenizer import Encoded
@@ -18,12 +18,11 @@ MOST_COUNTED = 2**18  # tokens. Clients count to learn how far beyond the contex
 @dataclass
 class Turn:
     role: str
-    content: str = ""
+    content: Said = ""
     name: str | None = None
     reasoning_content: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     tool_call_id: str | None = None  # of the call that a tool's turn answers
-    parts: list[dict[str, str]] = field(default_factory=list)  # content that has thinking in it
 
     @classmethod
     def of_call(cls, id: str, name: str, arguments: str | dict[str, Any]) -> Self:
@@ -32,8 +31,8 @@ class Turn:
 
     def message(self) -> dict[str, Any]:
         """Templates test whether a key is there, so empty ones are left out."""
-        given = {name: value for name, value in vars(self).items() if value and name != "parts"}
-        return given | {"content": self.parts or self.content}
+        given = {name: value for name, value in vars(self).items() if value}
+        return given | {"content": self.content}
 
 
 def assembled(pieces: Iterable[Turn], role: str) -> list[Turn]:
@@ -42,10 +41,10 @@ def assembled(pieces: Iterable[Turn], role: str) -> list[Turn]:
     for is_split, group in groupby(pieces, lambda piece: piece.role == role):
         run = list(group)
         if is_split:
-            text = lines(piece.content for piece in run)
+            said = together(piece.content for piece in run)
             reasoning = lines(piece.reasoning_content for piece in run)
             calls = [call for piece in run for call in piece.tool_calls]
-            run = [Turn(role, text, reasoning_content=reasoning, tool_calls=calls)]
+            run = [Turn(role, said, reasoning_content=reasoning, tool_calls=calls)]
         turns += run
     return turns
 
@@ -73,7 +72,7 @@ class ConversationBody(Body):
 
     def prompt(self, model: ServedModel, conversation: Conversation, most_tokens: int) -> Encoded:
         schema = self.sampling_fields().get("json_schema")
-        return model.tokenizer.chat_prompt(
+        return model.chat_prompt(
             [turn.message() for turn in conversation.turns],
             most_tokens,
             tools=conversation.tools,
@@ -98,6 +97,7 @@ class ConversationBody(Body):
             continues=conversation.continues,
             reasoning_budget=conversation.reasoning_budget,
             cache_breakpoint=prompt.cache_breakpoint,
+            pictures=prompt.pictures,
         )
 
 

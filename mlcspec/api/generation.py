@@ -82,6 +82,7 @@ class Generation:
                 choice=choice,
                 chat=job.chat,
                 cache_breakpoint=job.cache_breakpoint,
+                pictures=job.pictures,
                 grammar=grammar,
                 form=form,
             )

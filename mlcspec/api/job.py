@@ -1,12 +1,15 @@
 """What to run and what comes of it, apart from any wire format. All of it can be pickled."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from mlcspec.engine.types import DraftSource, Output, Sampling, Usage
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 from mlcspec.text.replies.parts import Part
+from mlcspec.text.tokenizer.tokenizer import Encoded
 from mlcspec.text.tools import Call, Toolset
+from mlcspec.vision.picture import Picture
 
 Released = tuple[Part, DraftSource | None]  # a part, and who guessed the token that completed it
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -20,6 +23,10 @@ class ServedModel(Protocol):
     context_size: int
 
     def sampling(self, **fields: Any) -> Sampling: ...
+
+    def chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], most_tokens: int | None, **options: Any
+    ) -> Encoded: ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Job:
     continues: bool = False  # the conversation ends inside a message
     reasoning_budget: int | None = None  # in tokens
     cache_breakpoint: int = 0  # the prompt's tokens that the next question will leave as they are
+    pictures: tuple[Picture, ...] = ()  # in the order of their tokens in the conversation
 
     @property
     def answers(self) -> int:

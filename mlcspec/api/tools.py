@@ -65,8 +65,8 @@ class ScreenTool(TypedObject):
     @model_validator(mode="after")
     def _refuse(self) -> Self:
         raise ValueError(
-            f"the tool {self.type} is not supported: it answers with images, and only text is "
-            "read. Leave it out"
+            f"the tool {self.type} is not supported: its actions are known only to its maker's "
+            "models. Leave it out, or offer those actions as functions"
         )
 
 

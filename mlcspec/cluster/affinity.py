@@ -83,5 +83,7 @@ def _blocks(routed: RoutedRequest, answer: Sequence[int] = ()) -> list[int]:
     if not isinstance(job := routed.job, Job):  # an encoder caches nothing
         return []
     tokens, salt = [*job.prompts[0], *answer], hash((routed.model, job.sampling.cache_salt))
+    for span in routed.images:  # every picture has the same tokens
+        tokens[span.start : span.stop] = span.keys
     pieces = (tokens[end - BLOCK : end] for end in range(BLOCK, len(tokens) + 1, BLOCK))
     return list(accumulate(pieces, lambda before, piece: hash((before, *piece)), initial=salt))[1:]

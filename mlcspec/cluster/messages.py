@@ -15,6 +15,8 @@ from mlcspec.server.catalog import Entry
 from mlcspec.server.totals import ModelStatus
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 from mlcspec.text.tokenizer.files import TokenizerFiles
+from mlcspec.vision.access import MediaAccess
+from mlcspec.vision.tokens import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class ModelInfo:
     files: TokenizerFiles
     conv_template: str | None
     context_size: int
+    media: MediaAccess  # the router reads a request's images, and replicas get their files
     facts: dict[str, Any]  # for the log
 
     @property
@@ -44,7 +47,7 @@ class ModelInfo:
 
     def preprocessor(self) -> Preprocessor:
         tokenizer = ChatTokenizer(self.files, self.config, self.conv_template)
-        return Preprocessor(self.name, self.config, tokenizer, self.context_size)
+        return Preprocessor(self.name, self.config, tokenizer, self.context_size, self.media)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class RoutedRequest:
     job: Job | PoolingJob
     vocabulary: str
     gap_s: float = 0.0  # the least time between an answer's steps
+    images: tuple[ImageSpan, ...] = ()  # where its prompt has the job's pictures
     so_far: dict[int, Output] = field(default_factory=dict)  # by answer
     writer: Admission | None = None  # of the replica that began those
     lost: list[str | None] = field(default_factory=list)  # replicas that died with it, if known

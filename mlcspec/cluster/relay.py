@@ -17,6 +17,7 @@ from mlcspec.engine.types import Output
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.log import logger
 from mlcspec.runtime.pooling import Floats
+from mlcspec.vision.tokens import ImageSpan
 
 MOST_DEATHS = 2  # one may be chance. After two, the request is likely the cause
 PATIENCE_S = 300.0  # for a replica to take a job, which may mean for one to load its model
@@ -39,10 +40,11 @@ class Relay:
     resumed: int = 0
     _open_answers: int = 0
 
-    async def run(self, job: Job) -> AsyncGenerator[Step, None]:
+    async def run(self, job: Job, images: tuple[ImageSpan, ...] = ()) -> AsyncGenerator[Step, None]:
         crowded_s = (self._open_answers + job.answers) / STEPS_A_SECOND
         gap_s = max(STREAM_GAP_S if job.stream else WHOLE_GAP_S, crowded_s)
-        steps = self._carry(RoutedRequest(self.model, job, self.vocabulary, gap_s), job.stream)
+        routed = RoutedRequest(self.model, job, self.vocabulary, gap_s, images)
+        steps = self._carry(routed, job.stream)
         await anext(steps)
         return cast(AsyncGenerator[Step, None], steps)
 

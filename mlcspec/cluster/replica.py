@@ -46,7 +46,9 @@ class Replica:
             files = TokenizerFiles.read(Source.find(core.folder))
             assert files, "the engine has opened them"
             template, context = core.options.conv_template, core.context_size
-            info = ModelInfo(core.name, core.config, files, template, context, facts(core))
+            info = ModelInfo(
+                core.name, core.config, files, template, context, core.media, facts(core)
+            )
             self._details[core] = Details(info, core.fingerprint(), info.vocabulary)
         return self._details[core]
 

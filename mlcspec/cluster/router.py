@@ -55,7 +55,8 @@ class RoutedModel(ModelClient):
         return self._model
 
     async def run(self, job: Job) -> AsyncGenerator[Step, None]:
-        return await self.relay.run(job)
+        images = job.pictures and self._model.picture_tokens().spans(job.prompts[0], job.pictures)
+        return await self.relay.run(job, images or ())
 
     async def pool(self, job: PoolingJob) -> Floats:
         return await self.relay.pool(job)

@@ -63,7 +63,7 @@ class EngineCore(Preprocessor):
         self.device, self.library, limits, self.worker = first_working(options.device, start, kind)
         self.fast_paths = self.worker.call(lambda loop: loop.target.library.fast_paths)
         self.max_requests, self.stats = limits.requests, self.worker.stats
-        super().__init__(target.name, config, tokenizer, limits.context)
+        super().__init__(target.name, config, tokenizer, limits.context, options.media)
 
     @property
     def alive(self) -> bool:

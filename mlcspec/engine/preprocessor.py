@@ -19,7 +19,10 @@ from mlcspec.stages.converted import command_line
 from mlcspec.text.grammars.grammar import Grammar
 from mlcspec.text.grammars.trial import Requester
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
+from mlcspec.text.prompts.image_parts import with_pictures
 from mlcspec.text.replies.form import ReplyForm
+from mlcspec.text.tokenizer.tokenizer import Encoded
+from mlcspec.vision.access import MediaAccess
 from mlcspec.vision.picture import Picture
 from mlcspec.vision.tokens import PictureTokens
 
@@ -38,6 +41,7 @@ class Preprocessor:
     config: ChatConfig
     tokenizer: ChatTokenizer
     context_size: int
+    media: MediaAccess = dataclasses.field(default_factory=MediaAccess)
 
     def check_task(self, task: Task) -> None:
         if (own := self.config.spec.task) != task:
@@ -53,8 +57,8 @@ class Preprocessor:
 
     def picture_tokens(self, param: str = "messages") -> PictureTokens:
         config = self.config
-        if config.vision:
-            return PictureTokens(config.vision, self.tokenizer.added)
+        if tokens := self.tokenizer.picture_tokens:
+            return tokens
         advice = "Use a model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct."
         if config.spec.family in SEEING_FAMILIES:
             original = config.source_name or "ORIGINAL"
@@ -97,8 +101,15 @@ class Preprocessor:
                 "prompt",
             )
         if is_chat(prompt):
-            return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+            return self.chat_prompt(prompt, None).ids  # type: ignore[arg-type]
         return self.tokenizer.check_ids(prompt, "prompt")
+
+    def chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], most_tokens: int | None, **options: Any
+    ) -> Encoded:
+        """Reads the images, which may mean fetching them. `options` are those of ChatOptions."""
+        messages = with_pictures(messages, self.picture_tokens, self.media)
+        return self.tokenizer.chat_prompt(messages, most_tokens, **options)
 
     def grammar(self, sampling: Sampling, cancelled: Event | None = None) -> Grammar | None:
         """Preparing one may be slow, so do it once for all the answers."""
@@ -130,7 +141,9 @@ class Preprocessor:
         if is_list(prompt) and is_chat(prompt):
             messages: Any = prompt
             schema = self.tokenizer.schema_to_show(sampling.json_schema, self.context_size)
-            prompt, cache_breakpoint = self.tokenizer.chat_prompt(messages, json_schema=schema)
+            prompt, cache_breakpoint, pictures = self.chat_prompt(
+                messages, None, json_schema=schema
+            )
             chat = True
         tokens = prompt if is_list(prompt) else self.tokenize(prompt)  # counted before checked
         param = "messages" if chat else "prompt"

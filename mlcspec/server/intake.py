@@ -20,7 +20,8 @@ Parsed = TypeVar("Parsed", bound=RequestObject)
 Result = TypeVar("Result")
 
 _SMALL_BYTES = 2**16
-_MOST_LARGE_BODIES = 32  # of the largest size
+_MOST_LARGE_BODIES = 16  # of the largest size
+_MOST_VALUES = 2**23  # parsing them stops every thread. An image, however large, is one
 _MOST_THREADS = 256  # for each size of body. All but a few are waiting for a template's worker
 
 
@@ -87,6 +88,8 @@ class Bodies:
 
 
 def _parse(data: bytearray, kind: type[Parsed]) -> Parsed:
+    if len(data) > _MOST_VALUES and sum(map(data.count, b",[{")) > _MOST_VALUES:
+        raise HTTPException(413, f"The request has over {_MOST_VALUES} values. Shorten it.")
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Settings:
     api_keys: Sequence[str] = ()  # any one of them lets a caller in; with none, anyone may call
     max_queue_size: int = 1024  # answers waiting or running; a request asks for prompts x n
-    max_body_bytes: int = 8 * 2**20
+    max_body_bytes: int = 32 * 2**20  # a photo of the largest size fits, in base64
     allow_hosts: Sequence[str] = ()  # besides localhost and IP addresses; "*" is any
     allow_origins: Sequence[str] = ()
     allow_methods: Sequence[str] = ("*",)

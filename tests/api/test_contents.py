@@ -114,7 +114,9 @@ def test_a_file_of_text_is_read(prompt_of):
     ],
 )
 def test_other_media_are_refused_in_a_question_and_declared_unseen_later(prompt_of, api, part):
-    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="only text"):
+    with pytest.raises(
+        (openai.BadRequestError, anthropic.BadRequestError), match="only text|no vision tower"
+    ):
         prompt_of(api, user(part))
     later = prompt_of(api, user(part), {"role": "assistant", "content": "Yes"}, HELLO)
     assert_in_order(later, "you cannot see it")

@@ -273,7 +273,7 @@ def test_responses_has_codexs_kinds_of_tool(server, script):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "Nothing is stored"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "item compaction is not"),
         ({"background": True}, "not supported"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "no vision tower"),
         ({"input": [{"type": "function_call"}]}, "input.0.name: Field required"),
         ({"input": [{"type": ["message"]}]}, "must be an object"),
         ({"input": "a" * 3000}, "context of 2048"),

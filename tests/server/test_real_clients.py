@@ -6,7 +6,7 @@ import pytest
 
 from mlcspec.api import fields
 from mlcspec.api.completions.body import ChatBody
-from mlcspec.api.content import placeholder
+from mlcspec.text.prompts.image_parts import placeholder
 
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

@@ -12,6 +12,7 @@ import pytest
 from mlcspec.templates import OWN, Template
 from mlcspec.templates.render import render
 from mlcspec.text.prompts.chat import ChatOptions
+from mlcspec.text.prompts.picture_tags import PictureTags
 from mlcspec.text.tools import Toolset
 from support import reply_tokens
 from tool_models import FAMILIES, Family, published, tool, user
@@ -130,13 +131,13 @@ def test_the_next_question_changes_nothing_before_the_breakpoint(family, name):
     options = {"tools": TOOLS if tokenizer.chat.calls else None, "thinking": True}
     for seed in range(0, SEEDS, 3):
         messages, _ = seeded_history(seed)
-        ids, stable = tokenizer.chat_prompt(messages, **options)
+        ids, stable, _ = tokenizer.chat_prompt(messages, **options)
         for more in ([says("assistant", "Yes"), user("Why?")], [user("Why?")]):
             assert tokenizer.encode_chat(messages + more, **options)[:stable] == ids[:stable]
 
     steps = [calling("a", reasoning_content="Hm."), result("a", "Last question")]
     messages = [user("Hi"), says("assistant", "Yes"), user("Last question "), *steps]
-    ids, stable = tokenizer.chat_prompt(messages, **options)
+    ids, stable, _ = tokenizer.chat_prompt(messages, **options)
     if name in ("mistral_7b_v0_3", "mistral_nemo"):  # the tools move to each new question
         assert stable == 0
     else:
@@ -251,7 +252,7 @@ def test_a_long_history_is_fitted_in_linear_time(family):
 
         sys.settrace(trace)
         try:
-            chat.prompt(messages, ChatOptions())
+            chat.prompt(messages, ChatOptions(), PictureTags(None, None))
         finally:
             sys.settrace(None)
         return next(lines)

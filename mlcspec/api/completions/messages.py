@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from mlcspec.api.content import Content, ContentPart, ThinkingPart, lines, text_of
+from mlcspec.api.content import (
+    Content,
+    ContentPart,
+    ImagePart,
+    Said,
+    ThinkingPart,
+    as_parts,
+    said_in,
+    text_of,
+    together,
+)
 from mlcspec.api.conversation import Turn
 from mlcspec.api.fields import JsonObject, Listed, RequestObject, Unsupported, unsupported
 from mlcspec.api.tools import CustomDefinition, FunctionDefinition
@@ -50,36 +60,41 @@ class ChatMessage(RequestObject):
     refusal: str | None = None
     tool_calls: Listed[ChatToolCall] = []
     tool_call_id: str | None = None
+    images: Listed[str] = []  # Ollama's, in base64
     prefix: bool = False  # Mistral's and DeepSeek's way to say continue_final_message
 
     function_call: Annotated[None, unsupported(advice=USE_TOOLS)] = None
     audio: Unsupported = None
-    images: Unsupported = None
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
-        if self.role == "user" and self.content is None:
+        if self.role == "user" and self.content is None and not self.images:
             raise ValueError("a user's message needs content")
         return self
 
     def turn(self) -> Turn:
-        content = self.content or []
+        images = (ImagePart(type="image", data=each) for each in self.images)
+        content = [*images, *(self.content or ())]
         has_thinking = any(isinstance(part, ThinkingPart) for part in content)
         return Turn(
             self.role,
-            lines([text_of(content), self.refusal]),
+            _with_thinking(content) if has_thinking else together([said_in(content), self.refusal]),
             self.name,
             self.reasoning_content or self.reasoning or self.thinking or "",
             [each for call in self.tool_calls for each in call.turn().tool_calls],
             self.tool_call_id,
-            _with_thinking(content) if has_thinking else [],
         )
 
 
-def _with_thinking(content: list[ContentPart]) -> list[dict[str, str]]:
+def _with_thinking(content: list[ContentPart]) -> Said:
     """Some templates print thinking where it stands in a message."""
-    runs = groupby(content, lambda part: "thinking" if isinstance(part, ThinkingPart) else "text")
-    return [{"type": kind, kind: text_of(run)} for kind, run in runs]
+    parts = []
+    for thinks, run in groupby(content, lambda part: isinstance(part, ThinkingPart)):
+        if thinks:
+            parts.append({"type": "thinking", "thinking": text_of(run)})
+        else:
+            parts += as_parts(said_in(run))
+    return parts
 
 
 class ChatTool(RequestObject):

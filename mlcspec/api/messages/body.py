@@ -10,12 +10,14 @@ from mlcspec.api.content import (
     Content,
     ContentPart,
     OtherEntry,
+    Said,
     TextPart,
     ThinkingPart,
     as_parts,
     readable,
     refuse_media,
-    text_of,
+    said_in,
+    together,
 )
 from mlcspec.api.conversation import MOST_COUNTED, Conversation, ConversationBody, Turn, assembled
 from mlcspec.api.fields import (
@@ -48,10 +50,11 @@ class ToolResultBlock(ContentPart):
     is_error: bool = False
     status: str = "completed"
 
-    def as_text(self) -> str:
+    def said(self) -> Said:
         status = "failed" if self.is_error else self.status
         lead = {"failed": "Error: ", "running": "Still running: "}.get(status, "")
-        return lead + text_of(self.content)
+        said = said_in(self.content)
+        return lead + said if isinstance(said, str) else together([lead, said])
 
 
 class CompactionBlock(ContentPart):
@@ -113,10 +116,10 @@ class MessageParam(RequestObject):
             case ToolUseBlock():
                 return Turn.of_call(block.id, block.name, block.input)
             case ToolResultBlock():
-                return Turn("tool", block.as_text(), tool_call_id=block.tool_use_id)
+                return Turn("tool", block.said(), tool_call_id=block.tool_use_id)
             case OtherEntry(fields={"tool_use_id": str(call), "content": result}):  # a server's
                 return Turn("tool", readable(result), tool_call_id=call)
-        return Turn(self.role, text_of([block]))
+        return Turn(self.role, block.said())
 
 
 class MessagesToolChoice(RequestObject):
@@ -149,7 +152,7 @@ class MessagesBody(ConversationBody):
         last = self.messages[-1].content
         if not any(isinstance(block, ToolResultBlock) for block in last):
             refuse_media(last, "messages")
-        system = text_of(part for part in self.system if not _is_billing_note(part))
+        system = said_in(part for part in self.system if not _is_billing_note(part))
         turns, effort = [Turn("system", system)] if system else [], self.output_config.effort
         last_user = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
         for index, message in enumerate(self.messages):

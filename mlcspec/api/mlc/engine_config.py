@@ -21,6 +21,9 @@ class EngineConfig:
     prefix_cache_dir: str | None = None
     prefix_cache_gb: float | None = None
     kv_cache_dtype: str | None = None
+    allowed_media_domains: Sequence[str] = ()
+    allowed_local_media_path: str | None = None
+    limit_mm_per_prompt: int | None = None
     verbose: bool = True
     # The rest are overrides.
     max_num_sequence: int | None = None

@@ -5,7 +5,16 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from mlcspec.api.constraints import OutputFormat
-from mlcspec.api.content import Content, OtherEntry, lines, placeholder, readable, text_of
+from mlcspec.api.content import (
+    Content,
+    OtherEntry,
+    Said,
+    lines,
+    readable,
+    said_in,
+    text_of,
+    together,
+)
 from mlcspec.api.conversation import ReasoningOptions, Turn
 from mlcspec.api.fields import (
     NOT_STORED,
@@ -17,6 +26,7 @@ from mlcspec.api.fields import (
     unsupported,
 )
 from mlcspec.api.responses.tools import Tools, flat_name, offered
+from mlcspec.text.prompts.image_parts import placeholder
 
 _RESULT_KEYS = ("output", "outputs", "result", "results", "error")
 _BUILT_IN_ARGUMENTS = {  # in the order of each tool's schema
@@ -41,7 +51,7 @@ class MessageItem(Item):
     content: Content
 
     def turns(self) -> list[Turn]:
-        return [Turn(self.role, text_of(self.content))]
+        return [Turn(self.role, said_in(self.content))]
 
 
 class ReasoningItem(Item):
@@ -81,24 +91,24 @@ class BuiltInCallItem(Item):
 class ResultItem(Item):
     call_id: str = ""
 
-    def text(self) -> str:
+    def said(self) -> Said:
         raise NotImplementedError
 
     def turns(self) -> list[Turn]:
         """A local shell's output has its call's id as its own."""
-        return [Turn("tool", self.text(), tool_call_id=self.call_id or self.id)]
+        return [Turn("tool", self.said(), tool_call_id=self.call_id or self.id)]
 
 
 class CallOutputItem(ResultItem):
     output: Content = []
 
-    def text(self) -> str:
-        return text_of(self.output)
+    def said(self) -> Said:
+        return said_in(self.output)
 
 
 class PatchOutputItem(CallOutputItem):
-    def text(self) -> str:
-        return lines([self.status, text_of(self.output)])
+    def said(self) -> Said:
+        return together([self.status, said_in(self.output)])
 
 
 class ShellOutcome(TypedObject):
@@ -118,7 +128,7 @@ class ShellOutput(RequestObject):
 class ShellOutputItem(ResultItem):
     output: Listed[ShellOutput] = []
 
-    def text(self) -> str:
+    def said(self) -> Said:
         return lines(command.text() for command in self.output)
 
 
@@ -130,7 +140,7 @@ class AdditionalToolsItem(Item):
 
 
 class ToolSearchOutputItem(ResultItem, AdditionalToolsItem):
-    def text(self) -> str:
+    def said(self) -> Said:
         names = ", ".join(offered(self.tools))
         return f"These tools can now be called: {names}" if names else "No tools were found."
 

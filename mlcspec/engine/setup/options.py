@@ -1,7 +1,9 @@
 """An engine's options. `Engine`'s keywords and the commands' flags are both made from this."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -9,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from mlcspec.engine.setup.overrides import Overrides, Validated
 from mlcspec.errors import MlcspecError
 from mlcspec.spec.draft_methods import ALIASES, METHODS
+from mlcspec.vision.access import MediaAccess, host_and_port
 
 Location = str | os.PathLike[str]
 SPECULATIVE_MODES = (
@@ -17,6 +20,7 @@ SPECULATIVE_MODES = (
     "lookup",
     *sorted({m.mode for m in METHODS.values()} | {*ALIASES}),
 )
+MEDIA_OPTIONS = ("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt")
 
 _Path = Annotated[str, BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)]
 
@@ -57,9 +61,55 @@ class EngineOptions(Validated):
     prefix_cache_gb: Annotated[float, Field(gt=0, lt=1e9)] = _option(
         10.0, "The most that folder may hold.", "GB"
     )
+    allowed_media_domains: tuple[str, ...] = _option(
+        (), "Hosts that a request's images may be fetched from. Default: none.", "HOST..."
+    )
+    allowed_local_media_path: _Path | None = _option(
+        None, "The folder whose images a request may name. Default: none.", "DIR"
+    )
+    limit_mm_per_prompt: int = _option(
+        MediaAccess.most_images, "The most images in a conversation.", "N"
+    )
     overrides: Annotated[Overrides, BeforeValidator(Overrides.parse)] = _option(
         Overrides(), f"{', '.join(Overrides.model_fields)}.", "KEY=VALUE;..."
     )
+
+    @property
+    def media(self) -> MediaAccess:
+        folder = Path(self.allowed_local_media_path) if self.allowed_local_media_path else None
+        return MediaAccess(self.allowed_media_domains, folder, self.limit_mm_per_prompt)
+
+    @field_validator("allowed_media_domains", mode="before")
+    @classmethod
+    def _only_hosts(cls, given: Any) -> list[str]:
+        listed = " ".join(map(str, given)) if isinstance(given, list | tuple | set) else given
+        entries = str(listed or "").replace(",", " ").split()
+        for entry in entries:
+            host_and_port(entry)
+        return entries
+
+    @field_validator("allowed_local_media_path")
+    @classmethod
+    def _a_folder(cls, given: str | None) -> str | None:
+        """Empty is none, as in vLLM, and not the working folder."""
+        if given and not os.path.isdir(given := os.path.abspath(os.path.expanduser(given))):
+            raise MlcspecError(f"--allowed-local-media-path is {given}, which is not a folder.")
+        return given or None
+
+    @field_validator("limit_mm_per_prompt", mode="before")
+    @classmethod
+    def _count_of_images(cls, given: Any) -> Any:
+        """vLLM has one for each medium."""
+        try:
+            limit = json.loads(given.removeprefix("image=")) if isinstance(given, str) else given
+        except ValueError:
+            limit = given
+        limit = limit.get("image") if isinstance(limit, Mapping) else limit
+        if limit is not None and not (type(limit) is int and limit >= 0):
+            raise MlcspecError(
+                f"""--limit-mm-per-prompt is a count, as 4 or '{{"image": 4}}', not {given!r}."""
+            )
+        return MediaAccess.most_images if limit is None else limit
 
     @field_validator("additional_models", mode="before")
     @classmethod

@@ -67,6 +67,7 @@ class Capabilities:
         self.template, self.outline = template, Outline.of(template.source)
         self._named_tokens, self._added = named_tokens, added
         self._tool = _TOOL if has_tools else None
+        self._prints_images: dict[str, bool] = {}
 
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         text = render(self.template, messages, {**self._named_tokens, **variables})
@@ -134,6 +135,15 @@ class Capabilities:
         start = self._probe([_SYSTEM] * self.prints_system + [QUESTION]).partition("ProbeQ")[0]
         longer = self._probe([_SYSTEM] * self.prints_system + [QUESTION, _ANSWER, _FOLLOW_UP])
         return longer.startswith(start + "ProbeQ")
+
+    def prints_images(self, role: str, placeholder: str) -> bool:
+        """Whether a message of that role may be a list of parts with an image among them."""
+        if role in ("user", "tool") and role not in self._prints_images:
+            parts = [{"type": "text", "text": "ProbeText"}, {"type": "image"}]
+            chat = [QUESTION] if role == "user" else [QUESTION, self._call, _RESULT]
+            text = self._probe([*chat[:-1], chat[-1] | {"content": parts}])
+            self._prints_images[role] = text.count(placeholder) == text.count("ProbeText") == 1
+        return self._prints_images.get(role, False)
 
     # System messages
 

@@ -16,6 +16,7 @@ from mlcspec.text.prompts.capabilities import QUESTION, Capabilities
 from mlcspec.text.prompts.history import fitted
 from mlcspec.text.prompts.message_escaping import MessageEscaper
 from mlcspec.text.prompts.messages import Message, checked, joined, says
+from mlcspec.text.prompts.picture_tags import PictureTags
 from mlcspec.text.prompts.tool_schemas import with_defaults_as_text, written_out
 from mlcspec.text.prompts.tool_steps import TextBeforeCalls
 from mlcspec.text.thoughts import SWITCHES, nearest_effort
@@ -69,12 +70,12 @@ class Chat:
         self.is_harmony = self._plain.is_harmony
 
     def prompt(
-        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions
+        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions, tags: PictureTags
     ) -> tuple[str, int]:
         """The text, and how many of its characters the next question will leave as they are."""
         default_system = ""
         try:
-            turns = [*map(checked, messages)]
+            turns = [checked(message, tags.tag) for message in messages]
             tools = self._offered(options.tools, turns)
             capabilities = self._with_tools if tools else self._plain
             variables = self._variables(tools, options, capabilities)
@@ -95,7 +96,8 @@ class Chat:
             raise RequestError("The messages or tools are nested too deeply.", "messages") from None
 
         texts = TextBeforeCalls(capabilities)
-        text = texts.put_back(capabilities.render([*map(texts.take_out, turns)], variables))
+        shown = [texts.take_out(tags.as_parts(turn, capabilities.prints_images)) for turn in turns]
+        text = tags.expanded(texts.put_back(capabilities.render(shown, variables)))
         text = text.replace(_DEFAULT_SYSTEM, default_system)
         stable = max(text.find(_BREAKPOINT), 0) if capabilities.keeps_last_question else 0
         text = text.replace(_BREAKPOINT, "")

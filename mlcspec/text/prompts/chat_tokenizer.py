@@ -16,6 +16,7 @@ from mlcspec.text.grammars.schema import Schema
 from mlcspec.text.prompts.chat import Chat, ChatOptions, schema_instruction
 from mlcspec.text.prompts.framing import ChatFraming, Framing
 from mlcspec.text.prompts.infill import Infill
+from mlcspec.text.prompts.picture_tags import PictureTags
 from mlcspec.text.prompts.template_choice import (
     call_stops,
     find_template,
@@ -24,6 +25,7 @@ from mlcspec.text.prompts.template_choice import (
 )
 from mlcspec.text.tokenizer.files import TokenizerFiles
 from mlcspec.text.tokenizer.tokenizer import Encoded, Tokenizer, too_long
+from mlcspec.vision.tokens import PictureTokens
 
 
 class ChatTokenizer(Tokenizer):
@@ -55,6 +57,8 @@ class ChatTokenizer(Tokenizer):
             self._text_prefix if wants_bos is None else self._bos * wants_bos
         )
         special = {self._added[i].content for i in {*self._special, *stops} if i in self._added}
+        self.picture_tokens = PictureTokens(config.vision, self.added) if config.vision else None
+        special |= self.picture_tokens.markers if self.picture_tokens else set()
         self.chat = Chat(template, files, self.added, special) if template else None
         if self.chat and self.chat.is_harmony:  # where it ends a message, though some files list it
             stops.discard(self.added[harmony.END])
@@ -85,7 +89,10 @@ class ChatTokenizer(Tokenizer):
     def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], context_size: int | None = None, **options: Any
     ) -> Encoded:
-        """A conversation, ready for the next answer. `options` are the fields of ChatOptions."""
+        """A conversation, ready for the next answer. `options` are the fields of ChatOptions.
+
+        Its images have been read, so each is a Picture among its message's parts.
+        """
         if self.chat is None:
             raise RequestError(
                 f"This model has no chat template. Start it again, passing {CHOICES}.", "messages"
@@ -94,9 +101,11 @@ class ChatTokenizer(Tokenizer):
             raise RequestError("A conversation needs at least one message.", "messages")
         if context_size and len(messages) > context_size:
             raise too_long(f"{len(messages)} messages", context_size, "messages")
+        tags = PictureTags(self.picture_tokens, context_size)
         with RenderBudget.current().applied():  # one for all its renders
-            text, stable = self.chat.prompt(messages, ChatOptions(**options))
-        return self._encode(self._chat_prefix, text, "messages", context_size, stable)
+            text, stable = self.chat.prompt(messages, ChatOptions(**options), tags)
+        encoded = self._encode(self._chat_prefix, text, "messages", context_size, stable)
+        return encoded._replace(pictures=tuple(tags.pictures))
 
     def schema_to_show(self, schema: Schema | None, context_size: int) -> Schema | None:
         """None if it would take over a third of the context, which the answer needs more."""

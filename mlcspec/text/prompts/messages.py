@@ -1,12 +1,13 @@
 """A message in the shape that templates take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from mlcspec.errors import RequestError
 from mlcspec.text.tools import arguments_of
+from mlcspec.vision.picture import Picture
 
 Message = dict[str, Any]
 
@@ -17,12 +18,19 @@ def says(role: str, content: str, **more: Any) -> Message:
     return {"role": role, "content": content, **more}
 
 
-def checked(message: Any) -> Message:
-    """A copy with mappings as arguments and no None. Its content becomes (is thought, text)s."""
+def checked(message: Any, tag: Callable[[Picture], str]) -> Message:
+    """A copy with mappings as arguments and no None. Its content becomes (is thought, text)s.
+
+    A picture's text is its `tag`.
+    """
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError('A message looks like {"role": "user", "content": "Hi"}.', "messages")
     plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = _runs(plain.get("content", ""), gap="\n" * (plain["role"] == "tool"))
+    content, gap = plain.get("content", ""), "\n" * (plain["role"] == "tool")
+    plain["content"] = []
+    for is_picture, group in groupby(_listed(content), lambda part: isinstance(part, Picture)):
+        parts = [*group]
+        plain["content"] += [(False, tag(p)) for p in parts] if is_picture else _runs(parts, gap)
     if plain["role"] == "developer":
         plain["role"] = "system"
     if thoughts := [plain[key] for key in REASONING_KEYS if key in plain]:
@@ -38,11 +46,14 @@ def joined(run: Sequence[Message], like: Message, gap: str = "\n\n") -> Message:
     return like | {key: gap.join(str(each[key]) for each in run if each.get(key)) for key in keys}
 
 
-def _runs(content: Any, gap: str) -> list[tuple[bool, str]]:
+def _listed(content: Any) -> Sequence[Any]:
     if isinstance(content, str):
-        return [(False, content)]
-    parts = map(_part, content if isinstance(content, list | tuple) else [None])
-    runs = groupby(parts, itemgetter(0))
+        return [{"text": content}]
+    return content if isinstance(content, list | tuple) else [None]
+
+
+def _runs(content: Any, gap: str) -> list[tuple[bool, str]]:
+    runs = groupby(map(_part, _listed(content)), itemgetter(0))
     return [(is_thought, gap.join(text for _, text in run)) for is_thought, run in runs]
 
 
@@ -53,7 +64,7 @@ def _part(part: Any) -> tuple[bool, str]:
     if isinstance(fields.get("text"), str):
         return False, fields["text"]
     raise RequestError(
-        "A message's content must be text, or a list of text and thinking parts.", "messages"
+        "A message's content must be text, or a list of text, image and thinking parts.", "messages"
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -32,7 +33,7 @@ def find_template(
         template = templates.named(str(conversation.name))
     elif own_source:
         compiled(own_source)  # a syntax error is better met now than by the first request
-        template = templates.Template(templates.OWN, own_source)
+        template = _own(own_source)
     else:
         return None
     if conversation.system_message is None:
@@ -69,7 +70,7 @@ def call_stops(files: TokenizerFiles, added: Mapping[str, int]) -> set[int]:
     sources = filter(None, (files.chat_template, files.tool_template))
     calling = {"role": "assistant", "content": "", "tool_calls": _CALLS}
     found = set()
-    for template in (templates.Template(templates.OWN, source) for source in sources):
+    for template in map(_own, sources):
         chat = _rendered(template, [_PROBE[0], calling], files.named_tokens)
         before, second_call, ending = chat.rstrip().rpartition("probe_2")
         before += _rendered(template, [*_PROBE, _PROBE[0]], files.named_tokens, prompted=True)
@@ -83,10 +84,21 @@ def opens_with_bos(files: TokenizerFiles) -> bool:
     """Whether the model's own template does, so that the model never met a text without one."""
     if not (files.chat_template and (bos := files.named_tokens.get("bos_token"))):
         return False
-    template = templates.Template(templates.OWN, files.chat_template)
+    template = _own(files.chat_template)
     chat = _rendered(template, _PROBE, files.named_tokens | {"bos_token": "ProbeBos"}).lstrip()
     # Some models name the mark that opens every turn as their BOS, and spell it out.
     return chat.startswith("ProbeBos") or (chat.startswith(bos) and chat.count(bos) == 1)
+
+
+@lru_cache(maxsize=16)
+def _own(source: str) -> templates.Template:
+    """SmolVLM's prints nothing of a content that is plain text."""
+    plain = templates.Template(templates.OWN, source)
+    if "image" not in source:
+        return plain
+    forms = plain, replace(plain, needs_parts=True)
+    marks = {"bos_token": "", "eos_token": ""}
+    return next((each for each in forms if "ProbeAnswer" in _rendered(each, _PROBE, marks)), plain)
 
 
 def _rendered(

@@ -157,11 +157,11 @@ class TextBeforeCalls:
         self._tag = secrets.token_hex(8)  # no caller's text can hold it
 
     def take_out(self, message: Message) -> Message:
-        text, calls = message["content"].strip(), message.get("tool_calls")
+        calls = message.get("tool_calls")
         if not calls or not message["content"] or self._capabilities.prints_text_before_calls:
             return message
         number = str(len(self._texts))
-        self._texts[number] = text
+        self._texts[number] = message["content"].strip()
         function = calls[0]["function"]
         name = f"{self._tag}{number}{self._tag}{function['name']}"
         tagged = calls[0] | {"function": function | {"name": name}}

@@ -14,6 +14,7 @@ from tokenizers import AddedToken, decoders, models, normalizers
 from mlcspec.errors import ContextLengthError, RequestError
 from mlcspec.text.tokenizer.escaping import ESCAPE, unescapers
 from mlcspec.text.tokenizer.files import TokenizerFiles, is_byte_level
+from mlcspec.vision.picture import Picture
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -33,6 +34,7 @@ _TOKENS_A_CUT_MAY_ADD = 256  # generous: a cut only splits the word that it fall
 class Encoded(NamedTuple):
     ids: list[int]
     cache_breakpoint: int = 0  # how many of them stay as they are when the text goes on
+    pictures: tuple[Picture, ...] = ()  # whose tokens are among them, in order
 
 
 class Frame(NamedTuple):
@@ -206,11 +208,11 @@ class Tokenizer:
             )
         return ids
 
-    def _with_breakpoint(self, text: str, stable: int) -> Encoded:
+    def _with_breakpoint(self, text: str, stable: int) -> tuple[list[int], int]:
         """Leaves out two tokens, which may merge with whatever comes to follow them."""
         encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
         last = bisect_left(encoding.offsets, stable, key=itemgetter(1))
-        return Encoded(encoding.ids, max(last - 1, 0))
+        return encoding.ids, max(last - 1, 0)
 
     def _plainly_exceeds(self, text: str, limit: int) -> bool:
         """Counts a slice at a time: megabytes of text at once take seconds and a gigabyte."""
