@@ -23,12 +23,10 @@ from crashing import (
     wait_for_replicas,
 )
 from mlcspec import Engine
-from serving import events, hosted, wait_until
-from support import VECTORS
+from serving import built, events, hosted, wait_until
 
 pytestmark = pytest.mark.cluster
 
-ENCODER = VECTORS.parent / "encoders/bert"
 STREAM = LONG_REQUESTS["a seeded, penalised stream"]
 
 
@@ -64,21 +62,21 @@ def check_conversations_return(server):
     assert [cached([topic] * 40 + [9]) for topic in (51, 53, 55, 54, 52, 50)] == [40] * 6
 
 
-def check_second_model(server):
+def check_second_model(server, encoder):
     assert [card.task for card in server.client.models.list()] == ["generate", "embed"]
-    (row,) = server.client.embeddings.create(model=str(ENCODER), input="a cat").data
-    with Engine(ENCODER, "cpu") as engine:
+    (row,) = server.client.embeddings.create(model=encoder, input="a cat").data
+    with Engine(encoder, "cpu") as engine:
         assert row.embedding == engine.embed("a cat").tolist()
     wait_until(lambda: any('"Loaded"' in line and "bert" in line for line in server.log))
     assert all(json.loads(line) for line in server.log if '"Loaded"' in line)
 
 
 def test_a_stream_outlives_its_replica(tmp_path):
-    flags = tiny_model(tmp_path)
+    flags, (encoder, _) = tiny_model(tmp_path), built("../encoders/bert")
     with Engine(flags[0], "cpu", quantization="q0f32") as engine, hosted(engine) as plain:
         expected = answer(plain, CHAT, STREAM)
 
-    flags += ["--served-model-name", "any", "--embedding-model", str(ENCODER)]
+    flags += ["--served-model-name", "any", "--embedding-model", encoder]
     flags += ["--log-format", "json"]
     with serve_replicas(*flags, "--replicas", "2", "--api-key", "k", key="k") as server:
         first = replicas(server)
@@ -104,7 +102,7 @@ def test_a_stream_outlives_its_replica(tmp_path):
         check_pinned(second)
         check_private(server)
         check_conversations_return(server)
-        check_second_model(server)
+        check_second_model(server, encoder)
 
         started = descendants(server)
         with closing(server.send(CHAT, STREAM | {"max_tokens": 300})) as draining:

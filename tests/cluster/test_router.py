@@ -20,7 +20,7 @@ from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.server.catalog import Catalog, Entry
 from mlcspec.server.registry import Registry
 from serving import built, events, held, hosted, hosted_client, registry_of, wait_until
-from support import VECTORS, edit_library
+from support import edit_library
 from tool_models import user
 
 TEXT = "/v1/completions"
@@ -218,7 +218,7 @@ def test_with_no_replica_health_fails_and_totals_stay(engine, monkeypatch):
 
 
 def test_each_model_is_routed_by_name_and_a_death_changes_no_vector(engine):
-    encoder = EngineOptions(model=VECTORS.parent / "encoders/bert", device="cpu")
+    encoder = EngineOptions(model=built("../encoders/bert")[0], device="cpu")
     catalog = Catalog(
         [
             Entry(engine.core.options, ("chat",)),

@@ -9,13 +9,12 @@ from mlcspec import Engine
 from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.server.catalog import Entry
 from serving import built, service
-from support import VECTORS
 
 TEXTS = ["The cat sat.", "Unbelievably long words", "a " * 300]
 
 
 def encoder(name, **options):
-    folder = VECTORS.parent / "encoders" / name
+    folder, _ = built(f"../encoders/{name}")
     return Entry(EngineOptions(model=folder, device="cpu", **options), (name,))
 
 
