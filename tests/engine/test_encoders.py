@@ -103,6 +103,8 @@ def test_a_long_text_is_cut_without_being_tokenized_whole(bert):
     job = embedding_job(bert.core, [start, " " * 9000 + start * 9000 + "\ud800"])
     assert (job.prompt_tokens, job.truncated) == (160, 1)
     assert np.array_equal(job.texts[0].tokens, job.texts[1].tokens)
+    with pytest.raises(RequestError, match="1,048,576 characters make only 1 tokens"):
+        embedding_job(bert.core, ["a" + " " * 2**20 + "b"])
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class EngineOptions(Validated):
     quantization: str | None = _option(
         None,
         "For a model that is not converted yet. Default: its library's, or q4; for GGUF, AWQ "
-        "and GPTQ, native.",
+        "and GPTQ, native; for embedding models, q8; for rerankers, q0f16.",
     )
     calibration: _Path | None = _option(
         None, "Likewise: text to calibrate on. Default: built in.", "FILE|none"

@@ -50,9 +50,8 @@ class Framing:
         """They may have their special tokens already."""
         before, after = self._single.runs
         ids = ids[len(before) :] if ids[: len(before)] == before else ids
-        return self._framed(
-            ids[: -len(after)] if after and ids[-len(after) :] == after else ids, limit
-        )
+        ids = ids[: -len(after)] if after and ids[-len(after) :] == after else ids
+        return self._framed(ids, limit)
 
     def prompt_tokens(self, prompt: str, limit: int) -> int:
         """How many of a text's first tokens are its prompt's."""
@@ -65,12 +64,10 @@ class Framing:
         offset = self._pair.second_segment
         for second in self._tokenized(documents, limit, "documents"):
             shorter = min(len(first), len(second), room // 2)
-            counts = (
-                (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
-            )
-            start = before + self._cut(first, counts[0]) + between
+            for_query = room - shorter if len(first) > len(second) else shorter
+            start = before + self._cut(first, for_query) + between
             segment = None if offset is None else len(start) + offset
-            ids = start + self._cut(second, counts[1]) + after
+            ids = start + self._cut(second, room - for_query) + after
             framed.append(Framed(ids, len(first) + len(second) > room, segment))
         return framed
 
@@ -123,10 +120,9 @@ class ChatFraming(Framing):
             )
         # A document's first and last words may merge with the markup beside them.
         texts = [start + self._escape(document) + end for document in documents]
+        kept = limit - len(closing)
         return [
-            Framed(ids[: limit - len(closing)] + closing, True)
-            if len(ids) > limit
-            else Framed(ids, False)
+            Framed(ids[:kept] + closing, True) if len(ids) > limit else Framed(ids, False)
             for ids in self._tokenized(texts, limit, "documents")
         ]
 

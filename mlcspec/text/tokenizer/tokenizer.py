@@ -28,6 +28,8 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 _SLICE_CHARACTERS = 2**16
 _CHARACTERS_PER_TOKEN = 6  # more than most texts have
+# An encoding takes some hundred bytes for each character, while it is made.
+_MOST_CHARACTERS, _TEXTS_AT_ONCE = 2**20, 64
 _TOKENS_A_CUT_MAY_ADD = 256  # generous: a cut only splits the word that it falls in
 
 
@@ -78,19 +80,29 @@ class Tokenizer:
         """With no special tokens. Of a long text, only its first `count` tokens are sure to be
         there and right, or its last: what will be cut off is not worth tokenizing.
         """
-        encoded, size = {}, _CHARACTERS_PER_TOKEN * (count + _TOKENS_A_CUT_MAY_ADD)
-        left = dict(enumerate(texts))
-        while left:
-            parts = [text[-size:] if from_end else text[:size] for text in left.values()]
+        enough, encoded = count + _TOKENS_A_CUT_MAY_ADD, []
+
+        def read(some: Sequence[str], size: int) -> list[list[int]]:
+            parts = [text[-size:] if from_end else text[:size] for text in some]
             for part in parts:
                 _check_characters(part, param)
             encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
-            for index, encoding in zip([*left], encodings, strict=True):
-                if len(left[index]) <= size or len(encoding) >= count + _TOKENS_A_CUT_MAY_ADD:
-                    encoded[index] = self._known(encoding.ids, param)
-                    del left[index]
-            size *= 4
-        return [encoded[index] for index in range(len(texts))]
+            return [self._known(encoding.ids, param) for encoding in encodings]
+
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[first : first + _TEXTS_AT_ONCE]
+            for text, ids in zip(some, read(some, _CHARACTERS_PER_TOKEN * enough), strict=True):
+                size = _CHARACTERS_PER_TOKEN * enough
+                while len(ids) < enough and size < len(text):
+                    if size >= _MOST_CHARACTERS:
+                        raise RequestError(
+                            f"A text's first {size:,} characters make only {len(ids)} tokens, and "
+                            "no more are read. Take out its runs of spaces or of encoded data.",
+                            param,
+                        )
+                    (ids,) = read([text], size := min(4 * size, _MOST_CHARACTERS))
+                encoded.append(ids)
+        return encoded
 
     def frame(self, texts: int) -> Frame:
         sample = self._backend.encode("a", "a" if texts == 2 else None)
