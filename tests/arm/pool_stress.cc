@@ -22,9 +22,9 @@ bool Counts(int launches) {
   std::vector<int> from(64), to(64);
   for (int launch = 0; launch < launches; ++launch) {
     Job job{from, to};
-    mlcspec_set_threads(2 + launch % 3);
+    mlcspec_set_threads(launch % 10 ? 2 + launch % 3 : 12);
     mlcspec_reads(from.data(), from.size() * sizeof(int));
-    mlcspec_launch(Step, &job, 2 + launch % 7);
+    mlcspec_launch(Step, &job, 2 + launch % 7 * 5);
     from.swap(to);
     if (launch % 50 == 0) std::this_thread::sleep_for(3 * kSpinTime);
   }

@@ -110,8 +110,8 @@ def rotate_and_cache(plan: AttentionPlan, tables: Tables) -> None:
             store(to, [*place, d // terms.depth], terms.rounded_words(codes, bias))
         return peak * like(peak, 1 / 127)
 
-    def write_query(h: Expr) -> None:
-        place, factor = [h // plan.group, row, h % plan.group], shape.scale * LOG2_E
+    def write_query(place: list[Expr]) -> None:
+        factor = shape.scale * LOG2_E
         if shape.int8:
             scale = round_head(queries, place, plan.terms, plan.terms.query_bias)
             scale = scale * like(scale, factor / shape.hadamard)
@@ -132,14 +132,14 @@ def rotate_and_cache(plan: AttentionPlan, tables: Tables) -> None:
         if shape.int8:
             store(scales, [*place, 0], bits_as(round_head(cache, place, _CODES), "int32"))
 
-    with v.each_row(count, 2) as row:
+    with v.each_row(count * shape.kv_heads, 2 * shape.kv_heads) as item:
+        row, kv_head = v.opaque(item // shape.kv_heads), v.opaque(item % shape.kv_heads)
         head = v.scratch(shape.cache_dim)
-        with loop(shape.heads) as h:
-            read_with_position(h, "q_norm", tables.query)
-            write_query(h)
+        with loop(plan.group) as member:
+            read_with_position(kv_head * plan.group + member, "q_norm", tables.query)
+            write_query([kv_head, row, member])
         if shape.projected != "q":
-            with loop(shape.kv_heads) as h:
-                read_with_position(shape.heads + h, "k_norm", tables.key)
-                cache_head(h)
-                read(shape.first_value + h, shape.value_norm)
-                cache_head(shape.kv_heads + h)
+            read_with_position(shape.heads + kv_head, "k_norm", tables.key)
+            cache_head(kv_head)
+            read(shape.first_value + kv_head, shape.value_norm)
+            cache_head(shape.kv_heads + kv_head)

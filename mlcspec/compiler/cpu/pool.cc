@@ -5,9 +5,11 @@
 // tasks from the end of the others', and the caller waits only for tasks that have begun. While the
 // caller works alone between two kernels, the others fetch the weights that they will read next.
 //
-// Nothing relies on x86's ordering of memory. A job reaches a worker through the release of a
-// share's range, and its results return through that of `unfinished_`. `launches_` and `sleepers_`
-// are sequentially consistent, so either the caller sees a sleeper or the sleeper sees the launch.
+// A launch writes one word, however many threads there are: each works out its share from that.
+//
+// Nothing relies on x86's ordering of memory. A job reaches a worker through `job_`, and its
+// results return through the release of `unfinished_`. `job_` and `sleepers_` are sequentially
+// consistent, so either the caller sees a sleeper or the sleeper sees the job.
 #include <pthread.h>
 
 #include <algorithm>
@@ -42,6 +44,7 @@ constexpr int kCount = -2, kGuessedThreads = 8;
 constexpr uintptr_t kMostFetched = 128 << 10, kLine = 64;  // a small part of any core's L2
 
 constexpr int kMaxThreads = 1024, kTasksPerThread = 32;
+constexpr int kMostVisited = 8;  // shares that a worker takes from. The caller sees to them all
 // Longer than the host's work between two kernels; after it an idle worker uses no CPU.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
@@ -77,43 +80,56 @@ class Pool {
     const int step = (extent - 1) / (threads * kTasksPerThread) + 1;
     const uint64_t tasks = (extent - 1) / step + 1;
     body_ = body, closure_ = closure, group_.tasks = tasks;
-    threads_.store(threads, std::memory_order_relaxed);
     unfinished_.store(tasks, std::memory_order_relaxed);
-    for (int t = 0; t < threads; ++t) {
-      const uint64_t range = (tasks * (t + 1) / threads) << 32 | tasks * t / threads;
-      shares_[t].range.store(range, std::memory_order_release);
-    }
-    ++launches_;
+    const Job job{job_.load().number + uint64_t{1}, tasks, static_cast<uint64_t>(threads)};
+    job_ = job;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(sleep_);
       wake_.notify_all();
     }
-    Work(0);
-    while (!Spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+    Work(job, 0);
+    while (!Spin([&] { return Finished(); })) {
     }
     return 0;  // Kernel bodies neither allocate nor assert, so they cannot fail.
   }
 
   // Two callers may mix their halves, but a prefetch never faults.
-  void Expect(const Weights& next) {
+  void Expect(const Weights& next, int threads) {
+    next_threads_.store(threads, std::memory_order_relaxed);
     next_start_.store(next.start, std::memory_order_relaxed);
     next_bytes_.store(next.bytes, std::memory_order_relaxed);
   }
 
  private:
-  struct alignas(64) Share {
-    std::atomic<uint64_t> range{0};  // end << 32 | begin
-
-    // The owner takes from the front, so that it streams its weights in order. -1: none left.
-    int Take(bool owner) {
-      for (uint64_t seen = range.load(std::memory_order_relaxed);;) {
-        const uint32_t begin = seen, end = seen >> 32;
-        if (begin == end) return -1;
-        const uint64_t rest = owner ? seen + 1 : seen - (uint64_t{1} << 32);
-        if (range.compare_exchange_weak(seen, rest)) return owner ? begin : end - 1;
-      }
-    }
+  // One word, so that a thread that is late reads all of one job or all of another.
+  struct alignas(8) Job {
+    uint64_t number : 37, tasks : 16, threads : 11;
   };
+
+  // How many tasks of job `number` were taken from each end. The first to come resets it.
+  struct alignas(8) Taken {
+    uint64_t number : 37, front : 13, back : 14;
+  };
+  struct alignas(64) Share {
+    std::atomic<Taken> taken{Taken{}};
+  };
+
+  // The owner takes from the front, so that it streams its weights in order. -1: none left.
+  int Take(Job job, int share, bool owner) {
+    const int tasks = job.tasks, threads = job.threads;
+    const int begin = tasks * share / threads, end = tasks * (share + 1) / threads;
+    std::atomic<Taken>& taken = shares_[share].taken;
+    for (Taken seen = taken.load();;) {
+      Taken now = seen;
+      if (seen.number != job.number) {
+        if (job_.load().number != job.number) return -1;
+        now = {job.number, 0, 0};
+      }
+      if (now.front + now.back == end - begin) return -1;
+      const int task = owner ? begin + now.front++ : end - ++now.back;
+      if (taken.compare_exchange_weak(seen, now)) return task;
+    }
+  }
 
   // Returns how many of them there are, since a container may limit threads.
   int Start(int threads) {
@@ -128,20 +144,23 @@ class Pool {
   }
 
   // The job's fields are read only while holding one of its tasks, which keeps the caller in Run.
-  void Work(int self) {
-    const int threads = threads_.load(std::memory_order_relaxed);
+  void Work(Job job, int self) {
+    const int threads = job.threads, shares = self ? std::min(threads, kMostVisited) : threads;
     if (self >= threads) return;
-    int done = 0;
-    for (int i = 0; i < threads; ++i) {
-      Share& share = shares_[(self + i) % threads];
-      for (int task; (task = share.Take(i == 0)) >= 0; ++done) body_(task, &group_, closure_);
+    for (int i = 0; i < shares && (i == 0 || !Finished()); ++i) {
+      int done = 0;
+      for (int task; (task = Take(job, (self + i) % threads, i == 0)) >= 0; ++done) {
+        body_(task, &group_, closure_);
+      }
+      if (done) unfinished_.fetch_sub(done, std::memory_order_release);
     }
-    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
+
+  bool Finished() { return unfinished_.load(std::memory_order_acquire) == 0; }
 
   template <class Stop>
   void FetchShare(int self, Stop stop) {
-    const int threads = threads_.load(std::memory_order_relaxed);
+    const int threads = next_threads_.load(std::memory_order_relaxed);
     if (self >= threads) return;
     const uintptr_t share = next_bytes_.load(std::memory_order_relaxed) / threads;
     const uintptr_t start = next_start_.load(std::memory_order_relaxed) + share * self;
@@ -151,8 +170,8 @@ class Pool {
   }
 
   [[noreturn]] void Serve(int self) {
-    for (uint64_t seen = 0;;) {
-      const auto launched = [&] { return launches_ != seen; };
+    for (Job seen{};;) {
+      const auto launched = [&] { return job_.load().number != seen.number; };
       FetchShare(self, launched);
       if (!Spin(launched)) {
         std::unique_lock<std::mutex> lock(sleep_);
@@ -160,19 +179,20 @@ class Pool {
         wake_.wait(lock, launched);
         --sleepers_;
       }
-      seen = launches_;
-      Work(self);
+      seen = job_;
+      Work(seen, self);
     }
   }
 
   Share shares_[kMaxThreads];
   alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<uint64_t> launches_{0};
-  std::atomic<int> threads_{0}, sleepers_{0};
+  alignas(64) std::atomic<Job> job_{Job{}};
+  std::atomic<int> sleepers_{0};
   Body body_ = nullptr;
   void* closure_ = nullptr;
   Group group_{};
   alignas(64) std::atomic<uintptr_t> next_start_{0}, next_bytes_{0};
+  std::atomic<int> next_threads_{0};
   alignas(64) std::mutex caller_, sleep_;
   std::condition_variable wake_;
   int started_ = 1;
@@ -212,7 +232,7 @@ EXPORT int mlcspec_launch(Body body, void* closure, int extent) {
   [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
   if (extent == kCount) return thread_count;
   if (extent != kHint) return pool->Run(body, closure, extent, thread_count);
-  pool->Expect(*static_cast<Weights*>(closure));
+  pool->Expect(*static_cast<Weights*>(closure), thread_count);
   return 0;
 }
 

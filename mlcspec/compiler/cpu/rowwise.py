@@ -14,6 +14,8 @@ from mlcspec.compiler.formulas import scaled
 from mlcspec.compiler.ops import ConvolutionShape
 from mlcspec.compiler.tir import Buffer, Expr, argument, bits_as, i64, let, like, size, when
 
+_COPIED_ROWS = 16  # in a task
+
 
 def inverse_root_mean(squares: Expr, count: int, eps: float) -> Expr:
     total = v.lane_sum(squares)
@@ -72,7 +74,7 @@ def take(width: int) -> None:
     rows = size("rows")
     source = argument("source", (size("sources"), width))
     picks, y = argument("picks", (rows,), "int32"), argument("y", (rows, width))
-    with loop(rows) as row:
+    with v.each_row(rows, _COPIED_ROWS) as row:
         _copy(source, load(picks, [row]), y, [row, 0])
 
 
@@ -80,7 +82,7 @@ def join(width: int, count: int) -> None:
     rows = size("rows")
     parts = [argument(f"x{index}", (rows, width)) for index in range(count)]
     y = argument("y", (rows, count * width))
-    with loop(rows) as row:
+    with v.each_row(rows, _COPIED_ROWS) as row:
         for index, part in enumerate(parts):
             _copy(part, row, y, [row, index * width])
 
@@ -89,7 +91,7 @@ def columns(whole: int, width: int) -> None:
     rows = size("rows")
     x, y = argument("x", (rows, whole)), argument("y", (rows, width))
     first = T.arg("first", size("first"))
-    with loop(rows) as row, loop(width // TILE) as tile:
+    with v.each_row(rows, _COPIED_ROWS) as row, loop(width // TILE) as tile:
         store(y, [row, tile * TILE], load(x, [row, first + tile * TILE], TILE))
 
 
@@ -107,7 +109,11 @@ def tap(width: int, scale: float) -> None:
     taps = argument("taps", (tap_count,), "int32")
     features = argument("features", (size("slots"), size("feature_width")))
     layer = T.arg("layer", size("layer"))
-    with loop(tap_count) as block, when(i64(load(taps, [block])) == layer), loop(count) as row:
+    with (
+        loop(tap_count) as block,
+        when(i64(load(taps, [block])) == layer),
+        v.each_row(count, _COPIED_ROWS) as row,
+    ):
         _copy(x, row, features, [load(rows, [row, SLOT]), block * width], scale)
 
 

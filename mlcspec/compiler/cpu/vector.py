@@ -100,10 +100,11 @@ def announce_weights(tiles: Buffer) -> None:
 
 @contextmanager
 def each_row(rows: Expr, rows_per_task: int = 4) -> Iterator[Expr]:
-    """For light work: a few rows are not worth waking another thread."""
-    with parallel(tirx.ceildiv(rows, rows_per_task)) as task:
-        first = task * rows_per_task
-        with loop(tirx.min(rows - first, rows_per_task)) as offset:
+    """For light work: a few rows are not worth waking another thread, unless many are waiting."""
+    step = opaque(tirx.min(tirx.ceildiv(rows * 2, thread_count()), rows_per_task))
+    with parallel(tirx.ceildiv(rows, step)) as task:
+        first = task * step
+        with loop(tirx.min(rows - first, step)) as offset:
             yield first + offset
 
 
