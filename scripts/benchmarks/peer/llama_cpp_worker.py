@@ -2,6 +2,7 @@
 
 Answers each JSON line with another, so that the caller can alternate it with mlcspec.
 {"time": tokens, "new_tokens": n} gives greedy speeds; {"logits": tokens, "into": path} saves those.
+{"append": tokens} gives the seconds to prefill them after those appended before.
 """
 
 import json
@@ -21,7 +22,7 @@ def load(logits_all: bool) -> llama_cpp.Llama:
     threads = int(os.environ["THREADS"])
     return llama_cpp.Llama(
         sys.argv[1],
-        n_ctx=512 if logits_all else 4096,
+        n_ctx=512 if logits_all else int(os.environ["CONTEXT"]),
         n_threads=threads,
         n_threads_batch=threads,
         flash_attn=True,  # llama.cpp's default; the binding's is off, and slower
@@ -50,6 +51,12 @@ def speeds(prompt: list[int], new_tokens: int) -> dict[str, float]:
     }
 
 
+def append(tokens: list[int]) -> float:
+    model, start = load(False), time.perf_counter()
+    model.eval(tokens)
+    return time.perf_counter() - start
+
+
 def save_logits(tokens: list[int], path: str) -> None:
     model = load(True)
     model.reset()
@@ -60,6 +67,8 @@ def save_logits(tokens: list[int], path: str) -> None:
 for job in map(json.loads, sys.stdin):
     if "logits" in job:
         answer = save_logits(job["logits"], job["into"])
+    elif "append" in job:
+        answer = {"seconds": append(job["append"])}
     else:
         answer = speeds(job["time"], job["new_tokens"])
     print(json.dumps(answer), flush=True)

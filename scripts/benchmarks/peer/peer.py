@@ -34,13 +34,14 @@ def kept(model: str, suffix: str) -> Path:
 
 
 class Peer:
-    def __init__(self, file: Path, threads: int | None = None) -> None:
+    def __init__(self, file: Path, threads: int | None = None, context: int = 4096) -> None:
         self.file = file
         self._process = subprocess.Popen(
             [python(), HERE / "llama_cpp_worker.py", file],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"THREADS": str(threads or default_threads())},
+            env=os.environ
+            | {"THREADS": str(threads or default_threads()), "CONTEXT": str(context)},
             text=True,
         )
 
