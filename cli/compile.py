@@ -70,7 +70,7 @@ def compile(
         output,
         arch=archs,
         debug_dump=debug_dump,
-        kv_cache_dtype=kv_dtype_for(kv_cache_dtype, spec, quant_config, backend),
+        kv_cache_dtype=kv_dtype_for(kv_cache_dtype, spec, quant_config),
         with_cpu_library=needs_cpu_library(spec, backend),
     )
     folder = Path(model).parent if model.endswith(".json") else model

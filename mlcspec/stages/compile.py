@@ -9,7 +9,6 @@ from typing import Literal
 
 from mlcspec.artifact.library import KvDtype, Manifest
 from mlcspec.artifact.quant_config import QuantConfig
-from mlcspec.errors import MlcspecError
 from mlcspec.host.builds import build_once
 from mlcspec.host.cpu import host_cpu_path
 from mlcspec.host.files import cache_dir, short_digest, source_digest
@@ -19,7 +18,6 @@ from mlcspec.log import logger, report_progress
 from mlcspec.spec.model import ModelSpec
 
 KvChoice = Literal["auto", "int8", "float16"]
-INT8_DEVICES = ("cpu",)
 
 _compiling = threading.Lock()  # a server may load two models at once, and TVM has global state
 
@@ -35,7 +33,7 @@ def cached_library(
     kv_cache_dtype: KvChoice = "auto",
 ) -> Path:
     quant_config = QuantConfig.find(quantization)
-    dtype = "float16" if observed else kv_dtype_for(kv_cache_dtype, spec, quant_config, device_kind)
+    dtype = "float16" if observed else kv_dtype_for(kv_cache_dtype, spec, quant_config)
     key = short_digest((spec, quant_config, observed, dtype, build_key(device_kind, arch)))
     file_name = f"{quant_config.default.name}-{device_kind}-{compiler_key()}-{key}{LIBRARY_SUFFIX}"
     library = cache_dir() / "libraries" / file_name
@@ -60,16 +58,12 @@ def cached_library(
     return build_once(library, build, Manifest.read)
 
 
-def kv_dtype_for(
-    asked: KvChoice, spec: ModelSpec, quant_config: QuantConfig, device_kind: str
-) -> KvDtype:
+def kv_dtype_for(asked: KvChoice, spec: ModelSpec, quant_config: QuantConfig) -> KvDtype:
     """An int8 cache loses far less than quantized weights do. An encoder's texts are short."""
-    if asked == "int8" and device_kind not in INT8_DEVICES:
-        raise MlcspecError(f"--device {device_kind} has no int8 KV cache. Use float16.")
     if asked != "auto":
         return asked
     is_float = all(kind.float_type for kind in quant_config.quantizations)
-    return "float16" if is_float or spec.encoder or device_kind not in INT8_DEVICES else "int8"
+    return "float16" if is_float or spec.encoder else "int8"
 
 
 def needs_cpu_library(spec: ModelSpec, device_kind: str) -> bool:

@@ -56,6 +56,8 @@ class ModelFiles:
     def compiled(self, device: Device) -> tuple[Artifact, Artifact | None]:
         """The target and its draft, with their libraries."""
         built_for, dtype = (device.kind, device.compile_for), self.kv_cache_dtype
+        if self.target.config.spec.encoder:  # the flag is for a server's other models
+            dtype = "auto"
         shares_kv = self.draft and self.draft.config.spec.method.kv == "target"
         if shares_kv and dtype == "auto" and self.draft_library and not self.library:
             dtype = Manifest.read(self.draft_library).kv_cache_dtype
