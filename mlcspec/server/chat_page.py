@@ -17,7 +17,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' data:",  # the user's own pictures
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

@@ -56,7 +56,7 @@ def opened(data: bytes) -> "Image":
     name = next((name for name, start in _FORMATS.items() if start.match(data)), None)
     if name is None:
         raise ImageError("is damaged, or is not a PNG, JPEG, WebP or GIF file. Save it as one.")
-    if name == "Jpeg" and data.count(b"\xff\xda") > _MOST_SCANS:
+    if name == "Jpeg" and _scans(data) > _MOST_SCANS:
         raise ImageError(f"is a JPEG of over {_MOST_SCANS} scans. Save it again.")
     reader = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
     with _blaming_the_file():
@@ -76,6 +76,11 @@ def as_shown(image: "Image") -> "Image":
     with suppress(Exception):  # viewers show a photo whose EXIF is spoilt as it is stored
         turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
     return flat.transpose(Transpose[turn]) if turn else flat
+
+
+def _scans(jpeg: bytes) -> int:
+    """By their headers, of one to four colours. A phone may append a video, full of any bytes."""
+    return sum(jpeg.count(bytes([0xFF, 0xDA, 0, 6 + 2 * n, n])) for n in range(1, 5))
 
 
 def _in_eight_bits(image: "Image") -> "Image":

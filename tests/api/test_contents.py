@@ -115,7 +115,7 @@ def test_a_file_of_text_is_read(prompt_of):
 )
 def test_other_media_are_refused_in_a_question_and_declared_unseen_later(prompt_of, api, part):
     with pytest.raises(
-        (openai.BadRequestError, anthropic.BadRequestError), match="only text|no vision tower"
+        (openai.BadRequestError, anthropic.BadRequestError), match=r"only text|no vision"
     ):
         prompt_of(api, user(part))
     later = prompt_of(api, user(part), {"role": "assistant", "content": "Yes"}, HELLO)

@@ -1,6 +1,6 @@
 // The conversations. Each is stored by itself, so that tabs do not overwrite one another's.
 
-import { allTabs, nameOf, thisTab } from "./storage.js";
+import { allTabs, nameOf, newId, thisTab } from "./storage.js";
 
 const PREFIX = "chat:";
 const DEFAULTS = { model: "", system: "", temperature: "" }; // empty: the server's or the model's
@@ -8,17 +8,17 @@ const TITLE_LENGTH = 80;
 
 const chats = new Map(); // by id: those that have turns, even if storing them has failed
 
-// Not randomUUID, which a page on plain HTTP lacks.
-const newId = () => PREFIX + crypto.getRandomValues(new Uint32Array(2)).join("-");
+const chatId = () => PREFIX + newId();
 
 /** It starts with the settings that were chosen last. */
 export function newChat(turns = []) {
-  return { id: newId(), settings: { ...DEFAULTS, ...allTabs.load("settings") }, turns, usedAt: 0 };
+  return { id: chatId(), settings: { ...DEFAULTS, ...allTabs.load("settings") }, turns, usedAt: 0 };
 }
 
 export const findChat = (id) => chats.get(id);
 export const latestFirst = () => [...chats.values()].sort((a, b) => b.usedAt - a.usedAt);
-export const titleOf = (chat) => chat.turns[0].question.trim().slice(0, TITLE_LENGTH);
+export const titleOf = (chat) => chat.turns[0].question.trim().slice(0, TITLE_LENGTH) || "Image";
+export const picturesOf = (chat) => chat.turns.flatMap((turn) => turn.pictures ?? []);
 
 /** Returns whether it was stored. */
 export function saveChat(chat) {
@@ -47,7 +47,7 @@ export function followOtherTabs(busyChat, changed) {
     const id = nameOf(key);
     if (!id?.startsWith(PREFIX)) return;
     const busy = busyChat();
-    if (busy?.id === id) saveChat(Object.assign(busy, { id: newId() }));
+    if (busy?.id === id) saveChat(Object.assign(busy, { id: chatId() }));
     read(id);
     changed(id);
   });

@@ -1,9 +1,12 @@
 // The conversation, and what each control does to it.
 
+import { acceptPictures, attached, setAttached, whenAttached } from "./attachments.js";
 import {
   findChat,
   followOtherTabs,
+  latestFirst,
   newChat,
+  picturesOf,
   rememberSettings,
   removeChat,
   saveChat,
@@ -11,9 +14,10 @@ import {
 import { copy } from "./copy.js";
 import { patch } from "./dom.js";
 import { checkSettings, drawList, drawSettings, modelOf, setModels, showPanel } from "./panel.js";
+import { loadPictures, removeAbandoned, removePictures, savePictures, urlOf } from "./pictures.js";
 import { keepFollowing, scrollToEnd } from "./scroll.js";
 import { chatChunks, chatModels } from "./server.js";
-import { thisTab } from "./storage.js";
+import { NOT_STORED, thisTab } from "./storage.js";
 import { hasText, isAnswered, messagesOf, newTurn, readAnswer } from "./turn.js";
 import { noteOn, turnView } from "./view.js";
 
@@ -32,17 +36,16 @@ let frame = null; // the timer of the next draw
 let drawMs = 0;
 
 /** Answers the question as turn `index`. An answer that is there stays until new text arrives. */
-async function ask(question, index) {
+async function ask({ question, pictures = [] }, index) {
   const asked = chat; // another may be opened meanwhile
   const { turns: conversation, settings } = asked;
   const fields = {
     model: modelOf(settings) || undefined,
-    messages: messagesOf(settings.system, conversation.slice(0, index), question),
     temperature: settings.temperature === "" ? undefined : Number(settings.temperature),
   };
   settings.model = fields.model ?? "";
   asked.usedAt = Date.now();
-  const turn = newTurn(question);
+  const turn = newTurn(question, pictures);
   const old = conversation[index];
   conversation[index] = old && hasText(old) ? { ...old, error: "" } : turn;
   const controller = (running = new AbortController());
@@ -55,6 +58,8 @@ async function ask(question, index) {
 
   let listed, failure;
   try {
+    await loadPictures(picturesOf(asked));
+    fields.messages = messagesOf(settings.system, conversation.slice(0, index), turn);
     await readAnswer(turn, chatChunks(fields, controller.signal), () => {
       listed ??= showModels(); // the server may have been restarted with others
       if (hasText(turn)) conversation[index] = turn;
@@ -73,7 +78,12 @@ async function ask(question, index) {
     conversation[index].error = wasEmpty ? "The model's new answer was empty." : turn.error;
   } else if (failure?.kind === "length" && !hasText(turn)) {
     conversation.pop();
-    returnToBox(question, failure);
+    returnToBox(turn);
+    explainLength(turn, failure);
+  } else if (failure?.kind === "refused" && pictures.length) {
+    conversation.pop();
+    returnToBox(turn); // where they can be taken off
+    notify(failure.message);
   }
   if (failure?.kind === "key") notify("", "enter-key");
   if (!deleted.includes(asked)) store(asked);
@@ -81,13 +91,17 @@ async function ask(question, index) {
   announce(asked === chat && conversation[index]);
 }
 
-/** For a question that did not fit. The greater part of the prompt gets the blame. */
-function returnToBox(question, failure) {
+function returnToBox({ question, pictures }) {
   $("message").value = [question, $("message").value].filter(Boolean).join("\n\n");
   fitMessage();
+  setAttached([...pictures, ...attached()]);
+}
+
+/** For a question that did not fit. The greater part of the prompt gets the blame. */
+function explainLength({ question, pictures }, failure) {
   const history = chat.turns.filter(isAnswered).map((turn) => turn.question + turn.answer.text);
   const text =
-    history.join("").length > question.length
+    history.join("").length > question.length && !pictures.length
       ? "This conversation is full: the model's context has no room for your message."
       : `Your message is too long, so it is back in the box. ${failure.message}`;
   notify(text, history.length ? "start-anew" : undefined);
@@ -105,12 +119,14 @@ function announce(turn) {
   $("status").textContent = turn ? [answer, turn.error, noteOn(turn)].join(" ").trim() : "";
 }
 
-function send() {
-  const question = $("message").value;
-  if (running || !question.trim() || !checkSettings()) return;
+async function send() {
+  await whenAttached();
+  const [question, pictures] = [$("message").value, attached()];
+  if (running || !(question.trim() || pictures.length) || !checkSettings()) return;
+  setAttached([]);
   $("message").value = "";
   fitMessage();
-  ask(question, chat.turns.length);
+  ask({ question, pictures }, chat.turns.length);
 }
 
 function switchTo(other) {
@@ -138,6 +154,12 @@ function draw(from = 0) {
   });
   if (!from) drawList(chat);
   $("undo").hidden = !deleted.length;
+  const unloaded = picturesOf(chat).filter((id) => urlOf(id) === undefined);
+  if (unloaded.length) loadPictures(unloaded).then(() => draw());
+}
+
+function isUsed(picture) {
+  return [...attached(), ...latestFirst().flatMap(picturesOf)].includes(picture);
 }
 
 function drawLastSoon() {
@@ -158,12 +180,12 @@ function fitMessage() {
 }
 
 function store(changed) {
-  if (saveChat(changed)) return;
-  notify("The browser's storage is full or off, so a reload will lose messages.");
+  if (!saveChat(changed)) notify(NOT_STORED);
 }
 
 function saveState() {
-  thisTab.save("controls", { message: $("message").value, coloured: $("colours").checked });
+  const [message, coloured] = [$("message").value, $("colours").checked];
+  thisTab.save("controls", { message, coloured, pictures: attached() });
   thisTab.save("open-chat", chat.id);
   if (running && !running.signal.aborted) store(chat);
 }
@@ -192,9 +214,10 @@ const actions = {
     if (gone === chat) switchTo(newChat());
     deleted.push(gone);
     removeChat(gone);
+    removePictures(picturesOf(gone), isUsed);
     draw();
   },
-  retry: () => checkSettings() && ask(chat.turns.at(-1).question, chat.turns.length - 1),
+  retry: () => checkSettings() && ask(chat.turns.at(-1), chat.turns.length - 1),
   copy(button) {
     const article = button.closest("article");
     const turn = chat.turns[[...$("turns").children].indexOf(article)];
@@ -226,6 +249,7 @@ for (const id of ["model", "system", "temperature"]) $(id).addEventListener("inp
 $("undo").addEventListener("click", () => {
   switchTo(deleted.pop());
   store(chat);
+  savePictures(picturesOf(chat));
   draw();
 });
 $("enter-key").addEventListener("click", () => showModels({ inBackground: false }));
@@ -253,6 +277,7 @@ addEventListener("beforeunload", () => {
   running?.abort();
 });
 document.addEventListener("visibilitychange", saveState); // the one event that phones always send
+acceptPictures(notify, isUsed);
 followOtherTabs(
   () => running && chat,
   (id) => {
@@ -267,6 +292,8 @@ followOtherTabs(
 const controls = thisTab.load("controls");
 $("message").value ||= controls?.message ?? "";
 $("colours").checked = controls?.coloured;
+setAttached(controls?.pictures ?? []);
+removeAbandoned(isUsed);
 fitMessage();
 drawSettings(chat.settings);
 draw();

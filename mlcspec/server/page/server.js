@@ -1,5 +1,5 @@
 // Requests to the server that sent this page. A failure is an Error whose message can be shown.
-// Its `kind` is "key" or "length" if the user can do something about that.
+// Its `kind` is "key", "length" or "refused" if the user can do something about that.
 
 import { askForKey, keyHeaders } from "./key.js";
 
@@ -43,7 +43,8 @@ function failure(error, status) {
   if (status === 401) return Object.assign(new Error(NO_KEY), { kind: "key" });
   const message = error?.message ?? `The server answered with status ${status}.`;
   const isTooLong = status === 413 || error?.code === "context_length_exceeded";
-  return Object.assign(new Error(message), { kind: isTooLong ? "length" : undefined });
+  const kind = isTooLong ? "length" : status === 400 ? "refused" : undefined;
+  return Object.assign(new Error(message), { kind });
 }
 
 async function* linesOf(response) {

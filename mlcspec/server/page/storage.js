@@ -1,7 +1,11 @@
 // What outlives a reload. Each server behind one proxy has its own.
 // Storage may be turned off or full, and the page works without it.
 
-const PREFIX = `mlcspec:${location.pathname}:`;
+export const PREFIX = `mlcspec:${location.pathname}:`;
+export const NOT_STORED = "The browser's storage is full or off, so a reload will lose messages.";
+
+// Not randomUUID, which a page on plain HTTP lacks.
+export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 class Store {
   constructor(area) {

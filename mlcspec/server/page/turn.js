@@ -1,11 +1,13 @@
 // A question and its answer, as plain data that can be stored.
 
 import { marksOf } from "./passage.js";
+import { urlOf } from "./pictures.js";
 import { CUT_OFF } from "./server.js";
 
-export function newTurn(question) {
+export function newTurn(question, pictures) {
   return {
     question,
+    pictures, // their ids. Earlier releases stored turns without this
     reasoning: { text: "", marks: "" },
     answer: { text: "", marks: "" },
     counts: { draft: 0, lookup: 0, model: 0 }, // of every token, also those that have no text
@@ -19,13 +21,21 @@ export const isAnswered = (turn) => Boolean(turn.answer.text.trim());
 export const hasText = (turn) => isAnswered(turn) || Boolean(turn.reasoning.text.trim());
 
 /** A turn with no answer is left out, and says so: its question may be what went wrong. */
-export function messagesOf(system, turns, question) {
+export function messagesOf(system, turns, asked) {
   const history = turns.filter(isAnswered).flatMap((turn) => [
-    { role: "user", content: turn.question },
+    questionOf(turn),
     { role: "assistant", content: turn.answer.text },
   ]);
   const opening = system.trim() ? [{ role: "system", content: system }] : [];
-  return [...opening, ...history, { role: "user", content: question }];
+  return [...opening, ...history, questionOf(asked)];
+}
+
+/** Its pictures have been loaded. */
+function questionOf({ question, pictures = [] }) {
+  const urls = pictures.map(urlOf).filter(Boolean);
+  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = images.length ? [...images, { type: "text", text: question }] : question;
+  return { role: "user", content };
 }
 
 /** Fills the turn from a stream of chunks, and calls `changed` after each. */

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { markdown } from "./markdown.js";
 import { Passage } from "./passage.js";
+import { urlOf } from "./pictures.js";
 import { hasText, isAnswered } from "./turn.js";
 
 const ENDINGS = { stopped: "Stopped.", length: "Cut short: the context is full." };
@@ -27,7 +28,8 @@ export function turnView(turn, { coloured, last, busy }) {
     "article",
     { "aria-busy": busy },
     h("h2", { class: "visually-hidden" }, "You"),
-    h("p", { class: "question", dir: "auto" }, turn.question),
+    turn.pictures?.length && h("div", { class: "pictures" }, turn.pictures.map(pictureView)),
+    turn.question.trim() && h("p", { class: "question", dir: "auto" }, turn.question),
     h("h2", { class: "visually-hidden" }, "The model"),
     turn.reasoning.text.trim() &&
       h(
@@ -53,6 +55,12 @@ export function turnView(turn, { coloured, last, busy }) {
         ),
     ),
   );
+}
+
+export function pictureView(id, index) {
+  const [src, alt] = [urlOf(id), `Image ${index + 1}`];
+  if (src === null) return h("p", { class: "note" }, `${alt} is no longer stored.`);
+  return h("img", { src, alt });
 }
 
 function legend(counts) {
