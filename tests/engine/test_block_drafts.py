@@ -39,7 +39,7 @@ def serve(tmp_path):
     """An engine with an unquantized draft."""
 
     @contextmanager
-    def start(source, device="cpu", family=None, **overrides):
+    def start(source, device="cpu", family=None, kv_cache_dtype="auto", **overrides):
         target = VECTORS / "target"
         if family := family or ("gemma4" * source.name.endswith("gemma")):
             (folder := tmp_path / family).mkdir(exist_ok=True)
@@ -47,7 +47,7 @@ def serve(tmp_path):
         convert_weight(source, "q0f32", draft := tmp_path / f"{source.name}-q0f32")
         gen_config(source, "q0f32", draft, standalone=False)
         options = {"quantization": "q0f32", "additional_models": [draft], "overrides": overrides}
-        with Engine(target, device, **options) as engine:
+        with Engine(target, device, kv_cache_dtype=kv_cache_dtype, **options) as engine:
             yield engine
 
     return start
@@ -177,7 +177,11 @@ def answers(engine, prompts, sampling, max_tokens=16, **more):
     return [*map(bits, outputs)], {source for each in outputs for source in each.guessed_by}
 
 
-@pytest.mark.parametrize("shape", [TREE, {}], ids=["tree", "budget"])
+@pytest.mark.parametrize(
+    "shape",
+    [TREE, {}, pytest.param(TREE | {"kv_cache_dtype": "int8"}, marks=pytest.mark.families)],
+    ids=["tree", "budget", "int8"],
+)
 def test_a_block_draft_changes_no_bit(serve, device, shape):
     prompts = PROMPTS[: 6 if device == "cpu" else 2]
     with serve(DRAFTS / "trained", device, **shape) as engine:
