@@ -8,8 +8,11 @@ import pytest
 from drafting import SEEDED, TREE, Recorder, bits, heads_of, loop_of
 from published import FAMILIES, answers, expected
 
+from checkpoints import load
 from mlcspec import Engine, MlcspecError
+from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.engine.prefixes import disk_cache
+from mlcspec.stages.compile import kv_dtype_for
 from serving import built
 from support import VECTORS
 
@@ -36,6 +39,12 @@ def test_auto_follows_the_weights_or_a_given_library():
         Engine(folder, "cpu", model_lib=library, kv_cache_dtype="int8")
     with pytest.raises(MlcspecError, match=r"kv_cache_dtype.*int8"):
         Engine(folder, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3", "int8"), ("qwen2", "float16")])
+def test_keys_with_a_bias_stay_floats_unless_int8_is_asked_for(family, dtype):
+    spec, weights = load(FAMILIES / family).spec, QuantConfig.find("q4")
+    assert [kv_dtype_for(asked, spec, weights) for asked in ("auto", "int8")] == [dtype, "int8"]
 
 
 def test_prefixes_on_disk_keep_their_scales(device, tmp_path, monkeypatch):
