@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from mlcspec.loaders.families.llama import Llama, usual_sizes
-from mlcspec.loaders.families.rope import read_partial_rope, rope_key
+from mlcspec.loaders.families.rope import read_partial_rope, without_mrope
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.spec.layers import Attention, DeltaNet, Experts, Layer, Mlp, Rope
 from mlcspec.spec.model import ModelSpec
@@ -44,8 +44,6 @@ class Qwen3(_Qwen):
 
 
 class Qwen25Vl(Qwen2):
-    """For text, the three axes among which mrope deals its frequencies are all one."""
-
     model_type = "qwen2_5_vl_text"
     sizes = usual_sizes(
         layers=80, hidden=8192, mlp=29568, heads=64, vocab=152064, context=32768, eps=1e-5
@@ -53,9 +51,7 @@ class Qwen25Vl(Qwen2):
     defaults = Qwen2.defaults | {"rope_theta": 1e6, "max_window_layers": 80}
 
     def __init__(self, config: ConfigFields) -> None:
-        super().__init__(config)
-        stated = self.config.section(key := rope_key(self.config)).values
-        self.config.values[key] = {k: "default" if v == "mrope" else v for k, v in stated.items()}
+        super().__init__(without_mrope(config))
 
 
 class Qwen3Vl(Qwen3):

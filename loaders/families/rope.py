@@ -16,6 +16,15 @@ def rope_key(config: ConfigFields) -> str:
     return "rope_parameters" if config.values.get("rope_scaling") in (None, {}) else "rope_scaling"
 
 
+def without_mrope(config: ConfigFields) -> ConfigFields:
+    """For text, the three axes among which mrope deals its frequencies are all one."""
+    stated = config.section(key := rope_key(config)).values
+    if "mrope" not in stated.values():
+        return config
+    plain = {name: "default" if value == "mrope" else value for name, value in stated.items()}
+    return replace(config, values=config.values | {key: plain})
+
+
 def read_rope(config: ConfigFields) -> Rope:
     return read_scaling(*_section_and_theta(config), config)
 

@@ -1,4 +1,4 @@
-"""Block drafts: DFlash, DFlash 2 and DSpark, as z-lab, DeepSpec and speculators save them.
+"""Block drafts: DFlash, DFlash 2 and DSpark, in their authors' layouts and in speculators'.
 
 The tensors say which parts a draft has. Only its config says what its rows see and guess.
 """
@@ -8,11 +8,17 @@ from itertools import product
 
 from mlcspec.loaders.checkpoint import Checkpoint, Tensors
 from mlcspec.loaders.families.decoder import Taken, take_layer
-from mlcspec.loaders.families.gemma import Gemma4
 from mlcspec.loaders.families.llama import Llama
 from mlcspec.loaders.families.qwen import Qwen3
 from mlcspec.loaders.fields import ConfigFields
-from mlcspec.loaders.heads.shared import OUTPUT, finish, layer_ids, take_token_map
+from mlcspec.loaders.heads.shared import (
+    OUTPUT,
+    Gemma4Layers,
+    finish,
+    layer_ids,
+    logit_cap,
+    take_token_map,
+)
 from mlcspec.spec.block_draft import BlockDraft, Confidence, Transition
 from mlcspec.spec.layers import Attention, Convolution, Layer, Rope
 from mlcspec.spec.limits import LARGEST_SIZE
@@ -41,14 +47,10 @@ class _QwenLayers(Qwen3):
         return Llama(config).rope(index)
 
 
-class _GemmaLayers(Gemma4):
-    unread = (*Gemma4.unread, "is_causal", "num_kv_shared_layers")
-
-
 def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
     root = tensors.prefix_of("hidden_norm.weight", "", "model.")
     is_gemma = f"{root}layers.0.pre_feedforward_layernorm.weight" in tensors
-    family = _GemmaLayers if is_gemma else _QwenLayers
+    family = Gemma4Layers if is_gemma else _QwenLayers
     spec = _read_spec(config, tensors, root, family)
     assert spec.block
     hidden, features = spec.hidden_size, len(spec.block.feature_layers) * spec.hidden_size
@@ -96,21 +98,18 @@ def _read_spec(config: ConfigFields, tensors: Tensors, root: str, family: type[L
         confidence=_read_confidence(tensors, root, hidden, transition),
     )
 
-    if layers.has("global_head_dim"):  # DeepSpec reads that, and copies this from the target
-        layers.values.pop("per_layer_config", None)
     decoder = family(layers).decoder()
     found = tuple(_as_found(each, own, tensors, root, hidden) for each in decoder.layers)
-    scale = hidden**0.5 if issubclass(family, Gemma4) else 1.0
-    is_capped = own.values.get("final_logit_softcapping") not in (None, 0)
+    scale = hidden**0.5 if family is Gemma4Layers else 1.0
     spec = ModelSpec(
         "dflash",
         hidden,
         vocab,
-        decoder=replace(decoder, layers=found, rolling=False),
+        decoder=replace(decoder, layers=found),
         block=block,
         embedding_scale=scale * own.number("input_embedding_scale", 1.0),
         logit_scale=own.number("output_multiplier", 1.0),
-        logit_cap=own.number("final_logit_softcapping") if is_capped else None,
+        logit_cap=logit_cap(own),
         draft_vocab_size=outputs if outputs != vocab else None,
     )
     config.check()
@@ -118,14 +117,18 @@ def _read_spec(config: ConfigFields, tensors: Tensors, root: str, family: type[L
 
 
 def _read_authors(config: ConfigFields, tensors: Tensors, root: str, layers: int) -> BlockDraft:
-    """z-lab's layout, or DeepSpec's, whose rows are shifted even without a Markov head."""
+    """z-lab's layout, or DeepSpec's and SpecForge's. DSpark is shifted even without a Markov head."""
     if config.has("target_layer_ids"):
         outputs = layer_ids(config, "target_layer_ids", least=-1)
     elif (count := config.size("num_target_layers", least=4)) and layers == 1:
         outputs = (count // 2,)
     else:
         outputs = tuple(round(1 + i * (count - 4) / (layers - 1)) for i in range(layers))
-    is_dspark = f"{root}{_MARKOV}1.weight" in tensors or config.has("markov_rank")
+    is_dspark = (
+        f"{root}{_MARKOV}1.weight" in tensors
+        or config.has("markov_rank")
+        or config.text("projector_type") == "dspark"  # SpecForge's, whose Markov head is optional
+    )
     causal = next((config.flag(key) for key in ("is_causal", "causal") if config.has(key)), None)
     slides = _SLIDING in str(config.values.get("layer_types"))  # and not by use_swa alone
     return BlockDraft(

@@ -10,8 +10,16 @@ from mlcspec.loaders.families.gemma import Gemma2
 from mlcspec.loaders.families.llama import Llama
 from mlcspec.loaders.families.mistral import Mistral
 from mlcspec.loaders.families.qwen import Qwen2, Qwen3
+from mlcspec.loaders.families.rope import without_mrope
 from mlcspec.loaders.fields import ConfigFields
-from mlcspec.loaders.heads.shared import OUTPUT, finish, layer_ids, take_token_map
+from mlcspec.loaders.heads.shared import (
+    OUTPUT,
+    Gemma4Layers,
+    finish,
+    layer_ids,
+    logit_cap,
+    take_token_map,
+)
 from mlcspec.spec.layers import Attention
 from mlcspec.spec.model import Decoder, Eagle, ModelSpec
 
@@ -75,6 +83,8 @@ def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
     )
     if tensors.count(f"{root}layers.{{}}.") > 1:
         block.reject("num_hidden_layers", "above 1 is not supported for EAGLE-3")
+    family = _family(block, tensors, layer)
+    cap = logit_cap(block) if family is Gemma4Layers else None
     decoder = _read_block(block, tensors, layer, layers=1)
     mapped = "d2t" in tensors or outputs != vocab
     if eagle.borrows_output:
@@ -90,6 +100,7 @@ def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
         vocab,
         decoder=decoder,
         eagle=eagle,
+        logit_cap=cap,
         draft_vocab_size=outputs if mapped else None,
     )
 
@@ -104,7 +115,6 @@ def load_eagle3(config: ConfigFields, tensors: Tensors) -> Checkpoint:
     if eagle.norm_before_fc:
         taken["fc_norm"] = tensors.take(f"{root}input_norm.weight", features)
     taken["fc"] = tensors.take(f"{root}fc.weight", hidden, features)
-    family = _family(block, tensors, layer)
     for name in (f"fc_norm.{index}" for index in range(eagle.feature_count)):
         if eagle.norm_each_feature:
             taken[name] = take_norm(
@@ -140,6 +150,8 @@ def _read_eagle3(
                 f"Reading {_LAYER_IDS} as layer inputs. If they count layer outputs, as "
                 "SpecForge's do, move the key under eagle_config."
             )
+    elif config.has("target_layer_ids"):  # DeepSpec counts layer outputs too
+        feature_layers = tuple(index + 1 for index in layer_ids(config, "target_layer_ids"))
     count = len(feature_layers) if feature_layers else 3
     if fc_inputs % count:
         config.reject(
@@ -164,7 +176,7 @@ class _Llama(Llama):
 
 def _family(config: ConfigFields, tensors: Tensors, layer: str) -> type[Llama]:
     if f"{layer}pre_feedforward_layernorm.weight" in tensors:
-        return Gemma2
+        return Gemma4Layers if f"{layer}layer_scalar" in tensors else Gemma2
     # A head's model_type is often just its target's: the Mixtral head is a dense Llama layer.
     with_windows = {family.model_type: family for family in (Mistral, Qwen2, Qwen3)}
     return with_windows.get(config.text("model_type") or "", _Llama)
@@ -172,13 +184,14 @@ def _family(config: ConfigFields, tensors: Tensors, layer: str) -> type[Llama]:
 
 def _read_block(config: ConfigFields, tensors: Tensors, layer: str, layers: int) -> Decoder:
     """The head's own settings: its RoPE and epsilon often differ from its target's."""
-    attention = f"{layer}self_attn."
+    attention, family = f"{layer}self_attn.", _family(config, tensors, layer)
     if f"{attention}qkv_proj.weight" not in tensors:  # MLC-LLM's joined tensors tell less
         config.measured("intermediate_size", tensors.matrix_shape(f"{layer}mlp.up_proj.weight")[0])
-        _measure_heads(config, tensors, attention)
+        if family is not Gemma4Layers:  # whose full layers have keys of their own for these
+            _measure_heads(config, tensors, attention)
     config.measured("num_hidden_layers", layers)
 
-    stated = _family(config, tensors, layer)(config).decoder()
+    stated = family(without_mrope(config)).decoder()
     config.check()
     as_found = partial(
         replace,

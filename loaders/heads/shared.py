@@ -1,14 +1,36 @@
 """What the checkpoints of EAGLE heads and of block drafts have in common."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.checkpoint import Checkpoint, Tensor, Tensors, token_map
+from mlcspec.loaders.families.gemma import Gemma4
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.spec.limits import LIMITS
-from mlcspec.spec.model import ModelSpec
+from mlcspec.spec.model import Decoder, ModelSpec
 
 OUTPUT = "lm_head.weight"
+
+
+class Gemma4Layers(Gemma4):
+    """As DeepSpec trains them. Its config is the target's, with few changes."""
+
+    unread = (*Gemma4.unread, "is_causal", "num_kv_shared_layers")
+
+    def __init__(self, config: ConfigFields) -> None:
+        if config.has("global_head_dim"):  # it reads that, and leaves the target's layers listed
+            config = replace(config, values=config.values | {"per_layer_config": None})
+        super().__init__(config)
+
+    def decoder(self) -> Decoder:
+        return replace(super().decoder(), rolling=False)
+
+
+def logit_cap(config: ConfigFields) -> float | None:
+    key = "final_logit_softcapping"
+    return None if config.values.get(key) == 0 else config.optional_number(key)
 
 
 def layer_ids(config: ConfigFields, key: str, least: int = 0) -> tuple[int, ...]:
@@ -45,7 +67,8 @@ def finish(
 ) -> Checkpoint:
     """Adds whichever of the two tables the head has of its own."""
     verifier = config.section("speculators_config").section("verifier")
-    base_model = config.text("base_model_name_or_path") or verifier.text("name_or_path")
+    stated = config.text("base_model_name_or_path") or config.text("target_model_name_or_path")
+    base_model = stated or verifier.text("name_or_path")
     for name, published in (("embedding", embedding), ("output", OUTPUT)):
         if table := spec.tensors().get(name):
             taken[name] = tensors.take(published, *table.shape)

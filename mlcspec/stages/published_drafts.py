@@ -1,8 +1,8 @@
 """Well-known targets, and the drafts that are published for them. Nothing here downloads one."""
 
-_DEEPSPEC = "deepseek-ai/dspark_{}_block7", "deepseek-ai/dflash_{}_block7"
+_DEEPSPEC = "dspark_{}_block7", "dflash_{}_block7", "eagle3_{}_ttt7"
 _WITH_DFLASH = (
-    *(f"Qwen/Qwen3.5-{size}" for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")),
+    *(f"Qwen/Qwen3.5-{size}" for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B")),
     *(f"Qwen/Qwen3.6-{size}" for size in ("27B", "35B-A3B")),
     "Qwen/Qwen3-Coder-Next",
     "openai/gpt-oss-20b",
@@ -11,7 +11,7 @@ _WITH_DFLASH = (
 
 
 def _deepspec(target: str) -> list[str]:
-    return [name.format(target) for name in _DEEPSPEC]
+    return [f"deepseek-ai/{name.format(target)}" for name in _DEEPSPEC]
 
 
 def _z_lab(target: str) -> str:
@@ -28,9 +28,16 @@ DRAFTS = {
     "Qwen/Qwen3-Coder-30B-A3B-Instruct": ["z-lab/Qwen3-Coder-30B-A3B-DFlash"],
     "google/gemma-4-E2B-it": ["google/gemma-4-E2B-it-assistant"],
     "google/gemma-4-E4B-it": ["google/gemma-4-E4B-it-assistant"],
-    "google/gemma-4-12B-it": _deepspec("gemma4_12b"),
-    "google/gemma-4-26B-A4B-it": ["z-lab/gemma-4-26B-A4B-it-DFlash"],
-    "google/gemma-4-31B-it": ["z-lab/gemma-4-31B-it-DFlash"],
+    "google/gemma-4-12B-it": [
+        *_deepspec("gemma4_12b"),
+        "z-lab/gemma4-12B-it-DFlash",
+        "google/gemma-4-12B-it-assistant",
+    ],
+    "google/gemma-4-26B-A4B-it": [
+        "z-lab/gemma-4-26B-A4B-it-DFlash",
+        "google/gemma-4-26B-A4B-it-assistant",
+    ],
+    "google/gemma-4-31B-it": ["z-lab/gemma-4-31B-it-DFlash", "google/gemma-4-31B-it-assistant"],
     "meta-llama/Llama-3.1-8B-Instruct": ["z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"],
     "meta-llama/Llama-3.3-70B-Instruct": ["yuhuili/EAGLE3-LLaMA3.3-Instruct-70B"],
 }

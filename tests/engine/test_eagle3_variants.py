@@ -1,12 +1,14 @@
-"""EAGLE-3's options, against speculators' own results or else a NumPy statement of each."""
+"""EAGLE-3's options, against their authors' own results or else a NumPy statement of each."""
 
 import json
 
 import numpy as np
 import pytest
-from drafting import loop_of, tiny
+from drafting import loop_of, tiny, with_tokenizer
 from safetensors.numpy import load_file, save_file
 
+from checkpoints import FAMILIES
+from mlcspec import Engine
 from mlcspec.runtime.rows import Rows
 from mlcspec.stages.convert_weight import convert_weight
 from mlcspec.stages.gen_config import gen_config
@@ -88,11 +90,23 @@ def test_a_narrow_head_with_its_own_embedding_and_every_option(tmp_path, plain):
 
 @pytest.mark.families
 def test_fc_norm_norm_output_and_a_window_agree_with_speculators(device, tmp_path):
-    source = VECTORS.parent / "drafts" / "speculators_eagle3"
+    check_two_steps("speculators_eagle3", VECTORS / "target", device, tmp_path)
+
+
+@pytest.mark.families
+def test_deepspecs_heads_agree_with_it(tmp_path):
+    check_two_steps("deepspec_eagle3", VECTORS / "target", "cpu", tmp_path / "qwen")
+    gemma = with_tokenizer(FAMILIES / "gemma4", tmp_path)
+    check_two_steps("deepspec_eagle3_gemma", gemma, "cpu", tmp_path / "gemma")
+
+
+def check_two_steps(name, target, device, folder):
+    source = VECTORS.parent / "drafts" / name
     tokens = load_file(VECTORS / "expected.safetensors")["tokens"].tolist()
-    first, second = load_file(source / "expected.safetensors")["logits"]
-    convert_weight(source, "q0f32", tmp_path)
-    gen_config(source, "q0f32", tmp_path, base_model=str(VECTORS / "target"))
+    logits = load_file(source / "expected.safetensors")["logits"]
+    first, second = np.split(logits.reshape(-1, logits.shape[-1]), [len(tokens) - 1])
+    convert_weight(source, "q0f32", folder)
+    gen_config(source, "q0f32", folder, base_model=str(target))
     # In training, a later step's window does not move on. So those rows stay within it.
     picks, within = range(len(tokens) - 1), range(8)
 
@@ -113,7 +127,8 @@ def test_fc_norm_norm_output_and_a_window_agree_with_speculators(device, tmp_pat
         logits = ((head.logits(states, rows, columns), rows) for states, rows in steps)
         return [[each.row(row) for row in rows] for each, rows in logits]
 
-    with tiny(tmp_path, device, spec_draft_length=2) as engine:
+    options = {"additional_models": [folder], "overrides": {"spec_draft_length": 2}}
+    with Engine(target, device, quantization="q0f32", **options) as engine:
         ours = engine.core.worker.call(two_steps)
     np.testing.assert_allclose(ours[0], first, atol=0.05, rtol=0)
     np.testing.assert_allclose(ours[1], second[within], atol=0.05, rtol=0)

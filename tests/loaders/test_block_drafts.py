@@ -86,6 +86,10 @@ def test_heads_turn_whole_whatever_was_copied_from_the_target(changed):
         assert load(folder).spec == load(DRAFTS / "dflash").spec
 
 
+def test_specforges_dspark_is_shifted_even_without_a_markov_head(changed):
+    assert load(changed("dflash", {"projector_type": "dspark"})).spec.block.shifted
+
+
 def test_speculators_defaults_are_its_own(changed):
     absent = {"sample_from_anchor": None, "sliding_window_non_causal": None}
     for method in ("dflash", "dflash2", "dspark"):

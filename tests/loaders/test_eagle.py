@@ -46,6 +46,18 @@ def test_what_they_cannot_tell_is_required(head):
     assert "does not fit 64 query" in refusal(head, CONFIG | {"num_attention_heads": 1}, TENSORS)
 
 
+def test_a_head_for_qwen2_5_vl_turns_text_as_any_other_does(head):
+    mrope = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    assert head(CONFIG3 | mrope, TENSORS3).spec.decoder == BLOCK
+
+
+def test_deepspec_names_the_target_and_the_outputs_of_its_layers(head):
+    own = {"target_layer_ids": [0, 3, 6], "target_model_name_or_path": "maker/base"}
+    checkpoint = head(CONFIG3 | own, TENSORS3)
+    assert checkpoint.spec.eagle.feature_layers == (1, 4, 7)
+    assert checkpoint.base_model == "maker/base"
+
+
 def test_published_eagle_variants(head):
     llama3 = head(CONFIG | {"bias": False, "rope_theta": 5e5}, without(TENSORS, "fc.bias"))
     assert not llama3.spec.eagle.fc_bias and llama3.spec.layers[0].mixer.rope == Rope(5e5)
