@@ -141,8 +141,11 @@ class Preprocessor:
         if is_list(prompt) and is_chat(prompt):
             messages: Any = prompt
             schema = self.tokenizer.schema_to_show(sampling.json_schema, self.context_size)
+            # A constraint holds the reply from its first token, so the prompt writes any header.
+            is_harmony = self.tokenizer.chat and self.tokenizer.chat.is_harmony
+            thinking = False if is_harmony and sampling.constraint else None
             prompt, cache_breakpoint, pictures = self.chat_prompt(
-                messages, None, json_schema=schema
+                messages, None, json_schema=schema, thinking=thinking
             )
             chat = True
         tokens = prompt if is_list(prompt) else self.tokenize(prompt)  # counted before checked

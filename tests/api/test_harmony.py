@@ -21,12 +21,12 @@ CALL = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("harmony")
     with scripted_engine(folder, HARMONY) as engine, hosted(engine) as server:
-        yield server, engine.core.sampling
+        yield server, engine.core.sampling, engine
 
 
 @pytest.mark.parametrize("api", APIS)
 def test_a_loop_of_call_result_and_answer(served, api):
-    server, script = served
+    server, script, _ = served
     talk = APIS[api](server, "Weather?", [WEATHER], "Be brief.")
     with talk.client:
         script.say(f"{THOUGHT}{PREAMBLE}{CALL}<|call|>")
@@ -47,3 +47,12 @@ def test_a_loop_of_call_result_and_answer(served, api):
         assert (forced.reasoning, forced.text, forced.calls) == ("", "", [PARIS])
         script.say(f'{THOUGHT}{FINAL}{{"city": "Rome"}}<|return|>')
         assert talk.ask(thinking=True, choice="none", schema=CITY).text == '{"city": "Rome"}'
+
+
+@pytest.mark.parametrize("constraint", [{"json_schema": CITY}, {"regex": r"\{.*\}"}])
+def test_an_engines_constraint_starts_after_the_final_channels_header(served, constraint):
+    _, script, engine = served
+    script.say('{"city": "Rome"}<|return|>')
+    output = engine.generate([{"role": "user", "content": "Where?"}], **constraint)
+    assert output.text == '{"city": "Rome"}'
+    assert script.prompts[-1].endswith(f"Where?{NEXT}{FINAL}")
