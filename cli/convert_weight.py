@@ -24,6 +24,9 @@ def convert_weight(
     ] = None,
     lora: LoraOrMlcFlag = None,
     model_type: ModelType = "auto",
+    tower_only: Annotated[
+        bool, typer.Option("--tower-only", help="Add the vision tower to a converted folder.")
+    ] = False,
     source: Annotated[str, typer.Option(hidden=True)] = "auto",
 ) -> None:
     """Check a checkpoint and quantize its weights."""
@@ -38,6 +41,8 @@ def convert_weight(
             "Put the two in one folder, and give that."
         )
     calibrating, checkpoint = Calibration.parse(calibration), find_model(model, lora)
+    if tower_only:
+        return convert.add_tower(checkpoint, output)
     quantization = quantization or source_quantization(checkpoint, None)
     convert.convert_weight(checkpoint, quantization, output, model_type, calibrating)
     stated = [] if model_type == "auto" else ["--model-type", model_type]

@@ -22,7 +22,9 @@ from mlcspec.loaders.lora.adapter import LoraAdapter
 from mlcspec.loaders.lora.merge import merged
 from mlcspec.loaders.quantized.methods import UNSTATED, read_scheme
 from mlcspec.loaders.quantized.scheme import Scheme, float_name
+from mlcspec.loaders.towers.loading import TowerLoader
 from mlcspec.spec.draft_methods import METHODS, WHOLE_MODEL, part
+from mlcspec.spec.vision import Vision
 
 _HEAD_TYPES = (*HEAD_TYPES, "gemma4_assistant", "gemma4_unified_assistant")
 
@@ -49,6 +51,28 @@ def load(source: Source, model_type: str = "auto") -> Checkpoint:
     tensors.ignore(*scheme.needless(arrays))
     checkpoint: Checkpoint = part(METHODS[kind].loader)(config, tensors)
     return checkpoint
+
+
+def describe_vision(source: Source) -> Vision | None:
+    """How a language model sees, if it has a tower."""
+    tower = _find_tower(parts_of(source)[0])
+    return tower.vision if tower else None
+
+
+def load_tower(source: Source) -> Checkpoint | None:
+    base, *adapters = parts_of(source)
+    if not (tower := _find_tower(base)):
+        return None
+    if tower.mmproj:
+        return tower.checkpoint(tower.mmproj.arrays(), base.name)
+    config, _, _, arrays = _read(base, "auto")
+    for adapter in map(LoraAdapter.read, adapters):
+        arrays = merged(config, arrays, base.name, adapter)
+    return tower.checkpoint(arrays, source.name)
+
+
+def _find_tower(base: Source) -> TowerLoader | None:
+    return TowerLoader.find(base, _read_config(base, "auto"))
 
 
 def _read(

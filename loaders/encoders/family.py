@@ -13,7 +13,7 @@ from mlcspec.spec.encoder import Dense, Encoder, PoolingMode
 from mlcspec.spec.layers import Activation, Layer
 from mlcspec.spec.model import Decoder, ModelSpec
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -78,7 +78,7 @@ class EncoderFamily(ABC):
         """What transformers puts on it to classify a text, with one label."""
 
     def activation(self, key: str) -> Activation:
-        return _ACTIVATIONS[self.config.choice(key, _ACTIVATIONS, "gelu")]
+        return ACTIVATIONS[self.config.choice(key, ACTIVATIONS, "gelu")]
 
     def with_layer_norms(
         self, layers: list[Layer], eps: str, encoder: Encoder, context: int

@@ -22,9 +22,9 @@ from mlcspec.spec.layers import whole_tiles
 from mlcspec.spec.model import MTP, TOKEN_ROWS, TOKEN_TABLE, ModelSpec
 
 # Each version of transformers has nested a multimodal model's parts in its own way.
-_NESTING = r"((model|language_model)\.)*"
-_TOWERS = _NESTING + r"(vision_tower|multi_modal_projector|visual)\..*"
-_GEMMA4_TOWERS = _NESTING + r"(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
+NESTING = r"((model|language_model|text_model)\.)*"
+_TOWERS = NESTING + r"(vision_tower|multi_modal_projector|visual|vision_model|connector)\..*"
+_GEMMA4_TOWERS = NESTING + r"(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
 _MTP_NORMS = {
     "embedding_norm": "pre_fc_norm_embedding",
     "hidden_norm": "pre_fc_norm_hidden",
@@ -117,7 +117,7 @@ def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
 
 
 def _nesting_of(name: str, tensors: Tensors, usual: str) -> str:
-    matches = map(re.compile(f"({_NESTING}){re.escape(name)}").fullmatch, tensors.arrays)
+    matches = map(re.compile(f"({NESTING}){re.escape(name)}").fullmatch, tensors.arrays)
     return tensors.prefix_of(name, usual, *(match[1] for match in matches if match))
 
 

@@ -28,6 +28,7 @@ FAMILIES = {
 }
 # Models that also see images, each with the type that its text_config has unless it says.
 MULTIMODAL = {
+    "idefics3": Llama.model_type,
     "mistral3": Mistral.model_type,
     "gemma3": Gemma3.model_type,
     "gemma4": Gemma4.model_type,
@@ -37,5 +38,6 @@ MULTIMODAL = {
     "qwen3_5": Qwen35.model_type,
     "qwen3_5_moe": Qwen35Moe.model_type,
 }
-TEXT_MODELS = {*MULTIMODAL.values(), Ministral3.model_type}  # that are published inside those
+# Those that are mostly published inside them.
+TEXT_MODELS = {*MULTIMODAL.values(), Ministral3.model_type} - {Llama.model_type}
 LANGUAGE_MODEL_TYPES = tuple(sorted([*FAMILIES, *MULTIMODAL]))

@@ -160,6 +160,14 @@ class Source:
             )
         return Presented.open(self.name, self.gguf_parts, self.file, self.ollama)
 
+    @cached_property
+    def mmproj(self) -> str | None:
+        """The name of the file that has a GGUF model's vision tower."""
+        if self.ollama or not self.gguf_parts:
+            return self.ollama.projector if self.ollama else None
+        beside = [path.name for path in self.folder.glob("*")] if self.folder else self.hub_files
+        return naming.mmproj_for(self.gguf_parts[0], beside)
+
     @property
     def is_offline(self) -> bool:
         """The hub did not answer, so this is whatever its cache has."""
@@ -176,7 +184,7 @@ class Source:
         if self.gguf_parts:
             return frozenset(
                 name
-                for name in self.gguf_parts
+                for name in filter(None, (*self.gguf_parts, self.mmproj))
                 if name in self.hub_files or (self.folder and os.path.isfile(self.folder / name))
             )
         if self.folder is None:

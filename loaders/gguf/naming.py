@@ -10,6 +10,7 @@ MAGIC, SUFFIX = b"GGUF", ".gguf"
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _COMPANION = re.compile("mmproj|imatrix|(^|/)(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+_NOT_A_NAME = re.compile(r"mmproj|model|\.gguf$|(?<![a-z\d])(b?fp?(16|32)|i?q\d\w*)")
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
@@ -29,6 +30,19 @@ def models_in(names: Collection[str]) -> list[str]:
     """The first file of each. Projectors and their like count only if there is nothing else."""
     firsts = sorted({_first_part(name) for name in names if is_gguf(name)})
     return [name for name in firsts if not _COMPANION.search(name)] or firsts
+
+
+def mmproj_for(model: str, names: Collection[str]) -> str | None:
+    """The file that is named after the model, or else after none. 16-bit floats come first."""
+
+    def words(name: str) -> str:
+        return re.sub(r"[\W_]", "", _NOT_A_NAME.sub("", PurePosixPath(name).name.lower()))
+
+    def rank(name: str) -> tuple[int, bool, str]:
+        return -len(words(name)), "f16" not in name.lower(), name
+
+    found = (name for name in names if is_gguf(name) and "mmproj" in name.lower() and name != model)
+    return min((name for name in found if words(name) in words(model)), key=rank, default=None)
 
 
 def choose(names: Collection[str], tag: str | None, origin: str) -> tuple[str, ...]:

@@ -73,6 +73,7 @@ class OllamaModel:
     renderer: str  # Ollama's name for code that stands in for a template
     system: str
     parameters: ModelfileParameters
+    projector: str | None = None  # the name of its mmproj's blob
 
     @classmethod
     def find(cls, text: str) -> "OllamaModel":
@@ -127,7 +128,9 @@ class OllamaModel:
             text(layers.get("system")),
             parsed(ModelfileParameters, layers.get("params")),
         )
-        return cls(name, layers["model"].absolute(), template, config.renderer, system, parameters)
+        blob, projector = layers["model"].absolute(), layers.get("projector")
+        rest = template, config.renderer, system, parameters, projector.name if projector else None
+        return cls(name, blob, *rest)
 
 
 def full_name(text: str) -> tuple[str, list[str]]:

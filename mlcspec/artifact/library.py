@@ -49,6 +49,8 @@ window in `batch`.
     keys_0, keys_1, ...   likewise, but only fill the cache. A causal one has none
     head(pooled states [M, padded], weights) -> [M, padded], if it has a head
 
+A vision tower is an encoder with embed(patches [M, padded], positions [M, H], weights) -> [M, H].
+
 If the manifest lists fast paths, an integer follows `weights`: 0 for the plain kernels, and 1 for
 those with tensor cores or wide tiles.
 
@@ -84,6 +86,8 @@ FORMAT_VERSION = 3
 
 # A row writes its key and value to SLOT. It sees SHARED_COUNT slots listed in `table` from SHARED
 # on, then BRANCH_COUNT slots from BRANCH on. Its position enters only through `rotations`.
+# A row with no branch may have -n for BRANCH: its last n slots lie ahead of it, as in a picture,
+# and a window is counted back from the slot before those.
 SLOT, SHARED, SHARED_COUNT, BRANCH, BRANCH_COUNT = range(5)
 ROW_FIELDS = 5
 NO_TOKEN = -1

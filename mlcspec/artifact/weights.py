@@ -34,6 +34,7 @@ from mlcspec.loaders.files.safetensors_file import map_tensors, read_metadata
 from mlcspec.spec.model import ModelSpec
 
 WEIGHTS_NAME = "weights.safetensors"
+TOWER_NAME = "tower.safetensors"  # a vision tower's, in the same format
 FORMAT = "mlcspec-weights"
 FORMAT_VERSION = 3
 _ALIGNMENT = 64
@@ -106,8 +107,17 @@ class Weights(Header):
         path = Path(folder, WEIGHTS_NAME)
         words = [source_name or "MODEL", "--quantization", quantization or "QUANTIZATION"]
         remedy = f"`mlcspec convert_weight {shlex.join([*words, '-o', str(folder)])}`"
+        return cls._open(path, remedy)
+
+    @classmethod
+    def open_tower(cls, folder: Path, source_name: str) -> "Weights":
+        words = [source_name or "MODEL", "--tower-only", "-o", str(folder)]
+        return cls._open(folder / TOWER_NAME, f"`mlcspec convert_weight {shlex.join(words)}`")
+
+    @classmethod
+    def _open(cls, path: Path, remedy: str) -> "Weights":
         if not path.is_file():
-            raise MlcspecError(f"{folder} has no {WEIGHTS_NAME}. Run {remedy}.")
+            raise MlcspecError(f"{path.parent} has no {path.name}. Run {remedy}.")
         try:
             weights, sums = cls._read(path, remedy)
         except OSError as error:

@@ -58,6 +58,10 @@ def multiply(exp: Function, a: Expr, b: Expr) -> Expr:
     return a * b
 
 
+def clamp(exp: Function, x: Expr, low: Expr, high: Expr) -> Expr:
+    return tirx.Min(tirx.Max(x, low), high)
+
+
 def add_silu(exp: Function, a: Expr, b: Expr) -> Expr:
     return a + silu(exp, b)
 

@@ -17,6 +17,7 @@ from mlcspec.compiler.parameters import Parameters, floats, indices
 from mlcspec.compiler.tir import size
 from mlcspec.spec.draft_methods import part
 from mlcspec.spec.model import ModelSpec
+from mlcspec.spec.vision import BOTH_WAYS_FAMILIES, MOST_ROWS_BOTH_WAYS
 
 
 class Graph:
@@ -30,8 +31,11 @@ class Graph:
         self.width = padded(spec.hidden_size)
 
         outputs = [name for name in shapes if name.endswith("output")]
-        self.outputs = ["embedding"] if not self.spec.is_head and not outputs else outputs
+        is_tied = "embedding" in shapes and not (self.spec.is_head or outputs)
+        self.outputs = ["embedding"] if is_tied else outputs
         self.max_out_tiles: int = shapes[self.outputs[0]][0] if self.outputs else 1
+        if spec.family in BOTH_WAYS_FAMILIES and not spec.is_head:
+            ops.max_rows = max(ops.max_rows, MOST_ROWS_BOTH_WAYS)
         self.max_rows: int = target.max_rows if target else ops.max_rows
         self._draft: Graph | None = None
         if self.spec.mtp:

@@ -17,7 +17,7 @@ from mlcspec.compiler.ops import Matrix, Norm, Ops, Value
 from mlcspec.compiler.tir import Expr, i64
 from mlcspec.spec.model import MTP, TOKEN_TABLE, ModelSpec
 
-_READ_BY_HOST = ("token_map", TOKEN_TABLE)
+_READ_BY_HOST = ("token_map", TOKEN_TABLE, "patch_positions", "merged_shift", "merged_scale")
 
 
 class Parameters:

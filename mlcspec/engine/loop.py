@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from mlcspec.engine.batch import Batch
+from mlcspec.engine.batch import Batch, SeeingBatch
 from mlcspec.engine.drafters.base import Drafter
+from mlcspec.engine.image_encoder import ImageEncoder
 from mlcspec.engine.prefixes.disk_cache import DiskPrefixCache
 from mlcspec.engine.request import Request
 from mlcspec.engine.scheduler import Scheduler
@@ -29,17 +30,17 @@ class Loop:
         drafters: Sequence[Drafter],
         policy: Policy,
         disk_cache: DiskPrefixCache | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         self.target, self.columns, self.scheduler = target, columns, scheduler
         self.drafters, self.policy, self.slots = drafters, policy, scheduler.slots
         self.stats = Stats(kv_capacity=self.slots.capacity)
-        self._disk_cache, self._warning = disk_cache, AcceptanceWarning()
+        self._disk_cache, self.images, self._warning = disk_cache, images, AcceptanceWarning()
 
     def step(self) -> None:
         """One round. Every decoding request gains at least a token: plain is an empty draft."""
         self.scheduler.allot()
-        restoring = self._disk_cache.restore(self.scheduler.running) if self._disk_cache else ()
-        if not (plan := self.scheduler.plan(restoring)):
+        if not (plan := self.scheduler.plan(self._unready())):
             return self.update_levels()
         started = time.perf_counter()
         decoding = [request for request in plan if request.decoding]
@@ -91,6 +92,8 @@ class Loop:
         self.slots.forget_prefixes()
         for drafter in self.drafters:
             drafter.forget()
+        if self.images:
+            self.images.forget()
         self.update_levels()
 
     def update_levels(self) -> None:
@@ -99,13 +102,23 @@ class Loop:
         stats.kv_in_use, stats.kv_cached = self.slots.in_use, self.slots.cached
         stats.preemptions = scheduler.preemptions
 
+    def _unready(self) -> list[Request]:
+        """Works on prefixes from disk and on pictures. Returns those that still wait for either."""
+        running = self.scheduler.running
+        unready = self._disk_cache.restore(running) if self._disk_cache else []
+        if self.images:
+            unready += self.images.prepare(r for r in running if r not in unready)
+            for request in (request for request in unready if request.done):
+                self.scheduler.remove(request)
+        return unready
+
     def _draft(self, roots: list[Node], rows: int) -> list[Node]:
         """The nodes to verify, each with a slot."""
         self.policy.begin_round(len(roots), rows, [len(root.request.tokens) for root in roots])
         if not self.drafters:
             return []
         roots = [root for root in roots if root.request.sampling.speculative and root.can_grow]
-        if not roots or rows == self.scheduler.max_rows:
+        if not roots or rows >= self.scheduler.max_rows:
             return []
         for drafter in self.drafters:
             with self._dropping_on_failure(drafter):
@@ -137,7 +150,7 @@ class Loop:
     def _run(
         self, plan: dict[Request, int], roots: dict[Request, Node], nodes: list[Node]
     ) -> Scores:
-        batch = Batch()
+        batch = SeeingBatch(self.images.vision) if self.images else Batch()
         scored: dict[Scored, int] = {}
         for request, count in plan.items():
             root, start = roots.get(request), request.computed

@@ -18,7 +18,9 @@ from mlcspec.engine.types import (
     TokenLogprob,
     Usage,
 )
+from mlcspec.engine.without_images import Drafted, WithoutImages
 from mlcspec.log import logger
+from mlcspec.runtime.pooling import Floats
 from mlcspec.runtime.rows import Namespace
 from mlcspec.text.grammars.grammar import Grammar
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
@@ -27,6 +29,7 @@ from mlcspec.text.replies.form import ReplyForm
 from mlcspec.text.replies.output_text import OutputText
 from mlcspec.text.replies.parser import parser_type
 from mlcspec.text.tokenizer.detokenizer import TextStream
+from mlcspec.vision.picture import Picture
 from mlcspec.vision.tokens import ImageSpan
 
 Evaluate = Literal["last", "all"]  # the prompt's logits to return
@@ -56,6 +59,8 @@ class Request:
         self.tokens, self.slots, self.computed = list(self.tokens), array("i"), 0
         self.namespace = Namespace(sampling.cache_salt)
         self.drafted = 0  # the first slots, which are known to have the draft's KV too
+        self.embeddings: dict[Picture, list[Floats]] = {}  # by view, until their rows have run
+        self._without_images = WithoutImages(self) if self.images else None
         self.done = self.was_preempted = False
         self.group = object()  # shared by the answers to one call, which take one turn together
         seed = secrets.randbits(31) if sampling.seed is None else int(sampling.seed)
@@ -74,6 +79,10 @@ class Request:
         # The first position whose logits the caller still waits for.
         every_row = sampling.prompt_logprobs or self.evaluate == "all"
         self._unreported = 0 if every_row else len(self.tokens) - 1
+
+    @property
+    def without_images(self) -> Drafted:
+        return self._without_images or self
 
     @property
     def generated(self) -> int:

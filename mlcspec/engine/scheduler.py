@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.waiting import Waiting
+from mlcspec.runtime.rows import cache_keys
 
 _WORTH_A_WAIT = 8  # rows of a prompt, which cost about as much as waiting a round for them
 
@@ -22,6 +23,7 @@ class Scheduler:
     prefill_chunk: int
     max_rows: int
     short_rope_context: int | None = None
+    max_image_rows: int = 0  # of a pass that has rows which see one another, and so no draft's
 
     def __post_init__(self) -> None:
         assert 1 <= self.max_running <= self.max_rows and self.prefill_chunk >= 1
@@ -53,6 +55,10 @@ class Scheduler:
         if len(plan) == len(self.running):
             return plan
         prefilling = [r for r in self.running if r not in plan and r not in resting]
+        for request in prefilling:
+            if count := _rows_together(request):
+                fits = len(plan) + count <= self.max_image_rows
+                return (plan if fits else {}) | {request: count}
         return plan | _share_rows(prefilling, min(self.prefill_chunk, self.max_rows - len(plan)))
 
     def remove(self, request: Request) -> None:
@@ -102,13 +108,14 @@ class Scheduler:
         for other in self.running if self.slots.caches_prefixes else ():
             end = min(other.computed + _WORTH_A_WAIT, request.first_scored)
             ahead = other.namespace == request.namespace and other.computed < end
-            if ahead and not other.decoding and other.tokens[:end] == request.tokens[:end]:
+            ahead = ahead and not other.decoding
+            if ahead and cache_keys(other, 0, end) == cache_keys(request, 0, end):
                 return True
         return False
 
     def _admit(self, request: Request) -> bool:
         slots = self.slots
-        known = slots.match(request.tokens[: request.first_scored], request.namespace)
+        known = slots.match(cache_keys(request, 0, request.first_scored), request.namespace)
         cached = known[: slots.hybrid.resumable(request, known)]
         missing = len(request.tokens) - len(cached)
         # Leave the others a slot each, or the newcomer would be preempted at once.
@@ -126,9 +133,21 @@ class Scheduler:
         return True
 
 
+def _rows_together(request: Request) -> int:
+    """Its next rows, if they are of a picture whose rows see one another."""
+    spans = (span for span in request.images if span.both_ways)
+    return sum(s.stop - request.computed for s in spans if s.start <= request.computed < s.stop)
+
+
+def _rows_apart(request: Request) -> int:
+    """Its next rows, as far as such a picture."""
+    starts = (s.start for s in request.images if s.both_ways and s.start > request.computed)
+    return next(starts, len(request.tokens)) - request.computed
+
+
 def _share_rows(prefilling: list[Request], room: int) -> dict[Request, int]:
     """Half go to the oldest, and the rest to the shortest: a long prompt holds up no short one."""
-    pending = {request: len(request.tokens) - request.computed for request in prefilling}
+    pending = {request: _rows_apart(request) for request in prefilling}
     turns = [(request, (room + 1) // 2) for request in prefilling[:1]]
     turns += [(request, room) for request in sorted(prefilling, key=pending.__getitem__)]
     shares: Counter[Request] = Counter()

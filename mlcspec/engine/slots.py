@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mlcspec.runtime.caches.base import HybridCache
-from mlcspec.runtime.rows import Namespace, TokenSequence
+from mlcspec.runtime.rows import Namespace, TokenSequence, cache_keys
 
-Edge = tuple[int | Namespace, int]  # the slot before, or the root; and a token
+Edge = tuple[int | Namespace, int]  # the slot before, or the root; and a token's cache key
 
 
 class Slots:
@@ -97,7 +97,7 @@ class Slots:
         """
         slots, stop = sequence.slots, sequence.computed if self.caches_prefixes else 0
         parent = slots[start - 1] if start else sequence.namespace
-        for position, token in enumerate(sequence.tokens[start:stop], start):
+        for position, token in enumerate(cache_keys(sequence, start, stop), start):
             own = slots[position]
             cached = self._trie.setdefault((parent, token), own)
             self._edges[cached] = (parent, token)

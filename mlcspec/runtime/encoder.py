@@ -36,6 +36,11 @@ def finished(steps: Steps[Result]) -> Result:
         return result
 
 
+def with_padding(rows: Floats) -> Floats:
+    margin = padded(rows.shape[1]) - rows.shape[1]
+    return np.pad(rows, ((0, 0), (0, margin))) if margin else rows
+
+
 @dataclass(frozen=True)
 class Layout:
     """Texts end to end, with a row and a slot for each token. Each array is by row.
@@ -102,7 +107,7 @@ class EncoderModel:
         for text, own in zip(texts, np.split(rows, np.unique(layout.starts)[1:]), strict=True):
             skipped = 0 if encoder.pools_prompt else min(text.prompt_tokens, len(own) - 1)
             vectors.append(np.concatenate([pool(mode, own, skipped) for mode in encoder.pooling]))
-        return self._head(np.stack(vectors)) if encoder.head else np.stack(vectors)
+        return self.head(np.stack(vectors)) if encoder.head else np.stack(vectors)
 
     def embed(self, texts: Sequence[Text], layout: Layout) -> list[Tensor]:
         """The first layer's input, in pieces of as many rows as a pass takes."""
@@ -120,25 +125,31 @@ class EncoderModel:
             inputs.append(is_second * np.int32(encoder.segments > 1))
         return [
             self.library.call("embed", *(self.device.indices(ids[piece]) for ids in inputs))
-            for piece in self._pieces(len(tokens))
+            for piece in self.pieces(len(tokens))
         ]
 
     def run_layers(
-        self, states: list[Tensor], layout: Layout, layers: int | None = None
+        self,
+        states: list[Tensor],
+        layout: Layout,
+        layers: int | None = None,
+        rotations: Floats | None = None,
     ) -> Steps[list[Tensor]]:
         """Through all of them, or the first few. The states need not come from tokens."""
-        pieces, causal = [*self._pieces(len(layout.positions))], self.encoder.causal
+        pieces, causal = [*self.pieces(len(layout.positions))], self.encoder.causal
 
         def by_piece(array: NDArray[np.generic]) -> list[Tensor]:
             return [self.device.upload(array[piece]) for piece in pieces]
 
         def call(function: str, index: int, rows: list[Tensor]) -> Tensor:
-            batch = rows[index], table, rotations[index]
+            batch = rows[index], table, turns[index]
             return self.library.call(function, states[index], *batch, self._caches.tensors)
 
         table = self.device.upload(layout.table)
-        by_position = self._rotations.at(np.arange(layout.lengths.max(), dtype=np.int32))
-        rotations = by_piece(by_position[layout.positions])
+        if rotations is None:
+            by_position = self._rotations.at(np.arange(layout.lengths.max(), dtype=np.int32))
+            rotations = by_position[layout.positions]
+        turns = by_piece(rotations)
         windows = [mixer.window for mixer in self.spec.attentions[:layers]]
         seen = {w: by_piece(layout.causal() if causal else layout.both_ways(w)) for w in {*windows}}
         alone = [] if causal or len(pieces) == 1 else by_piece(layout.alone())
@@ -151,12 +162,12 @@ class EncoderModel:
                 yield
         return states
 
-    def _head(self, pooled: Floats) -> Floats:
-        x = np.pad(pooled, ((0, 0), (0, padded(pooled.shape[1]) - pooled.shape[1])))
-        pieces = (self.device.upload(x[piece]) for piece in self._pieces(len(x)))
+    def head(self, pooled: Floats) -> Floats:
+        x = with_padding(pooled)
+        pieces = (self.device.upload(x[piece]) for piece in self.pieces(len(x)))
         results = [self.device.download(self.library.call("head", piece)) for piece in pieces]
         return np.concatenate(results)[:, : self.encoder.head[-1].size]
 
-    def _pieces(self, rows: int) -> Iterator[slice]:
+    def pieces(self, rows: int) -> Iterator[slice]:
         step = self.library.max_rows
         return (slice(first, first + step) for first in range(0, rows, step))

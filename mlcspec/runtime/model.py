@@ -81,7 +81,10 @@ class Model:
     def forward(self, rows: Rows) -> Value:
         """The rows' final states."""
         tapping = self.caches.tap_indices, self.caches.features
-        return self._run(rows, "forward", self.embed(rows.tokens), after=tapping)
+        x = self.embed(rows.tokens)
+        if rows.images:
+            x = rows.images.embedded(self.queue.download(x), self.spec.embedding_scale)
+        return self._run(rows, "forward", x, after=tapping)
 
     def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
         """[output tiles, 32]: each output's id, given which of the target's ids have a token."""
@@ -124,7 +127,13 @@ class Model:
             rotations = self._rotations.looked_up(rows.positions)
         # A shared table may yet grow, and the pool's copy of it must be as long.
         table = Ragged(rows.arrays()[1]) if self._has_window_pool else rows.table
-        batch = [rows.fields(), table, rotations, *self.caches.hybrid.inputs(rows)]
+        batch: list[Any] = [rows.fields(), table, rotations, *self.caches.hybrid.inputs(rows)]
+        if images := rows.images:
+            batch[2] = images.turned(rotations, rows.positions, self._rotations.looked_up)
+            if images.vision.both_ways == "all":
+                batch[0] = images.both_ways(batch[0])
+            if images.vision.both_ways != "none" and self._has_window_pool:
+                batch[3] = images.both_ways(batch[3])
         if self.library.token_table:
             batch.append(self.library.token_table(rows.tokens))
         return self.call(function, *first, *batch, *after, self.caches.tensors, rows=count)

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcspec.artifact.library import ROW_FIELDS, SHARED
+from mlcspec.runtime.image_rows import ImageRows
+from mlcspec.vision.tokens import ImageSpan
 
 
 class Namespace(NamedTuple):
@@ -20,11 +22,34 @@ class Namespace(NamedTuple):
 class TokenSequence(Protocol):
     """`slots[i]` is the slot of `tokens[i]`. With no slots, it has ended or been set aside."""
 
-    tokens: list[int]
-    slots: "array[int]"
-    computed: int  # the first slots, which are filled
-    namespace: Namespace
-    cache_breakpoint: int  # the length of a prefix that a later prompt is likely to go on from
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def slots(self) -> "array[int]": ...
+
+    @property
+    def computed(self) -> int:
+        """The first slots, which are filled."""
+
+    @property
+    def namespace(self) -> Namespace: ...
+
+    @property
+    def cache_breakpoint(self) -> int:
+        """The length of a prefix that a later prompt is likely to go on from."""
+
+    @property
+    def images(self) -> tuple[ImageSpan, ...]: ...
+
+
+def cache_keys(sequence: TokenSequence, start: int, stop: int) -> list[int]:
+    """What caches know these tokens by. A picture's tokens do not tell it from another."""
+    keys = sequence.tokens[start:stop]
+    for span in sequence.images:
+        if (first := max(start, span.start)) < (end := min(stop, span.stop)):
+            keys[first - start : end - start] = span.keys[first - span.start : end - span.start]
+    return keys
 
 
 class Ragged:
@@ -62,6 +87,7 @@ class Rows:
         """It shares the table of an `earlier` pass, if the sequences' slots have not changed."""
         self.tokens: list[int] = []  # ~place stands for the token that is being drawn there
         self.positions: list[int] = []
+        self.images: ImageRows | None = None
         self._fields = array("i")
         # By the place of their slots.
         self.sequences: dict[int, TokenSequence | None] = earlier.sequences if earlier else {}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlcspec.spec.layers import Listing, matrix, vector
+from mlcspec.spec.vision import Patches
 
 Task = Literal["generate", "embed", "rerank"]
 # As sentence-transformers names them, in the order in which it joins them.
@@ -34,6 +35,7 @@ class Encoder:
     head: tuple[Dense, ...] = ()
     normalized: bool = False
     reranks: bool = False
+    patches: Patches | None = None  # a vision tower reads these, and merges where others pool
 
     def __post_init__(self) -> None:
         assert self.pooling and min(self.positions, self.segments, self.pad_id or 0) >= 0
@@ -43,9 +45,14 @@ class Encoder:
         """Of a text's vector."""
         return self.head[-1].size if self.head else len(self.pooling) * hidden
 
+    def head_inputs(self, hidden: int) -> int:
+        if self.patches and self.patches.merging == "join":
+            return self.patches.merge**2 * hidden
+        return len(self.pooling) * hidden
+
     def head_tensors(self, hidden: int) -> Listing:
         listing: Listing = {}
-        inputs = len(self.pooling) * hidden
+        inputs = self.head_inputs(hidden)
         for index, dense in enumerate(self.head):
             at, size = f"head.{index}.", dense.size
             listing |= {at + "dense": matrix(size, inputs), at + "dense_bias": vector(size)}

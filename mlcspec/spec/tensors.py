@@ -2,6 +2,7 @@
 
 from mlcspec.spec.layers import Listing, TensorSpec, matrix, vector
 from mlcspec.spec.model import MTP, TOKEN_ROWS, TOKEN_TABLE, ModelSpec
+from mlcspec.spec.vision import LIMITS, Patches
 
 
 def language_model(spec: ModelSpec) -> Listing:
@@ -105,13 +106,15 @@ def medusa(spec: ModelSpec) -> Listing:
 def _encoder(spec: ModelSpec) -> Listing:
     assert spec.encoder and spec.decoder
     encoder, hidden, norm = spec.encoder, spec.hidden_size, vector(spec.hidden_size)
+    patches = encoder.patches
+    ends_normed = patches.final_norm if patches else not spec.layers[-1].norms_last
     listing: Listing = {
-        "embedding": _embedding(spec),
+        **(_patches(spec, patches) if patches else {"embedding": _embedding(spec)}),
         "position_embedding": matrix(encoder.positions, hidden) if encoder.positions else None,
         "segment_embedding": matrix(encoder.segments, hidden) if encoder.segments else None,
         "embedding_norm": norm if encoder.embedding_norm else None,
-        **_layers(spec),
-        "final_norm": None if spec.layers[-1].norms_last else norm,
+        **(_clipped_layers(spec) if patches and patches.clipped else _layers(spec)),
+        "final_norm": norm if ends_normed else None,
         **encoder.head_tensors(hidden),
     }
     if encoder.embedding_norm:
@@ -121,6 +124,35 @@ def _encoder(spec: ModelSpec) -> Listing:
         is_biased = spec.decoder.layer_norm and name.endswith("norm")
         with_biases |= dict.fromkeys([name, f"{name}_bias"] if is_biased else [name], tensor)
     return with_biases
+
+
+def _patches(spec: ModelSpec, patches: Patches) -> Listing:
+    """The host reads the last three."""
+    hidden = spec.hidden_size
+    merged = vector(hidden) if patches.merging == "average" else None
+    return {
+        "patches": matrix(hidden, patches.width),
+        "patches_bias": vector(hidden),
+        "patch_positions": vector(patches.position_count * hidden),
+        "merged_shift": merged,
+        "merged_scale": merged,
+    }
+
+
+def _clipped_layers(spec: ModelSpec) -> Listing:
+    """Each projection has its own limits, so none is joined to another."""
+    listing: Listing = {}
+    for name, tensor in _layers(spec).items():
+        if tensor.role != "matrix":
+            listing[name] = tensor
+            continue
+        at, _, kind = name.rpartition(".")
+        parts = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}.get(kind, (kind,))
+        shape = tensor.shape[0] // len(parts), tensor.shape[1]
+        for part in parts:
+            listing[f"{at}.{part}"] = matrix(*shape)
+            listing |= {f"{at}.{part}_{n}": vector(shape[axis]) for n, axis in LIMITS.items()}
+    return listing
 
 
 def _embedding(spec: ModelSpec) -> TensorSpec:

@@ -10,6 +10,9 @@ MOST_ROWS_BOTH_WAYS = 384
 BOTH_WAYS_FAMILIES = ("gemma3_text", "gemma4_text")
 SEEING_FAMILIES = (*BOTH_WAYS_FAMILIES, "qwen3_5_text", "qwen3_5_moe_text")
 
+# Of a clipped projection, with the axis of its matrix that each is as long as.
+LIMITS = {"input_min": 1, "input_max": 1, "output_min": 0, "output_max": 0}
+
 Colour = tuple[float, float, float]
 
 
@@ -19,7 +22,7 @@ class Vision:
     """All that needs no weights, and so is in the config. `resizing` is one of these:
 
     square   to `side` by `side`, whatever its shape
-    tiles    its longer side to `longest_side`, then up to whole tiles of `side`, and one of it all
+    tiles    up to whole tiles of `side`, which are followed by one of it all
     bounded  to whole cells, and an area from `least_pixels` to `most_pixels`
     filled   up or down, to as many whole cells as `most_pixels` hold
     """
@@ -27,7 +30,7 @@ class Vision:
     cell: int  # the side, in pixels, of what becomes one row
     resizing: Literal["square", "tiles", "bounded", "filled"]
     side: int = 0
-    longest_side: int = 0  # 0: there is only the tile of it all
+    longest_side: int = 0  # if it is not 0, the picture is first scaled to this
     least_pixels: int = 0
     most_pixels: int = 0
     resample: Literal[0, 1, 2, 3, 4, 5] = 3  # Pillow's number for the filter
@@ -46,7 +49,8 @@ class Vision:
     def __post_init__(self) -> None:
         assert self.cell > 0 and min(self.std) > 0 and self.placeholder in self.written
         if self.resizing in ("square", "tiles"):
-            assert self.side > 0 == self.side % self.cell <= self.longest_side
+            assert self.side > 0 and self.side % self.cell == 0
+            assert self.longest_side >= (self.resizing == "tiles")
         else:
             assert 0 <= self.least_pixels <= self.most_pixels >= self.cell**2
 
@@ -65,6 +69,7 @@ class Patches:
     # The learned positions are a grid with this side, which is stretched over the patches.
     positions: int
     by_axis: bool = False  # they are instead a table for x and then one for y, which are added
+    final_norm: bool = True
     clipped: bool = False  # each projection has limits on its inputs and its outputs
 
     @property

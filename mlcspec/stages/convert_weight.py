@@ -1,8 +1,10 @@
 """The convert_weight stage: a published checkpoint in, weights.safetensors out."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,13 +14,14 @@ from rich.console import Console
 from rich.progress import track
 from threadpoolctl import threadpool_limits
 
-from mlcspec.artifact.layout import NATIVE, find_quantization, stored_width
+from mlcspec.artifact.config import CONFIG_NAME, ChatConfig
+from mlcspec.artifact.layout import NATIVE, Quantization, find_quantization, stored_width
 from mlcspec.artifact.quant_config import QuantConfig
-from mlcspec.artifact.weights import WEIGHTS_NAME, Header
+from mlcspec.artifact.weights import TOWER_NAME, WEIGHTS_NAME, Header
 from mlcspec.errors import MlcspecError
 from mlcspec.host.cpu import default_threads
 from mlcspec.host.files import replacing, reserve, short_digest, source_digest
-from mlcspec.loaders import load, mlc_quantization
+from mlcspec.loaders import describe, describe_vision, load, load_tower, mlc_quantization
 from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.lora.adapted import Adapted, find_model
@@ -32,6 +35,7 @@ from mlcspec.stages.output import check_output
 from mlcspec.stages.quantization.encode import encoding_jobs
 from mlcspec.stages.quantization.native import quant_config_of, rounding_notes
 from mlcspec.stages.quantization.quantize import Rounder
+from mlcspec.stages.tower import tower_of, tower_quant_config
 
 Piece = tuple[int, Callable[[], NDArray[Any]]]  # a place in the file, and what makes its words
 Step = TypeVar("Step")
@@ -74,20 +78,57 @@ def convert_weight(
         checkpoint.base_model,
         _sample_embedding(checkpoint),
     )
-    threads = min(default_threads(), _MOST_THREADS)
-    if not texts:
+    if texts:
+        code, threads = (source_digest("stages"), compiler_key()), _threads()
+        key = short_digest((source.fingerprint(), header.encode(), texts, code))
+        with resumable(output, key) as work, _workers(threads) as pool:
+            writer = _WeightsWriter(work.path, header, checkpoint, pool, written=work.checksums)
+            for rounders in calibrate(checkpoint, quant_config, texts, work, pool, threads):
+                writer.write(rounders)
+            writer.finish()
+    else:
         discard(output / FOLDER_NAME)
-        with replacing(output / WEIGHTS_NAME) as temporary, _workers(threads) as pool:
-            _WeightsWriter(temporary, header, checkpoint, pool).finish()
-        return checkpoint.spec
-    code = source_digest("stages"), compiler_key()
-    key = short_digest((source.fingerprint(), header.encode(), texts, code))
-    with resumable(output, key) as work, _workers(threads) as pool:
-        writer = _WeightsWriter(work.path, header, checkpoint, pool, written=work.checksums)
-        for rounders in calibrate(checkpoint, quant_config, texts, work, pool, threads):
-            writer.write(rounders)
-        writer.finish()
+        _write_plainly(output / WEIGHTS_NAME, header, checkpoint)
+    write_tower(tower_of(source, checkpoint.spec), source, default, output)
     return checkpoint.spec
+
+
+def write_tower(
+    tower: Checkpoint | None, source: Source, of_model: Quantization, output: Path
+) -> None:
+    if not tower:
+        return (output / TOWER_NAME).unlink(missing_ok=True)  # it would be another model's
+    for note in tower.notes:
+        logger.info(note)
+    header = Header(tower.spec, tower_quant_config(tower.spec, of_model), source.name, None, None)
+    _write_plainly(output / TOWER_NAME, header, tower)
+
+
+def add_tower(source: Source | str | Path, folder: Path) -> None:
+    """To a converted folder. Its weights stay as they are, and so does the rest of its config."""
+    source, folder = find_model(source), Path(folder).expanduser()
+    config = ChatConfig.open(folder)
+    tower, vision = load_tower(source), describe_vision(source)
+    if not (tower and vision):
+        raise MlcspecError(
+            f"{source.name} has no vision tower that is supported. Give the model that {folder} "
+            "was converted from. A GGUF model needs its mmproj file beside it."
+        )
+    if len({(s.family, s.hidden_size) for s in (describe(source).spec, config.spec)}) > 1:
+        raise MlcspecError(f"{folder} is not of {source.name}. Give the model that it is of.")
+    write_tower(tower, source, config.quant_config.default, folder)
+    fields = json.loads((folder / CONFIG_NAME).read_bytes()) | {"vision": asdict(vision)}
+    with replacing(folder / CONFIG_NAME) as temporary:
+        temporary.write_text(json.dumps(fields, indent=2) + "\n")
+
+
+def _write_plainly(path: Path, header: Header, checkpoint: Checkpoint) -> None:
+    with replacing(path) as temporary, _workers(_threads()) as pool:
+        _WeightsWriter(temporary, header, checkpoint, pool).finish()
+
+
+def _threads() -> int:
+    return min(default_threads(), _MOST_THREADS)
 
 
 @contextmanager

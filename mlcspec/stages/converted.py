@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mlcspec.artifact.config import ChatConfig
-from mlcspec.artifact.weights import WEIGHTS_NAME, Weights
+from mlcspec.artifact.weights import TOWER_NAME, WEIGHTS_NAME, Weights
 from mlcspec.errors import MlcspecError
 from mlcspec.host.files import Hold
 from mlcspec.spec.model import ModelSpec
+from mlcspec.stages.tower import TowerFiles
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Converted:
     weights: Weights
     hold: Hold | None = field(default=None, kw_only=True)  # on a folder in the cache
 
+    @property
+    def tower(self) -> TowerFiles | None:
+        vision = self.config.vision
+        return vision and TowerFiles(self.name, self.folder, self.config.source_name, vision)
+
     @staticmethod
     def open(name: str, folder: Path, config: ChatConfig, hold: Hold | None = None) -> "Converted":
         convert = stage_command("convert_weight", config.source_name, config.quantization, folder)
@@ -29,6 +35,8 @@ class Converted:
             raise MlcspecError(f"{folder} has a config but no weights. Run: {convert}")
         weights = Weights.open(folder, config.source_name, config.quantization)
         config = with_stored_tables(config, weights)
+        if config.vision and not (folder / TOWER_NAME).is_file():
+            config = config.model_copy(update={"vision": None})
         if weights.quant_config != config.quant_config:
             fault = f"are {weights.quant_config}, but the config says {config.quant_config}"
         elif weights.spec != config.spec:

@@ -19,6 +19,7 @@ from mlcspec.stages.head_origin import HeadOrigin, implied_names, size_mismatch
 from mlcspec.stages.model_settings import model_settings
 from mlcspec.stages.output import check_output
 from mlcspec.stages.quantization.native import described_for
+from mlcspec.stages.tower import vision_of
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
 from mlcspec.text.prompts.template_choice import find_template, with_stops
 from mlcspec.text.tokenizer.files import FILE_NAMES, TokenizerFiles
@@ -54,7 +55,7 @@ def gen_config(
         "max_batch_size": max_batch_size,
     }
     flags = {name: value for name, value in flags.items() if value is not None}
-    fields |= flags | {"source_name": source.name, "spec": spec}
+    fields |= flags | {"source_name": source.name, "spec": spec, "vision": vision_of(source, spec)}
     fields |= {"quantization": quant_config.default.name, "exceptions": quant_config.override_names}
     config = ChatConfig.checked(fields, f"the settings for {source.name}")
     if spec.context_size and (context_window_size or 0) > spec.context_size:

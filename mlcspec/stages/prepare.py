@@ -10,7 +10,7 @@ from mlcspec.artifact.config import CONFIG_NAME, ChatConfig, holds_our_config
 from mlcspec.artifact.layout import NATIVE, find_quantization
 from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.quant_config import DEFAULT_QUANTIZATION, ENCODER_QUANTIZATIONS, QuantConfig
-from mlcspec.artifact.weights import WEIGHTS_NAME, Weights, holds_our_weights
+from mlcspec.artifact.weights import TOWER_NAME, WEIGHTS_NAME, Weights, holds_our_weights
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.encoders.loading import is_encoder
 from mlcspec.loaders.files.address import HubError
@@ -131,6 +131,8 @@ def _open_converted(
     config, folder = _open_config(source)
     _check_quantization(source, config.quantization, quantization, config.source_name)
     source.file(WEIGHTS_NAME)  # on the hub, this fetches it to the config's side
+    if config.vision:
+        source.file(TOWER_NAME)
     if missing := [name for name in config.tokenizer_files if not source.file(name)]:
         command = stage_command("gen_config", config.source_name, config.quantization, folder)
         raise MlcspecError(f"{source.name} has lost its {missing[0]}. Run: {command}")

@@ -26,15 +26,15 @@ def view_sizes(vision: Vision, size: Size) -> list[Size]:
 
 def tile_grid(vision: Vision, size: Size) -> Size:
     """Tiles across and down, besides the one of the whole picture."""
-    if not vision.longest_side:
+    if vision.resizing != "tiles":
         return 0, 0
-    across, down = (side // vision.side for side in _tiled_sizes(vision, size)[-1])
+    across, down = (side // vision.side for side in _first_sizes(vision, size)[-1])
     return (across, down) if across * down > 1 else (0, 0)
 
 
 def views(vision: Vision, image: "Image") -> list["Image"]:
     whole, (across, down) = view_sizes(vision, image.size)[-1], tile_grid(vision, image.size)
-    for size in _tiled_sizes(vision, image.size) if vision.longest_side else ():
+    for size in _first_sizes(vision, image.size):
         image = image.resize(size, vision.resample)
     side = vision.side
     corners = ((x * side, y * side) for y in range(down) for x in range(across))
@@ -69,13 +69,16 @@ def _filled(vision: Vision, size: Size) -> Size:
     return cell * cells[0], cell * cells[1]
 
 
-def _tiled_sizes(vision: Vision, size: Size) -> list[Size]:
-    """It is resized twice: to the longest side, and then to whole tiles."""
+def _first_sizes(vision: Vision, size: Size) -> list[Size]:
+    """It is resized to any longest side, and then to any whole tiles."""
+    if not vision.longest_side:
+        return []
     scaled = _with_longer_side(size, vision.longest_side, step=2)
     if max(scaled) > _LONGEST_SIDE:
         scaled = _with_longer_side(scaled, _LONGEST_SIDE, step=1)
     tile = vision.side
-    return [scaled, _with_longer_side(scaled, math.ceil(max(scaled) / tile) * tile, step=tile)]
+    tiled = _with_longer_side(scaled, math.ceil(max(scaled) / tile) * tile, step=tile)
+    return [scaled, tiled] if vision.resizing == "tiles" else [scaled]
 
 
 def _with_longer_side(size: Size, longer: int, step: int) -> Size:

@@ -1,4 +1,4 @@
-"""The tokens that stand for a picture in a prompt, and where its rows are. No weights are needed."""
+"""The tokens that stand for a picture in a prompt, and where its rows are."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from mlcspec.spec.vision import Vision
 from mlcspec.vision.picture import Picture
 from mlcspec.vision.resizing import tile_grid, view_sizes
 
-_WHOLE, _TILE = "<global-img>", "<row_{}_col_{}>"  # Idefics3's
+_TILE = "<row_{}_col_{}>"  # Idefics3's
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,7 @@ class ImageSpan:
     lines: int
     picture: Picture
     view: int = 0
+    both_ways: bool = False  # its rows see one another, so no pass may end among them
 
     @property
     def stop(self) -> int:
@@ -31,7 +32,7 @@ class ImageSpan:
 
     @cached_property
     def keys(self) -> list[int]:
-        """What caches know its rows by. They repeat the picture's hash, and no token is negative."""
+        """What caches know its rows by. They repeat the picture's hash, with the sign bit set."""
         words = np.frombuffer(hashlib.sha256(self.picture.digest.encode()).digest(), np.int64)
         keys: list[int] = np.resize(words | np.int64(-(2**63)), self.stop - self.start).tolist()
         return keys
@@ -54,31 +55,28 @@ class PictureTokens:
     @property
     def markers(self) -> set[str]:
         """The tokens that `written` and `text_of` can hold."""
-        vision = self.vision
-        texts = {*vision.written.split(vision.placeholder), vision.placeholder, vision.row_token}
-        texts |= {vision.before.strip(), vision.after.strip()}
+        vision, text = self.vision, self.vision.written + self.vision.row_token
+        text += vision.before + vision.after
         if vision.resizing == "tiles":
             places = range(1, 2 + vision.longest_side // vision.side)
-            texts |= {_WHOLE, *(_TILE.format(y, x) for y in places for x in places)}
-        return texts & self.added.keys()
+            text += "".join(_TILE.format(y, x) for y in places for x in places)
+        return {token for token in self.added if token in text and not token.isspace()}
 
     def count(self, picture: Picture) -> int:
         """Of its rows."""
         return sum(columns * lines for columns, lines in self._grids(picture))
 
     def text_of(self, picture: Picture) -> str:
-        """What replaces its placeholder. It is text, since its newlines may join their neighbours."""
+        """What replaces its placeholder. It is text, as newlines may join their neighbours."""
         vision, (columns, lines) = self.vision, self._grids(picture)[-1]
         rows = vision.row_token * (columns * lines)
-        if vision.resizing != "tiles":
-            return vision.before + rows + vision.after
         across, down = tile_grid(vision, picture.size)
         tiles = "".join(
-            vision.before + _TILE.format(y + 1, x + 1) + rows + "\n" * (x + 1 == across)
+            vision.after + _TILE.format(y + 1, x + 1) + rows + "\n" * (x + 1 == across)
             for y in range(down)
             for x in range(across)
         )
-        return tiles + "\n" * bool(tiles) + vision.before + _WHOLE + rows + vision.after
+        return tiles + "\n" * bool(tiles) + vision.before + rows + vision.after
 
     def spans(self, tokens: Sequence[int], pictures: Sequence[Picture]) -> tuple[ImageSpan, ...]:
         """Of a prompt that has the text of each of these pictures, in their order."""
@@ -90,10 +88,10 @@ class PictureTokens:
                 f"{len(places)}. Use the model's own chat template and tokenizer.",
                 "messages",
             )
-        spans, taken = [], 0
+        spans, taken, both_ways = [], 0, self.vision.both_ways != "none"
         for picture in pictures:
             for view, (columns, lines) in enumerate(self._grids(picture)):
-                spans.append(ImageSpan(places[taken], columns, lines, picture, view))
+                spans.append(ImageSpan(places[taken], columns, lines, picture, view, both_ways))
                 taken += columns * lines
                 assert places[taken - 1] == spans[-1].stop - 1
         return tuple(spans)

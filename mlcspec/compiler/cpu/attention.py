@@ -84,6 +84,10 @@ class _Kernel:
     def _length(self, row: Expr) -> Expr:
         return opaque(self._field(row, SHARED_COUNT) + self._field(row, BRANCH_COUNT))
 
+    def _window_end(self, row: Expr) -> Expr:
+        """Where a window is counted back from: the row's length, less what lies ahead of it."""
+        return opaque(self._length(row) + tirx.min(self._field(row, BRANCH), 0))
+
     def _splits_in(self, length: Expr) -> Expr:
         return opaque(tirx.min(tirx.ceildiv(length, TURN * SPAN), split_count(self.plan)))
 
@@ -137,6 +141,7 @@ class _Kernel:
             count,
             lambda i, word: load(self.queries, [head, 0, 0, (first + i) * stride + word]),
             lambda i: self._length((first + i) // group),
+            lambda i: self._window_end((first + i) // group),
         )
         span, merged = (
             Span(plan, self.cache, self.scales, head, count),
@@ -197,7 +202,7 @@ class _Kernel:
             row = opaque(first + r)
             with when(self._length(row) > self._length(longest_row.get())):
                 longest_row.set(row)
-            shortest.set(tirx.min(shortest.get(), self._length(row)))
+            shortest.set(tirx.min(shortest.get(), self._window_end(row)))
             with when(self._field(row, BRANCH_COUNT) > 0):
                 common.set(tirx.min(common.get(), self._field(row, SHARED_COUNT)))
         window, row = self.shape.window, longest_row.get()

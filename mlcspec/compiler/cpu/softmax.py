@@ -75,12 +75,17 @@ class RunningSoftmax:
         count: Expr,
         query: Callable[[Expr, Expr], Expr],
         length: Callable[[Expr], Expr],
+        window_end: Callable[[Expr], Expr],
     ) -> None:
         self.plan, self.count, self.query = plan, count, query
         self.records, self.peaks = v.scratch(most * record_words(plan)), v.scratch(most + LANES)
         self.lengths = v.scratch(most + LANES, "int32")
         with loop(count + LANES) as i:
             store(self.lengths, [i], cast(length(tirx.min(i, count - 1)), "int32"))
+        if window := plan.shape.window:
+            self.begins = v.scratch(most + LANES, "int32")
+            with loop(count + LANES) as i:
+                store(self.begins, [i], cast(window_end(tirx.min(i, count - 1)) - window, "int32"))
         # For sixteen queries at a time.
         self.scores, self.tops = v.scratch(LANES * SPAN), v.scratch(LANES * LANES)
         self.weights = v.scratch(LANES * SPAN // plan.terms.depth, "int32")
@@ -109,8 +114,9 @@ class RunningSoftmax:
             ahead = let(load(self.lengths, [at], LANES) - splat(cast(start, "int32")))
             sees, is_cut = ahead > splat(0), ahead < splat(SPAN)
             if window:
-                sees = tirx.And(sees, ahead < splat(SPAN + window))
-                is_cut = tirx.Or(is_cut, ahead > splat(window))
+                unseen = let(load(self.begins, [at], LANES) - splat(cast(start, "int32")))
+                sees = tirx.And(sees, unseen < splat(SPAN))
+                is_cut = tirx.Or(is_cut, unseen > splat(0))
             with when(v.any_lane(sees)):
                 self._score(span, at, few)
                 with when(v.any_lane(is_cut)):
@@ -144,8 +150,9 @@ class RunningSoftmax:
             end = load(self.lengths, [first + i]) - cast(start + part * LANES, "int32")
             behind, at = let(tirx.Ramp(end, -1, LANES)), [i * SPAN + part * LANES]
             seen = behind > splat(0)
-            if window := self.plan.shape.window:
-                seen = tirx.And(seen, behind <= splat(window))
+            if self.plan.shape.window:
+                reach = load(self.lengths, [first + i]) - load(self.begins, [first + i])
+                seen = tirx.And(seen, behind <= splat(reach))
             # Far below the lowest peak, so that it has no weight even if it is all that there is.
             store(
                 self.scores, at, tirx.Select(seen, load(self.scores, at, LANES), splat(2 * LOWEST))

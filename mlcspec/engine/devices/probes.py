@@ -8,8 +8,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.draws import Draw
-from mlcspec.runtime.encoder import EncoderModel, Layout, Text, finished
+from mlcspec.runtime.encoder import EncoderModel, Layout, Text, finished, with_padding
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.logits import DeviceLogits
 from mlcspec.runtime.model import Model
@@ -154,7 +155,7 @@ class EncoderProbe:
     """Runs a long text between two short ones, in pieces of each count of rows."""
 
     def __init__(self, library: Library) -> None:
-        longest = min(library.spec.context_size or 1, _ENCODED)
+        longest = min(library.spec.context_size or _ENCODED, _ENCODED)
         tokens = np.random.default_rng(0).choice(library.spec.vocab_size or 1, longest).tolist()
         self._texts = [Text(tokens[:3]), Text(tokens), Text(tokens[-3:])]
         self._model = EncoderModel(library, sum(len(text.tokens) for text in self._texts))
@@ -179,10 +180,19 @@ class EncoderProbe:
         layout, most = Layout.of([len(text.tokens) for text in self._texts], 0), library.max_rows
         library.max_rows = count
         try:
-            steps = model.run_layers(model.embed(self._texts, layout), layout, _ENCODER_LAYERS)
+            steps = model.run_layers(self._inputs(layout), layout, _ENCODER_LAYERS)
             return _joined([np.vstack([*map(model.device.download, finished(steps))])])
         finally:
             library.max_rows = most
+
+    def _inputs(self, layout: Layout) -> list[Tensor]:
+        model, rows = self._model, len(layout.positions)
+        if not model.encoder.patches:
+            return model.embed(self._texts, layout)
+        states = np.random.default_rng(0).standard_normal(
+            (rows, model.spec.hidden_size), np.float32
+        )
+        return [model.device.upload(with_padding(states[piece])) for piece in model.pieces(rows)]
 
 
 def _context(length: int) -> list[int]:

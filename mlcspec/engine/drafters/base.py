@@ -11,6 +11,7 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.policy import Policy
 from mlcspec.engine.speculation.tree import Node
+from mlcspec.engine.without_images import Drafted
 from mlcspec.runtime.draws import Candidates
 from mlcspec.runtime.model import Model
 
@@ -43,6 +44,10 @@ class ModelDrafter(Drafter):
     def time_step(self, count: int = 1) -> float:
         """The seconds of a step on `count` rows. No request may hold the first slots."""
 
+    def text_of(self, request: Request) -> Drafted:
+        """What it reads. A head sees pictures through the target's states."""
+        return request
+
     def can_draft(self, request: Request) -> bool:
         return True
 
@@ -63,14 +68,15 @@ class ModelDrafter(Drafter):
 
     def pending(self, request: Request) -> range:
         """The positions that the model has yet to prefill. The last is always the root's."""
+        text = self.text_of(request)
         if self.model.spec.method.kv != "own":
-            return range(len(request.tokens))[-1:]
-        slots, has_kv = request.slots, self.slots.draft_has_kv
-        known = max(request.drafted, self.skipped)
+            return range(len(text.tokens))[-1:]
+        slots, has_kv = text.slots, self.slots.draft_has_kv
+        known = max(text.drafted, self.skipped)
         while known < len(slots) - 1 and has_kv[slots[known]]:
             known += 1
-        request.drafted, filled = known, slots[:known]
-        return range(self.hybrid.resumable(request, filled), len(request.tokens))
+        text.drafted, filled = known, slots[:known]
+        return range(self.hybrid.resumable(text, filled), len(text.tokens))
 
 
 def usable(tokens: list[int], logprobs: list[float]) -> Iterator[tuple[int, float]]:

@@ -17,6 +17,7 @@ from mlcspec.engine.batch import Batch
 from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.tree import Node
+from mlcspec.engine.without_images import Drafted
 from mlcspec.runtime.rows import Rows
 
 START, RECENT = 64, 1024
@@ -51,23 +52,23 @@ class ExcerptSizes:
 class Excerpt:
     """Of one request, for one round."""
 
-    def __init__(self, request: Request, slots: Slots, sizes: ExcerptSizes) -> None:
-        length, start = len(request.tokens), sizes.start
+    def __init__(self, text: Drafted, slots: Slots, sizes: ExcerptSizes) -> None:
+        length, start, own = len(text.tokens), sizes.start, text.slots
         laps, required = sizes.laps(length), length - sizes.recent
         self._start, self._shift = start, laps * sizes.lap
         self.mark = laps + 1  # of its latest part, in `Slots.draft_has_kv`
         earliest = max(start + self._shift, required - sizes.recent)
 
         def lacking(first: int, stop: int, mark: int) -> list[int]:
-            marks = slots.draft_has_kv[np.frombuffer(request.slots[first:stop], np.int32)]
+            marks = slots.draft_has_kv[np.frombuffer(own[first:stop], np.int32)]
             return [*(first + np.flatnonzero(marks != mark)).tolist(), stop]
 
         self._first = max([earliest - 1, *lacking(earliest, required, self.mark)[:-1]]) + 1
         # It reads nothing twice in a lap, or two requests in different laps might do so by turns.
-        known = request.drafted if sizes.laps(request.drafted + 1) == laps else 0
-        request.drafted = lacking(max(required, known), length - 1, self.mark)[0]
-        self.pending = [*range(lacking(0, start, 1)[0], start), *range(request.drafted, length)]
-        self.slots: array[int] = request.slots[:start] + request.slots[self._first :]
+        known = text.drafted if sizes.laps(text.drafted + 1) == laps else 0
+        text.drafted = lacking(max(required, known), length - 1, self.mark)[0]
+        self.pending = [*range(lacking(0, start, 1)[0], start), *range(text.drafted, length)]
+        self.slots: array[int] = own[:start] + own[self._first :]
 
     def count_and_position(self, position: int) -> tuple[int, int]:
         """The slots that the text's token sees, and the position at which the draft runs it."""
@@ -77,26 +78,30 @@ class Excerpt:
 
 
 class ExcerptBatch(Batch):
-    """Requests that have no excerpt are read whole."""
+    """Requests that have no excerpt are read whole, but for their pictures."""
 
     def __init__(self, excerpts: dict[Request, Excerpt], earlier: Rows | None) -> None:
         super().__init__(0, earlier)
         self._excerpts = excerpts
 
     def add_token(self, request: Request, position: int) -> int:
-        if not (excerpt := self._excerpts.get(request)):
-            return super().add_token(request, position)
-        count, at = excerpt.count_and_position(position)
-        return self.add(request.tokens[position], self._place(request), count, position=at)
+        count, at = self._count_and_position(request, position)
+        token = request.without_images.tokens[position]
+        return self.add(token, self._place(request), count, position=at)
 
     def add_node(self, node: Node) -> int:
-        if not (excerpt := self._excerpts.get(node.request)):
-            return super().add_node(node)
-        count, root = excerpt.count_and_position(len(node.request.tokens) - 1)
-        place, branch = self._place(node.request), node.branch()
-        return self.add(node.token, place, count, branch, position=root + len(branch))
+        request, branch = node.request, node.branch()
+        count, root = self._count_and_position(request, len(request.without_images.tokens) - 1)
+        return self.add(
+            node.token, self._place(request), count, branch, position=root + len(branch)
+        )
+
+    def _count_and_position(self, request: Request, position: int) -> tuple[int, int]:
+        excerpt = self._excerpts.get(request)
+        return excerpt.count_and_position(position) if excerpt else (position + 1, position)
 
     def _place(self, request: Request) -> int:
-        if request in self._excerpts and request not in self._places:
-            self._places[request] = self.share(self._excerpts[request].slots, request)
-        return super()._place(request)
+        text = request.without_images
+        if request in self._excerpts and text not in self._places:
+            self._places[text] = self.share(self._excerpts[request].slots, text)
+        return self.place_of(text)

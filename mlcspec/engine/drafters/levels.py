@@ -165,7 +165,7 @@ class LevelDrafter(ModelDrafter):
         earlier = []
         for request in (root.request for root in roots):
             earlier += [(request, position) for position in self.take_pending(request)[:-1]]
-        tokens = earlier + [(root.request, len(root.request.tokens) - 1) for root in roots]
+        tokens = earlier + [(r.request, len(self.text_of(r.request).tokens) - 1) for r in roots]
         for stop in reversed(range(len(tokens), 0, -self.max_rows)):
             batch, chunk = self.new_batch(), tokens[max(0, stop - self.max_rows) : stop]
             for request, position in chunk:
@@ -174,10 +174,10 @@ class LevelDrafter(ModelDrafter):
 
     def take_pending(self, request: Request) -> Sequence[int]:
         """Its pending positions, which are about to be run."""
-        pending = self.pending(request)
-        self.hybrid.resume(request, pending.start)
-        for position in pending:
-            self.slots.draft_has_kv[request.slots[position]] = True
+        pending, text = self.pending(request), self.text_of(request)
+        self.hybrid.resume(text, pending.start)
+        for slot in text.slots[pending.start :]:
+            self.slots.draft_has_kv[slot] = True
         return pending
 
     def with_slots(self, nodes: list[Node]) -> list[Node]:

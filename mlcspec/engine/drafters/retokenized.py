@@ -9,6 +9,7 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.runtime.rows import Namespace
 from mlcspec.text.tokenizer.tokenizer import Tokenizer
+from mlcspec.vision.tokens import ImageSpan
 
 _UNSETTLED = 4  # last tokens, which the text after them may cause to be split otherwise
 
@@ -33,6 +34,7 @@ class RetokenizedText:
     cut: int = 0  # where their latest part begins, if some after the start are left out
     slots: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
+    images: tuple[ImageSpan, ...] = ()
 
 
 class RetokenizedTexts:
@@ -52,7 +54,7 @@ class RetokenizedTexts:
     def update(self, request: Request) -> bool:
         """Whether the text now has all its slots. At least its last token is then pending."""
         # In whole steps, so that a conversation's next turn mostly finds its excerpt cached.
-        sizes, length = self._sizes, len(request.tokens)
+        sizes, length = self._sizes, len(request.without_images.tokens)
         cut = (length // sizes.recent - 1) * sizes.recent if sizes.is_long(length) else 0
         if request not in self._texts:
             self._texts[request] = self._begun(request, cut)
@@ -61,10 +63,10 @@ class RetokenizedTexts:
             self._texts[request] = self._begun(request, cut)
         text, slots = self._texts[request], self._slots
         start = max(len(self._opening), len(text.tokens) - _UNSETTLED)
-        old, new = text.tokens[start:], request.tokens[text.consumed :]
+        old, new = text.tokens[start:], request.without_images.tokens[text.consumed :]
         redone = tokens_of(self._draft, spelling(self._draft, old) + spelling(self._target, new))
         same = next((n for n, token in enumerate(old) if redone[n : n + 1] != [token]), len(old))
-        text.tokens[start:], text.consumed = redone, len(request.tokens)
+        text.tokens[start:], text.consumed = redone, len(request.without_images.tokens)
 
         if not text.slots:
             text.slots = slots.match(text.tokens[:-1], text.namespace)
@@ -89,8 +91,8 @@ class RetokenizedTexts:
             self._keep(text, 0)
 
     def _begun(self, request: Request, cut: int) -> RetokenizedText:
-        skipped = int(request.tokens[:1] == self._target_opening)
-        start = request.tokens[skipped : min(self._sizes.start, cut)]
+        skipped = int(request.without_images.tokens[:1] == self._target_opening)
+        start = request.without_images.tokens[skipped : min(self._sizes.start, cut)]
         tokens = self._opening + tokens_of(self._draft, spelling(self._target, start))
         return RetokenizedText(tokens, request.namespace, consumed=max(cut, skipped), cut=cut)
 

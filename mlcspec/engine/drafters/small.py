@@ -11,6 +11,7 @@ from mlcspec.engine.request import Request
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.policy import Policy
 from mlcspec.engine.speculation.tree import Node
+from mlcspec.engine.without_images import Drafted
 from mlcspec.runtime.logits import Columns, DeviceLogits
 from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
@@ -22,13 +23,17 @@ class SmallDrafter(LevelDrafter):
         self.sizes = ExcerptSizes(model.spec.context_size or 0)
         self._excerpts: dict[Request, Excerpt] = {}  # of this round
 
+    def text_of(self, request: Request) -> Drafted:
+        return request.without_images
+
     def can_draft(self, request: Request) -> bool:
-        return len(request.tokens) < self.sizes.context or self._takes_excerpt(request)
+        fits = len(request.without_images.tokens) < self.sizes.context
+        return fits or self._takes_excerpt(request)
 
     def backlog(self, request: Request) -> int:
         if not self._takes_excerpt(request):
             return super().backlog(request)
-        self._excerpts[request] = Excerpt(request, self.slots, self.sizes)
+        self._excerpts[request] = Excerpt(request.without_images, self.slots, self.sizes)
         return len(self._excerpts[request].pending)
 
     def propose(self, roots: list[Node], policy: Policy) -> None:
@@ -38,9 +43,10 @@ class SmallDrafter(LevelDrafter):
     def take_pending(self, request: Request) -> Sequence[int]:
         if not (excerpt := self._excerpts.get(request)):
             return super().take_pending(request)
+        slots = request.without_images.slots
         for position in excerpt.pending:
             is_start = position < self.sizes.start
-            self.slots.draft_has_kv[request.slots[position]] = 1 if is_start else excerpt.mark
+            self.slots.draft_has_kv[slots[position]] = 1 if is_start else excerpt.mark
         return excerpt.pending
 
     def new_batch(self) -> Batch:
@@ -49,7 +55,8 @@ class SmallDrafter(LevelDrafter):
 
     def _takes_excerpt(self, request: Request) -> bool:
         """A recurrent state cannot skip tokens."""
-        return self.sizes.is_long(len(request.tokens)) and not self.model.spec.is_recurrent
+        length = len(request.without_images.tokens)
+        return self.sizes.is_long(length) and not self.model.spec.is_recurrent
 
     def first_logits(self, rows: Rows, columns: Columns) -> DeviceLogits:
         return self.model.project(self.model.forward(rows), [0], columns)

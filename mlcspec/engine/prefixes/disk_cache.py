@@ -1,8 +1,8 @@
 """Saves the slots of long texts as they are filled, and fills slots from what was saved.
 
 A block of tokens is named by a hash of all that decides its bits: the model, and the text up to its
-end. The hash covers the namespace too. Both ways work between two passes, a little at a time, so
-others' decoding goes on.
+end. The hash covers the namespace and any pictures too. Both ways work between two passes, a little
+at a time, so others' decoding goes on.
 """
 
 import hashlib
@@ -45,6 +45,7 @@ class DiskPrefixCache:
         layout = FORMAT_VERSION, BLOCK, model.caches.taps
         code = target.library, model.library.fast_paths
         self._model_name = fingerprint(model.device, *code, target.weights.tensors, layout)
+        self._tower = target.tower
         self._block_bytes = 4 * BLOCK * self._states.words
         self._most_blocks = folder.room_for(self._block_bytes)
         self._texts: WeakKeyDictionary[Request, _Text] = WeakKeyDictionary()
@@ -112,6 +113,9 @@ class DiskPrefixCache:
         names = self._text_of(request).names
         for first in range(len(names) * BLOCK, (block + 1) * BLOCK, BLOCK):
             before = names[-1] if names else ascii((self._model_name, *request.namespace))
+            spans = (s for s in request.images if s.start < first + BLOCK and first < s.stop)
+            if (digests := [span.picture.digest for span in spans]) and self._tower:
+                before += ascii((self._tower.fingerprint, digests))
             tokens = array("i", request.tokens[first : first + BLOCK])
             names.append(hashlib.sha256(before.encode() + tokens.tobytes()).hexdigest()[:32])
         return names[block]

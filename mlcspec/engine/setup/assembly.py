@@ -13,6 +13,7 @@ from mlcspec.engine.drafters.lookup import Lookup
 from mlcspec.engine.drafters.ngrams import Ngrams
 from mlcspec.engine.drafters.shortlist import Shortlist
 from mlcspec.engine.drafters.translated import TranslatedDrafter
+from mlcspec.engine.image_encoder import ImageEncoder
 from mlcspec.engine.loop import Loop
 from mlcspec.engine.prefixes.disk_cache import DiskPrefixCache
 from mlcspec.engine.prefixes.folder import BlockFolder
@@ -117,7 +118,9 @@ def assemble(
             nodes=nodes,
         )
     running, short_rope = min(limits.requests, max_rows), model.spec.short_rope_context
-    scheduler = Scheduler(slots, running, limits.prefill_chunk, max_rows, short_rope)
+    scheduler = Scheduler(
+        slots, running, limits.prefill_chunk, max_rows, short_rope, model.max_rows
+    )
     if prefix_folder and model.spec.is_recurrent:
         logger.warning(
             f"--prefix-cache-dir has no effect: {target.name} has recurrent layers, whose states "
@@ -125,7 +128,8 @@ def assemble(
         )
         prefix_folder = None
     disk_cache = DiskPrefixCache(prefix_folder, target, model, slots) if prefix_folder else None
-    return Loop(model, columns, scheduler, drafters, policy, disk_cache)
+    images = ImageEncoder(target.tower, library, cache_prefixes) if target.tower else None
+    return Loop(model, columns, scheduler, drafters, policy, disk_cache, images)
 
 
 def _costs(

@@ -17,9 +17,9 @@ import numpy as np
 from mlcspec.artifact.library import SHARED
 from mlcspec.artifact.recurrence import EMPTY, NONE, STEP_FIELDS, STORE
 from mlcspec.runtime.caches.base import CacheSizes, HybridCache, Inputs
-from mlcspec.runtime.rows import Namespace, Ragged, Rows, TokenSequence
+from mlcspec.runtime.rows import Namespace, Ragged, Rows, TokenSequence, cache_keys
 
-_TOKEN_BYTES = 4
+_TOKEN_BYTES = 8  # as wide as the key of a picture's row
 _FIRST_DOUBLING = 8  # 256 tokens
 _OPENING = 16  # tokens with which a template may open an answer, and which it later rewrites
 
@@ -27,15 +27,19 @@ _OPENING = 16  # tokens with which a template may open an answer, and which it l
 _Key = tuple[Namespace, bytes]  # of a snapshot: the tokens that it has taken in
 
 
+def _taken(sequence: TokenSequence, length: int) -> "array[int]":
+    return array("q", cache_keys(sequence, 0, length))
+
+
 def _key(sequence: TokenSequence, length: int) -> _Key:
-    return sequence.namespace, array("i", sequence.tokens[:length]).tobytes()
+    return sequence.namespace, _taken(sequence, length).tobytes()
 
 
 @dataclass
 class _Running:
     state: int
     namespace: Namespace = field(default_factory=Namespace)
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # that it has taken in
+    tokens: "array[int]" = field(default_factory=lambda: array("q"))  # that it has taken in
     drafts: dict[int, int] = field(default_factory=dict)  # their replay entries, by slot
     stops: set[int] = field(default_factory=set)  # lengths at which to take a snapshot
     breakpoint: _Key | None = None  # the snapshot that it keeps for its conversation's next turn
@@ -103,7 +107,7 @@ class RecurrentStates(HybridCache):
             self._touch(_key(sequence, length))
         snapshot = self._snapshots.get(_key(sequence, position))
         assert snapshot or not position
-        tokens = array("i", sequence.tokens[:position])
+        tokens = _taken(sequence, position)
         self._running[sequence] = running = _Running(self._take_state(), sequence.namespace, tokens)
         if snapshot and snapshot != running.state:
             self._copy(snapshot, running.state)
@@ -137,6 +141,7 @@ class RecurrentStates(HybridCache):
                 committed.setdefault(place, []).append((count - 1, row))
 
         walks, steps, replayed = [], list[list[int]](), []
+        keys = dict(enumerate(rows.tokens)) | (rows.images.keys if rows.images else {})
         self._writers.clear()
         for place in dict.fromkeys(fields[:, SHARED].tolist()):
             running = self._running[sequence := rows.sequences[place]]
@@ -151,8 +156,8 @@ class RecurrentStates(HybridCache):
                 replayed += accepted
                 self._drop_drafts(running)
                 if sequence:  # a draft's rows may not have known their tokens
-                    running.tokens.extend(sequence.tokens[len(running.tokens) : start])
-                self._commit(walk, accepted, {row: rows.tokens[row] for _, row in committed[place]})
+                    running.tokens.extend(cache_keys(sequence, len(running.tokens), start))
+                self._commit(walk, accepted, {row: keys[row] for _, row in committed[place]})
             self._draft(walk, branches.get(place, []))
             walks.append((len(steps), len(walk.steps)))
             steps += walk.steps

@@ -37,9 +37,10 @@ from mlcspec.loaders.lora.adapted import local_fingerprint, parts_of
 from mlcspec.log import logger
 from mlcspec.stages.calibration.texts import AUTO, Calibration
 from mlcspec.stages.calibration.unfinished import FOLDER_NAME
-from mlcspec.stages.convert_weight import convert_weight
+from mlcspec.stages.convert_weight import convert_weight, write_tower
 from mlcspec.stages.converted import Converted
 from mlcspec.stages.gen_config import gen_config
+from mlcspec.stages.tower import tower_of
 from mlcspec.stages.upgrades import was_calibrated_without_bos
 from mlcspec.text.tokenizer.files import TokenizerFiles
 
@@ -148,6 +149,8 @@ def _make(source: Source, recipe: Recipe, folder: Path, earlier: ChatConfig | No
         if not (has_weights or _take_over_weights(folder, config, recipe)):
             logger.info(f"Converting {source.name} to {quantization}, once, into {entry}.")
             convert_weight(source, quantization, folder, calibration=recipe.calibration)
+        elif config.vision:
+            write_tower(tower_of(source, config.spec), source, recipe.quantization, folder)
         receipt = {"source": str(source.place), "checksums": _checksums(folder, config)}
         with replacing(folder / RECEIPT_NAME) as temporary:
             temporary.write_text(json.dumps(receipt))

@@ -7,7 +7,7 @@ from mlcspec.artifact.library import ROW_FIELDS
 from mlcspec.compiler.formulas import sigmoid
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import ActivationFormat, Destination, Quantizer
-from mlcspec.compiler.gpu.attention.plan import SlotList
+from mlcspec.compiler.gpu.attention.plan import SlotList, window_end
 from mlcspec.compiler.gpu.attention.split_kv import (
     LOG2_E,
     PEAK,
@@ -49,7 +49,8 @@ def merge(plan: SplitKv, form: ActivationFormat) -> None:
         if quantizer := Quantizer(to, own.block) if to else None:
             quantizer.load(own.exists, column)
         end, is_split = SlotList.of(rows, own.row).end, count <= plan.split_rows
-        blocks = KvBlocks.between(plan, positions, plan.begin(end), end)
+        begin = plan.begin(window_end(plan, rows, own.row, end))
+        blocks = KvBlocks.between(plan, positions, begin, end)
         turns = let(tirx.Select(is_split, blocks.count, 1))
         sums, held = simt.zeros(QUAD + 2), simt.private(BATCH, QUAD + 2)
         sums[QUAD + PEAK] = real(LOWEST)

@@ -40,6 +40,11 @@ class SlotList(NamedTuple):
         return start + position
 
 
+def window_end(plan: SplitKv, rows: Array, row: Expr, end: Expr) -> Expr:
+    """Where a window is counted back from: the end of the row's list, less what lies ahead."""
+    return let(end + tirx.min(rows[row, BRANCH], 0)) if plan.shape.window else end
+
+
 class Item(NamedTuple):
     """Some of a tile's splits."""
 
@@ -55,8 +60,9 @@ class Item(NamedTuple):
 
 # A record of `items` is an Item, and then the count of records.
 ITEM_COUNT, ITEM_WORDS = 8, 12
-# A tile's rows of `leaves` have the lists of its leaves, and then each row's own leaf and end.
-OWN, LEAF_WORDS = 4, 8
+# A tile's rows of `leaves` have the lists of its leaves, and then each row's own leaf and end, and
+# the end of its window.
+OWN, WINDOW_END, LEAF_WORDS = 4, 6, 8
 
 
 def plan_work(plan: SplitKv) -> None:
@@ -76,7 +82,8 @@ def plan_work(plan: SplitKv) -> None:
         size, first_block, stop_block, earlier = (simt.variable(0) for _ in range(4))
         with simt.loop(count) as row:  # each thread finds every tile, so none waits for another
             seen, after = SlotList.of(rows, row), let(row + 1)
-            low[0], high[0] = tirx.min(low[0], seen.end), tirx.max(high[0], seen.end)
+            low[0] = tirx.min(low[0], window_end(plan, rows, row, seen.end))
+            high[0] = tirx.max(high[0], seen.end)
             other_table = tirx.NE(let(rows[tirx.min(after, count - 1), SHARED]), seen.shared)
             with when(tirx.any(after >= tirx.min(count, first[0] + most_rows), other_table)):
                 blocks = KvBlocks.between(plan, positions, plan.begin(low[0]), high[0])
@@ -86,6 +93,8 @@ def plan_work(plan: SplitKv) -> None:
                 total[0] = total[0] + item_count(blocks)
                 first[0], low[0], high[0] = after, NEVER, 0
 
+        if plan.shape.window:
+            leaves[own, WINDOW_END] = window_end(plan, rows, own, SlotList.of(rows, own).end)
         with when(size[0] > 0):
             found, common = _find_leaves(rows, table, leaves, own, let(size[0]))
             blocks = KvBlocks(plan.splits, first_block[0], stop_block[0])
@@ -200,7 +209,8 @@ class Work:
         start = let(step.block * self._positions)
         is_anothers = tirx.all(self._branches(step), tirx.NE(step.leaf, query.leaf))
         stop = tirx.Select(is_anothers, 0, query.end - start)
-        return let(self._plan.begin(query.end) - start), let(stop)
+        end = self._given.leaves[query.row, WINDOW_END] if self._plan.shape.window else query.end
+        return let(self._plan.begin(end) - start), let(stop)
 
     def result(self, query: Query) -> Expr:
         """Where in `partials` the item's sums go."""

@@ -95,7 +95,7 @@ class SplitKv:
         return cache, tensor("scales", (*shape, 1), "int32") if self.shape.int8 else None
 
     def begin(self, end: Expr) -> Expr:
-        """The first position that a row sees, given where its list ends."""
+        """The first position that a row sees, given where its window ends."""
         return let(tirx.max(end - self.shape.window, 0) if self.shape.window else integer(0))
 
 

@@ -1,0 +1,1 @@
+"""Vision towers, as settings of an encoder."""
