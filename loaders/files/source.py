@@ -27,10 +27,7 @@ _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", "
 _OTHER_WEIGHTS = re.compile(
     r"[^/]*\.safetensors|((pytorch|adapter)_model|medusa_lm_head|mlc-chat-config).*"
 )
-_NESTED = (
-    "additional_chat_templates/*",
-    "[0-9]*_*/*",
-)  # the second: sentence-transformers' modules
+_NESTED = ("additional_chat_templates/*", "[0-9]*_*/*")  # and sentence-transformers' modules
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -47,7 +47,7 @@ class TowerFamily(ABC):
         """The fields of `Vision` that every image processor has."""
         processor, normalizes = self.processor, self.processor.flag("do_normalize", True)
         fields = {"resample": min(processor.size("resample", 3, least=0), 5)}
-        colours = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+        colours: dict[str, tuple[float, ...]] = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
         for name in colours if normalizes else ():
             key = f"image_{name}"
             colours[name] = processor.numbers(key, 3) if processor.has(key) else (0.5,) * 3

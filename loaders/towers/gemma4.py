@@ -24,7 +24,7 @@ _PROJECTIONS = {name: f"self_attn.{name}_proj" for name in "qkv"}
 _PROJECTIONS |= {"attention_out": "self_attn.o_proj"}
 _PROJECTIONS |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
 _JOINED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
-_USUAL_ROWS = 280
+_USUAL_ROWS, _TOKEN = 280, "<|image|>"
 
 
 class Gemma4(TowerFamily):
@@ -56,11 +56,14 @@ class Gemma4(TowerFamily):
             cell=cell,
             resizing="filled",
             most_pixels=rows * cell**2,
+            written=_TOKEN,
+            placeholder=_TOKEN,
+            row_token=_TOKEN,
             before="<|image>",
             after="<image|>",
             pad_id=text.size("pad_token_id", 0, least=0),
             both_ways="sliding" if both_ways else "none",
-            **dict.fromkeys(("written", "placeholder", "row_token"), "<|image|>") | pixels,
+            **pixels,
         )
 
     def spec(self) -> ModelSpec:

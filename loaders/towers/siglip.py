@@ -73,7 +73,7 @@ class Idefics3(_Siglip):
         if processor.section("max_image_size").size("longest_edge", side) != side:
             processor.reject("max_image_size", f"other than the tower's {side} is not supported")
         splits = processor.flag("do_image_splitting", True)
-        settings = self.pixels() | dict.fromkeys(("written", "placeholder", "row_token"), "<image>")
+        pixels, token = self.pixels(), "<image>"
         longest = processor.section("size").size("longest_edge", 4 * side)
         self.whole.check()
         return Vision(
@@ -81,9 +81,12 @@ class Idefics3(_Siglip):
             resizing="tiles" if splits else "square",
             side=side,
             longest_side=longest,
+            written=token,
+            placeholder=token,
+            row_token=token,
             before=edge + "<global-img>",
             after=edge,
-            **settings,
+            **pixels,
         )
 
     def take(self, reader: Reader, spec: ModelSpec) -> Taken:

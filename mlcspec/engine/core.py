@@ -42,6 +42,7 @@ class EngineCore(Preprocessor):
         self.folder, config = target.folder, target.config
         tokenizer = ChatTokenizer.open(target.folder, config, template)
         foreign = foreign_tokenizer(target, draft) if draft else None
+        self._tower = target.tower
         self.vocab_size = config.spec.vocab_size or 0
 
         def start(device: Device, is_last: bool) -> tuple[Device, Path, Limits, Worker]:
@@ -72,8 +73,8 @@ class EngineCore(Preprocessor):
     def fingerprint(self) -> str:
         """Equal for two engines that would write the same tokens."""
         weights, sampler = map_tensors(self.folder / WEIGHTS_NAME), source_digest("engine", "text")
-        stop_ids = self.tokenizer.stop_token_ids
-        return fingerprint(self.device, self.library, self.fast_paths, weights, stop_ids, sampler)
+        rest = self.tokenizer.stop_token_ids, sampler, self._tower and self._tower.fingerprint
+        return fingerprint(self.device, self.library, self.fast_paths, weights, *rest)
 
     def submit(self, *requests: Request) -> None:
         """Those submitted together are a group, and groups take turns."""

@@ -37,7 +37,7 @@ class ImageRows:
             for axis, offsets in enumerate(np.transpose(self.cells), 1):
                 own = np.flatnonzero((frequency % 3 == axis) & (frequency < 3 * section[axis]))
                 waves = at((np.take(positions, self.rows) + offsets).tolist())
-                rotations[np.ix_(self.rows, own)] = waves[:, own]
+                rotations[np.ix_(np.array(self.rows), own)] = waves[:, own]
         return rotations
 
     def both_ways(self, fields: NDArray[np.int32]) -> NDArray[np.int32]:

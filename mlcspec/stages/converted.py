@@ -25,8 +25,8 @@ class Converted:
 
     @property
     def tower(self) -> TowerFiles | None:
-        vision = self.config.vision
-        return vision and TowerFiles(self.name, self.folder, self.config.source_name, vision)
+        vision, source = self.config.vision, self.config.source_name
+        return TowerFiles(self.name, self.folder, source, vision) if vision else None
 
     @staticmethod
     def open(name: str, folder: Path, config: ChatConfig, hold: Hold | None = None) -> "Converted":

@@ -254,7 +254,8 @@ def test_a_cached_slot_always_holds_its_own_prefix(steps):
 
 
 def filled(tokens, slots):
-    return SimpleNamespace(tokens=tokens, slots=slots, computed=len(slots), namespace=Namespace())
+    fields = {"computed": len(slots), "namespace": Namespace(), "images": ()}
+    return SimpleNamespace(tokens=tokens, slots=slots, **fields)
 
 
 def test_by_default_a_conversation_may_fill_the_models_context(unquantized, tmp_path):

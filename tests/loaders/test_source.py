@@ -66,7 +66,7 @@ def test_an_unknown_type_is_refused_from_its_config_alone(hub, read, change, nam
     save(hub.files, CONFIG | change, TENSORS)
     message = refusal(read, Source.find("maker/model"))
     assert f"a {named} model, which is not supported" in message
-    assert "gemma4_unified_text, gpt_oss, granite, llama, ministral3, mistral, mistral3" in message
+    assert "gpt_oss, granite, idefics3, llama, ministral3, mistral, mistral3" in message
     assert hub.downloads == ["config.json"]
 
 

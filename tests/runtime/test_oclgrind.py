@@ -54,7 +54,7 @@ def passes(kind, folder, library, counts, lacking_slots=0):
 
 class Prompt:
     tokens, slots, computed = list(range(9)), array("i", range(9)), 0
-    namespace, cache_breakpoint = Namespace(), 0
+    namespace, cache_breakpoint, images = Namespace(), 0, ()
 
 
 def tree_pass(kind, folder, library):
