@@ -108,7 +108,8 @@ class Preprocessor:
         self, messages: Sequence[Mapping[str, Any]], most_tokens: int | None, **options: Any
     ) -> Encoded:
         """Reads the images, which may mean fetching them. `options` are those of ChatOptions."""
-        messages = with_pictures(messages, self.picture_tokens, self.media)
+        continues = options.get("continue_final_message", False)
+        messages = with_pictures(messages, self.picture_tokens, self.media, continues)
         return self.tokenizer.chat_prompt(messages, most_tokens, **options)
 
     def grammar(self, sampling: Sampling, cancelled: Event | None = None) -> Grammar | None:

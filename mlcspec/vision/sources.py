@@ -27,8 +27,8 @@ def is_image(part: object) -> bool:
 
 def source_of(part: Mapping[str, Any]) -> Any:
     """An address. From Python it may also be a path, bytes or Pillow's image."""
-    inner = next((part[key] for key in _KEYS if isinstance(part.get(key), Mapping)), {})
-    fields = {**part, **inner}
+    nested = (part[key] for key in _KEYS if isinstance(part.get(key), Mapping))
+    fields = {**part, **next(nested, part)}
     if isinstance(encoded := fields.get("data"), str):
         return encoded if _DATA.match(encoded) else f"data:;base64,{encoded}"
     if fields.get("file_id"):

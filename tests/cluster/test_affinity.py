@@ -1,9 +1,13 @@
 from collections import Counter
 
+from image_files import plain
+
 from mlcspec.api.job import Job
 from mlcspec.cluster.affinity import Affinity, ReplicaMetadata
 from mlcspec.cluster.messages import Admission, RoutedRequest
 from mlcspec.engine.types import Output, Sampling
+from mlcspec.vision.picture import Picture
+from mlcspec.vision.tokens import ImageSpan
 
 TWINS = {"a": ReplicaMetadata("same", 4096), "b": ReplicaMetadata("same", 4096)}
 
@@ -43,6 +47,13 @@ def test_a_prefix_draws_only_its_own_caller():
     second = pool.ask(text(1, 300), salt="second")
     assert first != second
     assert [pool.ask(text(1, 400), salt=salt) for salt in ("second", "first")] == [second, first]
+
+
+def test_a_picture_draws_only_requests_that_have_it():
+    pool, spans = Pool(), [(ImageSpan(8, 16, 16, Picture.read(plain(c))),) for c in ("red", "blue")]
+    homes = [pool.ask(text(1, 300), images=images) for images in spans]
+    assert homes[0] != homes[1]
+    assert [pool.ask(text(1, 400), images=images) for images in spans[::-1]] == homes[::-1]
 
 
 def test_the_answer_is_part_of_the_prefix():

@@ -8,6 +8,8 @@ from contextlib import aclosing, closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
+from image_files import image_host, image_url
+from image_files import plain as plain_image
 
 from crashing import CHAT, answer, replicas
 from mlcspec import Engine
@@ -20,7 +22,7 @@ from mlcspec.engine.setup.options import EngineOptions
 from mlcspec.server.catalog import Catalog, Entry
 from mlcspec.server.registry import Registry
 from serving import built, events, held, hosted, hosted_client, registry_of, wait_until
-from support import edit_library
+from support import VECTORS, edit_library
 from tool_models import user
 
 TEXT = "/v1/completions"
@@ -94,6 +96,20 @@ def test_a_death_changes_no_answer(engine, life, stream):
     assert kept >= life - 1
     assert (metrics["completion_tokens_sum"], metrics["finished_requests_sum"]) == (160, 4)
     assert (metrics["resumed_requests_sum"], metrics["replicas"]) == (1, 2)
+
+
+def test_a_picture_is_fetched_once_and_outlives_its_replica():
+    model, options = VECTORS.parent / "towers/qwen3_5", {"quantization": "q0f32"}
+    with (
+        image_host({"/a": plain_image("red")}) as host,
+        Engine(model, "cpu", allowed_media_domains=host.name, **options) as engine,
+    ):
+        body = BODY | {"messages": [user([image_url(f"{host.url}/a")])], "stream": True}
+        with hosted(engine) as plain:
+            expected = answer(plain, CHAT, body)
+        with router(engine, 5) as (server, pool):
+            assert answer(server, CHAT, body) == expected
+        assert pool.sent[1].so_far and pool.sent[1].images and host.connections == 2
 
 
 def test_a_request_with_no_seed_keeps_the_one_it_began_with(engine):

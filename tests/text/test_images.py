@@ -137,7 +137,9 @@ def test_a_template_that_knows_no_images_gets_their_tokens_as_text(model_of):
 def test_what_cannot_be_read_is_refused_once_and_then_explained(model_of, part, words):
     model, question = model_of("qwen3_6"), user([image_url(RED), part])
     with pytest.raises(RequestError, match=f"^Image 2 of 2: .*{words}"):
-        shown(model, question)
+        shown(model, question, {"role": "system", "content": "Be brief"})
+    with pytest.raises(RequestError, match=words):
+        model.chat_prompt([question, ANSWER], None, continue_final_message=True)
     beside_a_result = [user("Hi"), CALLING, result("a", text("Done")), question]
     in_a_result = [user("Hi"), CALLING, result("a", *question["content"])]
     for chat in ([question, ANSWER, user("Hi")], beside_a_result, in_a_result):

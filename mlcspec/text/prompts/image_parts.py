@@ -34,14 +34,15 @@ def placeholder(medium: str) -> str:
 
 
 def with_pictures(
-    messages: _Messages, picture_tokens: Callable[[], PictureTokens], access: MediaAccess
+    messages: _Messages,
+    picture_tokens: Callable[[], PictureTokens],
+    access: MediaAccess,
+    continues: bool,
 ) -> _Messages:
     """Each image part becomes a Picture or a note. `picture_tokens` raises if none can be seen."""
     if not (parts := dict(_image_parts(messages))):
         return messages
-    roles = [isinstance(message, Mapping) and message.get("role") for message in messages[-2:]]
-    # Clients put a tool's images in a message beside its result.
-    question = None if "tool" in roles else len(messages) - 1
+    question = _question(messages, continues)
     try:
         if not access.most_images:
             raise RequestError(
@@ -60,6 +61,17 @@ def with_pictures(
         )
     with RenderBudget.current().giving_way():
         return _replaced(messages, _Reader(parts, question, tokens, access).read())
+
+
+def _question(messages: _Messages, continues: bool) -> int | None:
+    """The message that the user has just sent, if that is what the model is to answer."""
+    roles = [isinstance(message, Mapping) and message.get("role") for message in messages]
+    if continues and roles[-1] == "assistant":
+        roles.pop()
+    while roles[1:] and roles[-1] in ("system", "developer"):
+        roles.pop()
+    # Clients put a tool's images in a message beside its result.
+    return None if "tool" in roles[-2:] else len(roles) - 1
 
 
 class _Reader:
@@ -127,18 +139,16 @@ def _image_parts(messages: _Messages) -> Iterator[tuple[_Place, Mapping[str, Any
 def _replaced(messages: _Messages, results: Mapping[_Place, Picture | str]) -> _Messages:
     messages = list(messages)
     for index in {index for index, _ in results}:
-        parts: list[Any] = []
-        after_note = False
-        for at, given in enumerate(messages[index]["content"]):
-            part = results.get((index, at), given)
-            is_note = (index, at) in results and isinstance(part, str)
-            part = {"type": "text", "text": part} if is_note else part
-            if (is_note or after_note) and parts and _is_text(parts[-1]) and _is_text(part):
-                parts[-1] = {"type": "text", "text": f"{parts[-1]['text']}\n{part['text']}"}
-            else:
-                parts.append(part)
-            after_note = is_note
-        messages[index] = {**messages[index], "content": parts}
+        asked = enumerate(messages[index]["content"])
+        parts: list[Any] = [results.get((index, at), part) for at, part in asked]
+        notes = {at for at in range(len(parts)) if isinstance(results.get((index, at)), str)}
+        content: list[Any] = []
+        for at, given in enumerate(parts):
+            part: Any = {"type": "text", "text": given} if at in notes else given
+            if {at, at - 1} & notes and content and _is_text(content[-1]) and _is_text(part):
+                part = {"type": "text", "text": f"{content.pop()['text']}\n{part['text']}"}
+            content.append(part)  # so a note has a line of its own
+        messages[index] = {**messages[index], "content": content}
     return messages
 
 
