@@ -74,7 +74,9 @@ class Request:
             self._stop_strings += tokenizer.stop_strings if self.is_chat and not grammar else ()
         masks = Masks(tokenizer.has_token, grammar, self.stop_ids, sampling.min_tokens)
         self.sampler = Sampler(sampling, seed, self.choice, self.tokens, masks)
-        parser = self.parser() if self._stop_strings else None
+        # Harmony's headers would run into the text, once their special tokens are dropped.
+        is_parsed = self._stop_strings or (self.form and self.form.is_harmony)
+        parser = self.parser() if is_parsed else None
         self._text = OutputText(parser) if parser else self._text_stream()
         # The first position whose logits the caller still waits for.
         every_row = sampling.prompt_logprobs or self.evaluate == "all"

@@ -56,3 +56,10 @@ def test_an_engines_constraint_starts_after_the_final_channels_header(served, co
     output = engine.generate([{"role": "user", "content": "Where?"}], **constraint)
     assert output.text == '{"city": "Rome"}'
     assert script.prompts[-1].endswith(f"Where?{NEXT}{FINAL}")
+
+
+def test_an_engines_chat_has_its_reasoning_in_tags(served):
+    _, script, engine = served
+    script.say(f"{THOUGHT}{FINAL}It is sunny.<|return|>")
+    output = engine.generate([{"role": "user", "content": "Weather?"}])
+    assert output.text == "<think>\nAsk.\n</think>\n\nIt is sunny."
