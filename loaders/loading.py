@@ -16,7 +16,12 @@ from mlcspec.loaders.families.registry import FAMILIES
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.loaders.files import mlc
 from mlcspec.loaders.files.source import Source
-from mlcspec.loaders.files.weight_files import MEDUSA_FILES, WeightFiles, find_weights
+from mlcspec.loaders.files.weight_files import (
+    MEDUSA_FILES,
+    WeightFiles,
+    find_weights,
+    mask_embedding,
+)
 from mlcspec.loaders.lora.adapted import JOINER, Adapted, base_error, find_model, parts_of
 from mlcspec.loaders.lora.adapter import LoraAdapter
 from mlcspec.loaders.lora.merge import merged
@@ -101,7 +106,8 @@ def _read(
             f"{source.name} holds both a model and its Medusa heads, so it converts twice. This is "
             "the model (--model-type llama); for the heads, use --model-type medusa and another -o."
         )
-    return config, kind, scheme, scheme.joined(files.arrays, source.name)
+    arrays = scheme.joined(files.arrays, source.name)
+    return config, kind, scheme, arrays | mask_embedding(source)
 
 
 def describe(source: Source, model_type: str = "auto") -> Description:
@@ -135,19 +141,10 @@ def _read_config(source: Source, model_type: str) -> ConfigFields:
             )
         raise MlcspecError(f"{source.name} has no config.json. Give the folder that holds it.")
     config = ConfigFields(values, source.name + "/config.json" * (not source.gguf))
-    _refuse_mask_embedding(source)
     _check_family(config, model_type)
     if source.gguf and config.text("model_type") not in _HEAD_TYPES:
         language_model.read_spec(config)  # its tensors are put in order by these sizes
     return config
-
-
-def _refuse_mask_embedding(source: Source) -> None:
-    if (name := "mask_embedding.pt") in source.names():
-        raise MlcspecError(
-            f"{source.name} is a draft whose mask token has an embedding of its own ({name}), "
-            "which is not supported. Use another draft."
-        )
 
 
 def _is_whole_model(source: Source, config: ConfigFields, model_type: str) -> bool:

@@ -54,7 +54,7 @@ def read_spec(config: ConfigFields) -> ModelSpec:
     if name not in FAMILIES:
         raise MlcspecError(
             f"{config.origin} describes a {name} model, which is not supported. The types that "
-            f"load are {', '.join(LANGUAGE_MODEL_TYPES)}, and EAGLE, EAGLE-3 and Medusa heads. "
+            f"load are {', '.join(LANGUAGE_MODEL_TYPES)}, and the drafts in docs/models.md. "
             "docs/embeddings.md lists those that embed or rerank."
         )
     spec = FAMILIES[name](replace(text, values=text.values | sizes_left_out(config))).spec()

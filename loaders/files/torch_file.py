@@ -54,7 +54,8 @@ class _Global:
     name: str
 
 
-def read_torch_file(path: Path) -> dict[str, NDArray[Any]]:
+def read_torch_file(path: Path, unnamed: str | None = None) -> dict[str, NDArray[Any]]:
+    """`unnamed` is the name of a tensor that was saved alone, if the file may be such."""
     try:
         with zipfile.ZipFile(path) as archive:
             state = _PickleReader(path, archive).run()
@@ -68,6 +69,8 @@ def read_torch_file(path: Path) -> dict[str, NDArray[Any]]:
         raise MlcspecError(
             f"{path} is truncated or damaged ({error}). Download it again."
         ) from error
+    if unnamed and isinstance(state, np.ndarray):
+        return {unnamed: state}
     if isinstance(state, dict) and isinstance(state.get("state_dict"), dict):
         state = state["state_dict"]
     entries = state.items() if isinstance(state, dict) else ()

@@ -37,6 +37,15 @@ def find_weights(source: Source, prefer_medusa: bool = False) -> str | None:
     return next((name for name in order if name in names), None)
 
 
+def mask_embedding(source: Source) -> dict[str, NDArray[Any]]:
+    """Some block drafts have trained their mask's embedding, and keep it in a file of its own."""
+    if not (path := source.file("mask_embedding.pt")):
+        return {}
+    if (embedding := read_torch_file(path, unnamed="embedding").get("embedding")) is None:
+        raise MlcspecError(f"{path} holds no tensor named embedding. Download it again.")
+    return {"mask_embedding": embedding.ravel()}
+
+
 class WeightFiles:
     def __init__(self, source: Source, prefer_medusa: bool = False) -> None:
         self.source = source

@@ -24,7 +24,7 @@ from mlcspec.spec.layers import Attention, Convolution, Layer, Rope
 from mlcspec.spec.limits import LARGEST_SIZE
 from mlcspec.spec.model import ModelSpec
 
-_EMBEDDING = "embed_tokens.weight"
+_EMBEDDING, _MASK = "embed_tokens.weight", "mask_embedding"
 _MARKOV, _SELECTOR = "markov_head.markov_w", "candidate_selector."
 _CONFIDENCE = "confidence_head.proj."
 _SLIDING = "sliding_attention"
@@ -59,6 +59,8 @@ def load(config: ConfigFields, tensors: Tensors) -> Checkpoint:
         "hidden_norm": tensors.take(f"{root}hidden_norm.weight", hidden),
         "final_norm": tensors.take(f"{root}norm.weight", hidden),
     }
+    if spec.block.own_mask:
+        taken[_MASK] = tensors.take(_MASK, hidden)
     for index in range(len(spec.layers)):
         taken |= take_layer(tensors, f"{root}layers.{index}.", spec, index, family)
     taken |= _take_convolutions(tensors, root, spec)
@@ -93,6 +95,7 @@ def _read_spec(config: ConfigFields, tensors: Tensors, root: str, family: type[L
         block,
         window=_settle_windows(own, layers, count, block.size, speculators),
         own_embedding=root + _EMBEDDING in tensors,
+        own_mask=_MASK in tensors,
         own_output=OUTPUT in tensors,
         transition=transition,
         confidence=_read_confidence(tensors, root, hidden, transition),
@@ -117,7 +120,7 @@ def _read_spec(config: ConfigFields, tensors: Tensors, root: str, family: type[L
 
 
 def _read_authors(config: ConfigFields, tensors: Tensors, root: str, layers: int) -> BlockDraft:
-    """z-lab's layout, or DeepSpec's and SpecForge's. DSpark is shifted even without a Markov head."""
+    """As z-lab, DeepSpec and SpecForge save it. DSpark is shifted even without a Markov head."""
     if config.has("target_layer_ids"):
         outputs = layer_ids(config, "target_layer_ids", least=-1)
     elif (count := config.size("num_target_layers", least=4)) and layers == 1:

@@ -62,6 +62,11 @@ def clamp(exp: Function, x: Expr, low: Expr, high: Expr) -> Expr:
     return tirx.Min(tirx.Max(x, low), high)
 
 
+def select(exp: Function, flag: Expr, a: Expr, b: Expr) -> Expr:
+    """a where the flag is 1, and b where it is 0."""
+    return flag * a + (like(flag, 1) - flag) * b
+
+
 def add_silu(exp: Function, a: Expr, b: Expr) -> Expr:
     return a + silu(exp, b)
 

@@ -140,8 +140,13 @@ class BlockGraph(Graph):
         self._read()
         ops, rows = self.ops, size("rows")
         x, scale = floats("x", rows, self.width), floats("scale", self.width)
+        # A row of zeros and one of ones, and which of them says whether each row is a mask.
+        masks = (floats("flags", 2, self.width), indices("is_mask", rows)) * self.block.own_mask
         blocks = DecoderLayers(ops, self.weights, rows)
-        with self._function("forward", x, scale, *blocks.batch, caches=blocks.caches):
+        with self._function("forward", x, scale, *masks, *blocks.batch, caches=blocks.caches):
+            if masks:
+                own = self.weights.vector("mask_embedding")
+                x = ops.pointwise(formulas.select, ops.take(*masks), own, x)
             x = ops.pointwise(formulas.multiply, x, scale)
             for layer in range(len(self.spec.layers)):
                 x = blocks.layer(layer, x)

@@ -44,6 +44,7 @@ class BlockModel(HeadModel):
         self._has_convolutions = spec.has_convolutions
         scale = spec.embedding_scale * (target.spec.embedding_scale**self.block.scaled_like_target)
         self._scale = self.device.upload(np.full(padded(spec.hidden_size), scale, np.float32))
+        self._flags = self.device.upload(np.indices((2, padded(spec.hidden_size)), np.float32)[0])
         self._one_column = self.columns(np.array([[0] + [PADDING_ID] * (TILE - 1)], np.int32))
 
     @property
@@ -71,7 +72,10 @@ class BlockModel(HeadModel):
             for index, (block, place) in enumerate(zip(blocks, places, strict=True)):
                 start = self._first_block_slot + index * size
                 self._add_rows(views[-1], block, place, range(start, start + size), is_windowed)
-        return self._run_views(views, "forward", size, self.embed(first.tokens), self._scale)
+        inputs: list[Value] = [self.embed(first.tokens), self._scale]
+        if self.block.own_mask:
+            inputs += self._flags, (np.arange(len(first)) % size > 0).astype(np.int32)
+        return self._run_views(views, "forward", size, *inputs)
 
     def logits(self, states: Value, picks: Sequence[int], columns: Columns) -> DeviceLogits:
         """Before any transition. A selector's candidates are all that it leaves."""

@@ -38,6 +38,7 @@ class BlockDraft:
     window_from_anchor: bool = False
 
     own_embedding: bool = False  # or else it borrows its target's
+    own_mask: bool = False  # a vector of its own replaces the mask token's embedding
     own_output: bool = False
     scaled_like_target: bool = False  # its embeddings also take its target's embedding_scale
     transition: Transition | None = None

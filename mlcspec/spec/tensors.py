@@ -72,6 +72,7 @@ def block_draft(spec: ModelSpec) -> Listing:
     block, hidden, count = spec.block, spec.hidden_size, len(spec.block.feature_layers)
     listing: Listing = {
         "embedding": _embedding(spec) if block.own_embedding else None,
+        "mask_embedding": vector(hidden) if block.own_mask else None,
         "fc": matrix(hidden, count * hidden, count),
         "hidden_norm": vector(hidden),
         **_layers(spec),

@@ -19,7 +19,7 @@ from drafting import (
 )
 from safetensors.numpy import load_file
 
-from checkpoints import FAMILIES, read, save
+from checkpoints import FAMILIES, read, save, save_torch
 from mlcspec import Engine
 from mlcspec.engine.speculation.timing import chain_of
 from mlcspec.runtime.block_draft import Block
@@ -159,6 +159,18 @@ def test_the_comparison_notices_a_missing_convolution(serve, tmp_path, missing):
     tensors[f"{missing}.base_kernel"][:] = np.arange(3)[:, None] == 0  # it passes each row on
     with serve(save(tmp_path / "changed", config, tensors), spec_draft_length=2) as engine:
         assert errors(engine, "dflash2").min() > TOLERANCE
+
+
+@pytest.mark.families
+def test_a_masks_own_embedding_replaces_its_tokens(serve, tmp_path):
+    """The config names a wrong token, and the file holds the row of the right one."""
+    config, tensors = read(DRAFTS / "dflash2")
+    row = read(VECTORS / "target")[1]["model.embed_tokens.weight"][280]
+    config["dflash_config"]["mask_token_id"] = 281
+    folder = save(tmp_path / "changed", config, tensors)
+    save_torch({"embedding": row}, folder / "mask_embedding.pt")
+    with serve(folder, spec_draft_length=2) as engine:
+        assert errors(engine, "dflash2").max() < TOLERANCE
 
 
 def test_a_trained_draft_gets_the_tokens_a_round_of_its_authors_loop(serve):

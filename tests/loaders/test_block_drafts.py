@@ -124,6 +124,14 @@ def test_what_cannot_run_as_it_was_trained_is_refused_by_name(changed, name, cha
     assert named in refusal(load, changed(name, **change))
 
 
-def test_a_mask_with_an_embedding_of_its_own_is_refused(changed):
-    ((folder := changed("dflash")) / "mask_embedding.pt").touch()
-    assert "mask_embedding.pt" in refusal(load, folder)
+@pytest.mark.train
+def test_a_masks_own_embedding_is_read_as_torch_saves_it(changed):
+    import torch
+
+    path, row = (folder := changed("dflash")) / "mask_embedding.pt", torch.arange(64).bfloat16()
+    for saved in (row, {"mask_token_id": 280, "embedding": row[None]}):
+        torch.save(saved, path)
+        assert load(folder).tensors["mask_embedding"].floats().tolist() == [*range(64)]
+    for saved, fault in ((row[:8], "is [8], not [64]"), ({"row": row}, "named embedding")):
+        torch.save(saved, path)
+        assert fault in refusal(load, folder)
