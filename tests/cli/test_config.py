@@ -10,6 +10,7 @@ from mlcspec.cli.config_file import MOST_BYTES
 from mlcspec.cli.service_flags import Service
 from mlcspec.errors import MlcspecError
 from mlcspec.log import logger
+from mlcspec.vision.access import MediaAccess
 from serving import built, examples
 from support import VECTORS
 
@@ -169,3 +170,12 @@ def test_pull_builds_what_serve_would_and_goes_on_after_a_failure(mlcspec):
     assert ready["message"].endswith(f"is ready: q0f32 for cpu, in {built()[0]}.")
     assert last["message"] == "These could not be built: ./missing."
     assert not mlcspec("pull", VECTORS / "target", *flags, "--log-level", "WARNING").err
+
+
+def test_a_file_lists_hosts_and_a_folder_for_images(config):
+    config.write_text(
+        'model = "any"\nallowed_local_media_path = "weights"\n'
+        'allowed_media_domains = ["a.example", "b.example:81"]\nlimit_mm_per_prompt = 3'
+    )
+    expected = MediaAccess(("a.example", "b.example:81"), config.parent / "weights", 3)
+    assert Service.read(str(config)).models[0].options.media == expected

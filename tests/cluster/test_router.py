@@ -99,7 +99,7 @@ def test_a_death_changes_no_answer(engine, life, stream):
 
 
 def test_a_picture_is_fetched_once_and_outlives_its_replica():
-    model, options = VECTORS.parent / "towers/qwen3_5", {"quantization": "q0f32"}
+    model, options = VECTORS.parent / "towers/gemma3", {"quantization": "q0f32"}
     with (
         image_host({"/a": plain_image("red")}) as host,
         Engine(model, "cpu", allowed_media_domains=host.name, **options) as engine,

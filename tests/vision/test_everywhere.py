@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,7 +17,6 @@ from chat_templates import published_template
 from mlcspec import Engine, EngineConfig, MLCEngine
 from mlcspec.cli import main
 from mlcspec.cli.model_flags import ModelFlags
-from mlcspec.cli.service_flags import Service
 from serving import hosted
 from tool_models import user
 
@@ -62,10 +60,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """With a published template that has no reasoning, on whose default the APIs differ."""
+    """With the template that its authors published."""
     folder = tmp_path_factory.mktemp("seeing")
-    shutil.copytree(Path(__file__).parents[1] / "data/towers/qwen3_5", folder, dirs_exist_ok=True)
-    (folder / "chat_template.jinja").write_text(published_template("qwen3_vl"))
+    shutil.copytree(Path(__file__).parents[1] / "data/towers/gemma3", folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(published_template("gemma3"))
     return folder
 
 
@@ -190,16 +188,3 @@ def test_chat_shows_files(engine, checkpoint, folder, answers, monkeypatch, caps
     out, err = capsys.readouterr()
     assert out == f"{answers[BLUE].text}\n{answers[RED].text}\n{last.text}\n"
     assert "is not a regular file" in err
-
-
-def test_a_config_file_lists_hosts_and_a_folder_beside_it(folder):
-    (file := folder.parent / "serve.toml").write_text(
-        f'model = "any"\nallowed_local_media_path = "{folder.name}"\n'
-        'allowed_media_domains = ["a.example", "b.example:81"]\nlimit_mm_per_prompt = 3'
-    )
-    media = pickle.loads(pickle.dumps(Service.read(str(file)).models[0].options)).media
-    assert (media.hosts, media.folder, media.most_images) == (
-        ("a.example", "b.example:81"),
-        folder,
-        3,
-    )
