@@ -37,8 +37,19 @@ def test_each_form_of_input_and_of_a_prompts_name(job):
     for given in (["ab"], ids, [ids]):
         assert tokens(job(EmbeddingsBody, input=given)) == [ids]
     prompted = tokens(job(EmbeddingsBody, input="query: ab"))
-    for named in ({"prompt_name": "query"}, {"input_type": "search_query"}):
-        assert tokens(job(EmbeddingsBody, input="ab", **named)) == prompted
+    ways = {"prompt_name": "query", "input_type": "search_query", "task": "retrieval.query"}
+    for name, value in (ways | {"prompt": "query: ", "instruction": "query: "}).items():
+        assert tokens(job(EmbeddingsBody, input="ab", **{name: value})) == prompted
+
+
+def test_other_servers_settings_are_honoured(job):
+    assert job(EmbeddingsBody, input="a", output_dimension=3).dimensions == 3
+    assert not job(EmbeddingsBody, input="a", normalized=False).normalize
+    usual = {"add_special_tokens": True, "embed_dtype": "float32", "truncate_prompt_tokens": 12}
+    assert job(EmbeddingsBody, input="a", **usual).normalize
+    pairs = {"query": "q", "documents": ["a " * 50]}
+    assert RerankBody.parse(pairs | {"top_k": 1}).top_n == 1
+    assert job(RerankBody, **pairs, max_tokens_per_doc=4096).prompt_tokens == 12
 
 
 def test_usage_shows_what_was_cut_and_base64_holds_float32(models):
@@ -78,6 +89,12 @@ def test_documents_come_back_best_first_and_equals_in_order(models):
         (EmbeddingsBody, {"input": "a", "dimensions": 0}, "dimensions"),
         (EmbeddingsBody, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EmbeddingsBody, {"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        (EmbeddingsBody, {"input": "a", "add_special_tokens": False}, "add_special_tokens"),
+        (EmbeddingsBody, {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        (EmbeddingsBody, {"input": "a", "task": "clustering"}, "task"),
+        (EmbeddingsBody, {"input": [5], "prompt_name": "query"}, "input"),
+        (RerankBody, {"query": "q", "documents": ["a"], "activation": False}, "activation"),
+        (RerankBody, {"query": "q" * 4097, "documents": ["a"] * 2048}, "query"),
         (RerankBody, {"documents": ["a"]}, "query"),
         (RerankBody, {"query": "q", "documents": "a"}, "documents"),
         (RerankBody, {"query": "q", "documents": [{"image": "a"}]}, "documents"),

@@ -1,7 +1,7 @@
 """Texts to embed or pairs to score, checked and tokenized. That needs no weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class PoolingJob:
     texts: list[Text]
     truncated: int = 0  # how many of them were cut
     dimensions: int = 1  # that are kept of each result
+    normalize: bool = False  # what is kept
 
     @property
     def prompt_tokens(self) -> int:
@@ -64,17 +65,19 @@ def embedding_job(
             f"dimensions is {dimensions!r}, but must be a whole number from 1 to {width}.",
             "dimensions",
         )
-    prompt = _prompt(model, prompt_name, prompt)
+    is_chosen, prompt = bool(prompt_name or prompt), _prompt(model, prompt_name, prompt)
     if all(isinstance(each, str) for each in inputs):
         framed = framing.texts([prompt + str(text) for text in inputs], limit)
         skipped = framing.prompt_tokens(prompt, limit)
     elif all(map(is_list, inputs)):
+        if is_chosen and prompt:
+            raise RequestError("Token ids take no prompt. Send text, or leave it out.", "input")
         framed, skipped = [framing.ids(_checked_ids(model, ids), limit) for ids in inputs], 0
     else:
         raise RequestError("The inputs must all be texts, or all be lists of token ids.", "input")
-    return _job(
-        framed, "input", skipped, min(dimensions or model.config.truncate_dim or width, width)
-    )
+    kept = min(dimensions or model.config.truncate_dim or width, width)
+    job = _job(framed, "input", skipped)
+    return replace(job, dimensions=kept, normalize=spec.encoder.normalized)
 
 
 def rerank_job(
@@ -91,14 +94,12 @@ def rerank_job(
     return _job(framed, "documents")
 
 
-def _job(
-    framed: list[Framed], param: str, prompt_tokens: int = 0, dimensions: int = 1
-) -> PoolingJob:
+def _job(framed: list[Framed], param: str, prompt_tokens: int = 0) -> PoolingJob:
     if empty := [index for index, each in enumerate(framed) if not each.ids]:
         raise RequestError(f"{param}[{empty[0]}] has no tokens. Give it some text.", param)
     # Arrays, since a list of Python's integers takes nine times the memory while it waits.
     texts = [Text(np.array(f.ids, np.int32), f.second_segment, prompt_tokens) for f in framed]
-    return PoolingJob(texts, sum(each.is_cut for each in framed), dimensions)
+    return PoolingJob(texts, sum(each.is_cut for each in framed))
 
 
 def _prompt(model: Preprocessor, name: str | None, prompt: str | None) -> str:

@@ -118,7 +118,7 @@ class EncoderLoop:
                 self._finish(request)
 
     def _finish(self, request: PoolingRequest) -> None:
-        job, encoder = request.job, self.target.encoder
+        job = request.job
         vectors = np.stack([vector for _, vector in sorted(request.vectors.items())])
         if not np.isfinite(vectors).all():
             error = "The model's result is not finite. Try --quantization q0f32, or another model."
@@ -127,4 +127,4 @@ class EncoderLoop:
         self.stats.finished_requests += 1
         self.stats.prompt_tokens += job.prompt_tokens
         with suppress(InvalidStateError):
-            request.future.set_result(normalized(vectors) if encoder.normalized else vectors.copy())
+            request.future.set_result(normalized(vectors) if job.normalize else vectors.copy())
