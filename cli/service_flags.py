@@ -4,6 +4,7 @@ Take it as one parameter: `service: Service`.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -126,10 +127,9 @@ def _models(shared: _Layer, tables: list[_Layer], given: _Layer) -> list[ServedC
         naming = settings.get("served_model_name", _Setting((), model.place))
         with _blaming(settings.get("prefix_cache_dir", model).place):  # all else has been checked
             models.append(ServedChoice(EngineOptions(**values), naming.value, model.as_written))
+        names = set(naming.value or [model.as_written or values["model"]])
         with _blaming(naming.place):
-            if twice := taken & (
-                names := set(naming.value or [model.as_written or values["model"]])
-            ):
+            if twice := taken & names:
                 raise MlcspecError(
                     f"Two models are called {min(twice)}. Give one another served_model_name."
                 )
@@ -142,7 +142,7 @@ def _environment(without: set[str]) -> Iterator[tuple[str, _Setting]]:
         variable = f"MLCSPEC_{key.upper()}"
         text = os.environ.get(variable, "")
         # Kubernetes sets MLCSPEC_PORT like this in every pod, if a service is called mlcspec.
-        if text and not text.startswith("tcp://"):
+        if text and not (key == "port" and text.startswith("tcp://")):
             value = text if key == "api_key" else text.strip()
             yield key, _checked(key, value, partial(str, variable))
 
@@ -191,20 +191,27 @@ def _check_key(key: str, is_top: bool) -> None:
     if key in _FIELDS:
         raise MlcspecError("It is the whole server's. Move it above the first [[models]].")
     if advice := _MEANT.get(key) or foreign_flag_advice(f"--{key.replace('_', '-')}"):
-        raise MlcspecError(f"There is no such key. Use {advice.removeprefix('--')}.")
+        advice = advice.removeprefix("--").replace(' "', ' = "')
+        raise MlcspecError(f"There is no such key. Use {advice}.")
     raise unknown_key(key, "a key of this file", known)
 
 
 def _as_flag(key: str, value: Any) -> str | list[str]:
     """What the command line would have given, so that one check serves both."""
+    entries = value if isinstance(value, list) else [value]
+    if key == "model" and any(isinstance(each, dict) for each in entries):
+        raise MlcspecError("Start each model's table with the line [[models]].")
+    # Taken as text, either of these would make an API key that anyone could guess.
+    if isinstance(value, bool) and _FIELDS[key].annotation is not bool:
+        raise MlcspecError("It is not a switch. Give it a value, or leave it out.")
+    if any(re.search(r"\$\{\w+\}|^\$[A-Z_]+$", str(each)) for each in entries):
+        raise MlcspecError(f"The file takes no variables. Set MLCSPEC_{key.upper()} instead.")
     if isinstance(value, list) and (key in _REPEATED or _FIELDS[key].title == "LIST"):
         if all(isinstance(each, str) for each in value):
             return value
         raise MlcspecError('Put each entry of the list in quotes, as in ["a", "b"].')
     if isinstance(value, str | int | float):
         return str(value)
-    if key == "model":
-        raise MlcspecError("Start each model's table with the line [[models]].")
     raise MlcspecError("It takes one value: text in quotes, a number, true or false.")
 
 
@@ -230,7 +237,7 @@ def _from_folder(folder: Path, key: str, setting: _Setting) -> _Setting:
 def _checked(key: str, value: Any, place: Callable[[], str] | None) -> _Setting:
     with _blaming(place):
         if key in ("model", "served_model_name"):
-            names = value.splitlines() if isinstance(value, str) else value
+            names = re.split(r"\s*\n\s*", value.strip()) if isinstance(value, str) else value
             if not (names and all(map(str.strip, names))):
                 raise MlcspecError("A model's name is empty. Give one, or leave this out.")
             return _Setting(tuple(names), place)

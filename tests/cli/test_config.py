@@ -86,11 +86,23 @@ def test_a_flag_beats_the_environment_which_beats_the_file(config, monkeypatch):
         Service.read()
 
 
+def test_a_variable_may_have_indented_and_blank_lines(monkeypatch):
+    monkeypatch.setenv("MLCSPEC_MODEL", "org/a \r\n\n  org/b\n")
+    monkeypatch.setenv("MLCSPEC_API_KEY", "tcp://key")
+    service = Service.read()
+    assert [each.options.model for each in service.models] == ["org/a", "org/b"]
+    assert service.server.api_key == ("tcp://key",)
+
+
 @pytest.mark.parametrize(
     ("sound", "faulty", "place", "words"),
     [
         ("port = 9000", "port = 90000", "2, key port", "65535"),
-        ("port = 9000", "port = true", "2, key port", "integer"),
+        ("port = 9000", "port = true", "2, key port", "not a switch"),
+        (FILE, "api_key = false", "1, key api_key", "not a switch"),
+        (FILE, 'api_key = "$KEY"', "1, key api_key", "Set MLCSPEC_API_KEY"),
+        ('"two",', '"${KEY}",', "3, key api-key", "Set MLCSPEC_API_KEY"),
+        (FILE, '[[model]]\nmodel = "a"', "1, key model", "[[models]]"),
         ("port = 9000", "prot = 9000", "2, key prot", "Did you mean port?"),
         ("port = 9000", "port: 9000", "2, key port", "not valid TOML"),
         ("port = 9000", "port = 1\nport = 2", "3, key port", "not valid TOML"),
@@ -108,7 +120,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(config, monkeypatch):
         ('"q8"', '["q8"]', "7, key quantization", "one value"),
         ('quantization = "q4"', 'device = "gpu"', "14, key models.device", "Unknown device"),
         ('quantization = "q4"', "port = 1", "14, key models.port", "above the first [[models]]"),
-        ('quantization = "q4"', "max_model_len = 1", "14, key models.max_model_len", "context_w"),
+        ('quantization = "q4"', "max_model_len = 1", "14, key models.max_model_len", 's = "c'),
         ("= 512", "= 1", "15, key models.overrides.context_window_size", "greater"),
         ("threads=2", "thread=2", "8, key overrides", "Did you mean threads?"),
         (FILE, '\n[models]\nmodel = "a"', "2, key models", "[[models]]"),
