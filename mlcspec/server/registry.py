@@ -190,10 +190,17 @@ class Registry:
         entry, watching = load.entry, watched_progress.set(load.progress)
         try:
             core = self._open_core(entry.options, _LoadsShare(self, load))
+        except (KeyboardInterrupt, SystemExit):
+            self._fail(load, ModelLoadError("The server is stopping. Send the request again."))
+            raise
         except BaseException as error:  # Rust's panics too
-            self._fail(load, error)
-            if isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
+            # With the text alone, since the error's traceback holds what had been loaded.
+            failure = ModelLoadError(f"{entry.name} cannot be loaded. {sentence(error)}")
+            if not isinstance(error, USERS_ERRORS):
+                logger.error(failure, exc_info=error)
+            elif len(self.catalog) > 1:  # or else `start` raises it
+                logger.error(failure)
+            self._fail(load, failure)
         else:
             core.name, summary = entry.name, _running_future()
             summary.set_result(Summary.of(core))
@@ -207,13 +214,7 @@ class Registry:
         finally:
             watched_progress.reset(watching)
 
-    def _fail(self, load: _Load, error: BaseException) -> None:
-        # With the text alone, since the error's traceback holds what had been loaded.
-        failure = ModelLoadError(f"{load.entry.name} cannot be loaded. {sentence(error)}")
-        if not isinstance(error, (*USERS_ERRORS, KeyboardInterrupt, SystemExit)):
-            logger.error(failure, exc_info=error)
-        elif len(self.catalog) > 1 and isinstance(error, Exception):
-            logger.error(failure)
+    def _fail(self, load: _Load, failure: ModelLoadError) -> None:
         with self._changed:
             self._loads.remove(load)
             load.failed_at = time.monotonic()

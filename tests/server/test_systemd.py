@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -54,8 +54,11 @@ def ending(server):
 def test_sigterm_ends_the_first_load(tmp_path, endless):
     with started(tmp_path, endless) as server:
         assert server.fetch("/health").status == 503
-        server.process.terminate()
-        assert ending(server) == (143, [])
+        with closing(server.send("/v1/completions", {"prompt": "Hi"})) as waiting:
+            wait_until(lambda: server.metrics()["queue_size"] == 1)
+            server.process.terminate()
+            assert b"The server is stopping." in waiting.getresponse().read()
+        assert ending(server) == (143, ["Request"])
 
 
 def test_sigterm_does_not_wait_for_a_load_that_nobody_waits_for(tmp_path, endless):
