@@ -109,6 +109,7 @@ class Preprocessor:
     ) -> Encoded:
         """Reads the images, which may mean fetching them. `options` are those of ChatOptions."""
         continues = options.get("continue_final_message", False)
+        self.check_task("generate")
         messages = with_pictures(messages, self.picture_tokens, self.media, continues)
         return self.tokenizer.chat_prompt(messages, most_tokens, **options)
 

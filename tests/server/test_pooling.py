@@ -38,13 +38,15 @@ def test_the_official_client_gets_the_engines_vectors():
             return json.loads(server.fetch(path, {"model": "bert"} | body).text)
 
         raw = np.array(call("/v1/embeddings", input=TEXTS, normalize=False)["data"][0]["embedding"])
-        assert (length := np.linalg.norm(raw)) > 1.1
-        np.testing.assert_allclose(raw / length, reply.data[0].embedding, atol=1e-6)
+        assert np.linalg.norm(raw) > 1.1
+        np.testing.assert_allclose(raw / np.linalg.norm(raw), reply.data[0].embedding, atol=1e-6)
         assert call("/tokenize", prompt=TEXTS[1])["tokens"] == tokens
         bare = call("/tokenize", prompt=TEXTS[1], add_special_tokens=False)["tokens"]
         assert bare == tokens[1:-1]
         assert call("/detokenize", tokens=bare)["prompt"] == TEXTS[1].lower()
         assert "embeds texts" in call("/v1/completions", prompt="a")["error"]["message"]
+        messages = [{"role": "user", "content": "a"}]
+        assert "embeds texts" in call("/tokenize", messages=messages)["error"]["message"]
         assert "writes text" in call("/v1/embeddings", model="chat", input="a")["error"]["message"]
 
 
