@@ -90,6 +90,10 @@ def check_products(build, device, quantization, arch=(), width=1056):
     np.testing.assert_allclose(linear, product + bias + residual, rtol=2e-5, atol=2e-5)
     listed = call("listed", x, tiles, np.int32([0, 2, 3, 4, 5]))
     np.testing.assert_allclose(listed, np.delete(product, np.s_[32:64], 1), rtol=2e-5, atol=2e-5)
+    if kind.float_type:  # a card's NaN has every bit of its fraction set, so rounding carries far
+        broken = x[:2].copy()
+        broken.view(np.int32)[:, 0] = 0x7FFFFFFF, -1
+        assert np.isnan(call("linear", broken, tiles, bias, residual[:2])).all()
     ids = rng.permutation(N).astype(np.int32)
     table = rotated(w) * scales[width] if kind.rotated else w
     np.testing.assert_array_equal(call("embed", ids, tiles), table[ids].astype(np.float32))

@@ -143,6 +143,11 @@ BUILT_IN void cvt_rn_satfinite_f16x2_f32(int& pair, float high, float low) {
   pair = __builtin_bit_cast(int, Halves{finite(low), finite(high)});
 }
 
+BUILT_IN void cvt_rna_tf32_f32(int& bits, float x) {
+  Needs(80);
+  bits = (x != x ? 0x7FFFFFFF : __float_as_int(x) + 0x1000) & ~0x1FFF;
+}
+
 BUILT_IN void sub_rn_f16x2(int& d, int a, int b) {
   d = __builtin_bit_cast(int, AsHalves(a) - AsHalves(b));
 }

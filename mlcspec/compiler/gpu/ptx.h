@@ -33,6 +33,14 @@ INSTRUCTION void mma_f16(float* d, int a0, int a1, int a2, int a3, int b0, int b
 #endif
 }
 
+// The bits of the nearest float with 11 significant ones. NaN stays NaN. Never called before sm_80.
+INSTRUCTION int to_tf32(int bits) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__int_as_float(bits)));
+#endif
+  return bits;
+}
+
 // A warp's d[16, 8] += a[16, 8] b[8, 8], of floats that are cut to 11 significant bits.
 INSTRUCTION void mma_tf32(float* d, int a0, int a1, int a2, int a3, int b0, int b1) {
 #if __CUDA_ARCH__ >= 800

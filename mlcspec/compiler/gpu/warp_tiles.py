@@ -20,7 +20,7 @@ from mlcspec.artifact.layout import BYTE_WORDS, HALF_WORDS, QUADS, TILE
 from mlcspec.compiler.factors import fp4_codes, group_factors, run_factors
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import ACT_ROWS, SCALES
-from mlcspec.compiler.gpu.dialect import fma, instruction, real, signed_byte
+from mlcspec.compiler.gpu.dialect import fma, instruction, real, returning, signed_byte
 from mlcspec.compiler.gpu.product import Product
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, integer, unrolled
 from mlcspec.compiler.tir import Expr, bits_as, let, when
@@ -291,7 +291,7 @@ class FloatTensorCore(TensorCore):
                     dots = simt.private(QUAD)
                     for j, at in enumerate(places):
                         dots[j] = sums[at]
-                    rounded = (bits_as(x, "int32") + (1 << 12) for x in row)  # 13 bits are cut
+                    rounded = [returning("int32", "to_tf32", bits_as(x, "int32")) for x in row]
                     instruction("mma_tf32", dots.address(0), *fragment, *rounded)
                     for j, at in enumerate(places):
                         sums[at] = dots[j]
