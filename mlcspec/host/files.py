@@ -3,6 +3,7 @@
 Every lock here is an flock, which ends with its process, however that ends.
 """
 
+import ctypes
 import fcntl
 import glob
 import hashlib
@@ -108,6 +109,15 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             shutil.rmtree(work.path, ignore_errors=True)
+
+
+@contextmanager
+def in_memory(data: bytes) -> Iterator[Path]:
+    """A file that is in no folder. Some builds of Python lack os.memfd_create."""
+    with open(ctypes.CDLL(None).memfd_create(b"mlcspec", 0), "wb") as file:
+        file.write(data)
+        file.flush()
+        yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def reserve(file: BinaryIO, size: int) -> None:

@@ -102,7 +102,7 @@ class Device(ABC):
         # The loader remembers paths, and would return the old code of a file since rebuilt.
         with tempfile.TemporaryDirectory() as folder:
             alias = Path(folder) / f"library{LIBRARY_SUFFIX}"
-            alias.symlink_to(library.resolve())
+            alias.symlink_to(library.absolute())
             try:
                 module = tvm_ffi.load_module(str(alias))
             except RuntimeError as error:

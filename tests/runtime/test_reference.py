@@ -1,10 +1,13 @@
 """The self-check's comparison with the CPU, against kernels that are wrong in every batch."""
 
 import logging
+import os
 import re
+import tempfile
 from dataclasses import replace
 
 import pytest
+import tvm_ffi
 from spoiling import spoil
 
 from hardware import usable
@@ -74,6 +77,18 @@ def test_a_sampler_with_the_wrong_noise_is_refused(start, monkeypatch):
     monkeypatch.setattr(Draws, "add", add_wrongly)
     with pytest.raises(MlcspecError, match="far from the CPU"):
         start()
+
+
+@pytest.mark.faults
+def test_a_temporary_folder_that_forbids_running_code(start, monkeypatch, tmp_path):
+    def load_module(path, load=tvm_ffi.load_module):
+        if os.path.realpath(path).startswith(str(tmp_path)):
+            raise RuntimeError("failed to map segment from shared object")  # as under noexec
+        return load(path)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tvm_ffi, "load_module", load_module)
+    assert start() == ("levers",)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from mlcspec.artifact.library import Manifest
 from mlcspec.engine.devices.probes import Outputs, Probe, Values
-from mlcspec.host.libraries import LIBRARY_SUFFIX
+from mlcspec.host.files import in_memory
 from mlcspec.runtime.cpu import ALIGNMENT, Cpu
 from mlcspec.runtime.device import Tensor
 from mlcspec.runtime.library import Library
@@ -39,8 +38,7 @@ class Reference:
         """None if the library holds no CPU library."""
 
         def run() -> Reference:
-            with TemporaryDirectory() as folder:
-                (path := Path(folder, f"cpu{LIBRARY_SUFFIX}")).write_bytes(code)
+            with in_memory(code) as path:  # /tmp may forbid running code, and the cache writing
                 probe = probe_for(Library(cpu := _MappedCpu(), path, tensors))
             cpu.enter_thread(None)
             return Reference(probe, probe.outputs(_ROWS_AT_ONCE, _ROWS_AT_ONCE))
