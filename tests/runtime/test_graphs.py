@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from drafting import loop_of, tiny
+from drafting import SEEDED, bits, loop_of, tiny
 
 import cuda_stand_in
 from cuda_stand_in import Card
@@ -61,6 +61,18 @@ def test_a_replayed_result_outlasts_the_programs_that_read_it(model):
     replayed = [*map(logits, texts)]
     model.library.fast_paths = tuple({*model.library.fast_paths} - {GRAPHS})
     assert replayed == [*map(logits, texts)]
+
+
+def test_rows_that_are_scored_in_several_chunks_keep_their_logits_and_draws(device):
+    """The first chunk is in a graph, and the others reuse its buffers before the draws are read."""
+    settings = SEEDED | {"max_tokens": 3, "top_p": 0.8, "return_logits": True, "logprobs": 2}
+    with tiny(device=device, quantization="q4", mode="disable") as engine:
+        answers = []
+        for most in (Model.max_scored, 1):
+            loop_of(engine).target.max_scored = most
+            outputs = engine.generate([[1], [2], [3]], **settings)
+            answers.append([(bits(output), output.logprobs) for output in outputs])
+    assert answers[0] == answers[1]
 
 
 def test_graphs_that_were_dropped_or_saw_an_earlier_cache_are_captured_again(model, monkeypatch):

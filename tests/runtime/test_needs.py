@@ -9,8 +9,13 @@ import pytest
 
 from hardware import usable
 from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.artifact.sampling import MAX_SCORED
+from mlcspec.compiler import needs
 from mlcspec.compiler.build import compile_model
+from mlcspec.compiler.gpu.dialect import CudaC
+from mlcspec.compiler.gpu.ops import GpuOps
+from mlcspec.compiler.graph import Graph
 from mlcspec.engine.setup.limits import RESERVE_BYTES, Footprint
 from mlcspec.errors import MlcspecError
 from mlcspec.runtime.discovery import open_device
@@ -43,6 +48,17 @@ def test_a_device_that_gives_a_block_too_little_refuses_the_library(gpu, need):
     device.adapter = replace(device.adapter, **{f"max_{need}": getattr(largest, need) - 1})
     with pytest.raises(MlcspecError, match=f"kernel {largest.name} needs .* another --device"):
         Library(device, target.library, target.weights.tensors)
+
+
+@pytest.mark.gpu
+def test_each_cuda_kernel_fits_the_least_shared_memory_of_the_cards_that_run_it():
+    layers = tuple(Layer(Attention(2, 1, size), Mlp(64)) for size in (96, 128, 256, 512))
+    spec = ModelSpec("llama", 64, 64, 256, decoder=Decoder(layers, 1e-5))
+    module = Graph(spec, QuantConfig.find("q0f16"), GpuOps(CudaC())).module()
+    assert max(kernel.shared_bytes for kernel in needs.kernel_needs(module)) <= 64 << 10  # sm_75
+    kernels = (function for name, function in module.functions_items() if "attend" in str(name))
+    launches = [launch for kernel in kernels for launch in needs._launches(kernel.body)]
+    assert 64 << 10 < max(map(needs._shared_bytes, launches)) <= 99 << 10  # sm_86, 89 and 120
 
 
 def test_the_pool_leaves_room_for_a_large_vocabularys_logits_and_their_scores(tmp_path):
