@@ -5,6 +5,7 @@ from pathlib import Path
 
 VECTORS = Path(__file__).parent / "data" / "vectors"
 ENCODERS = VECTORS.parent / "encoders"
+TOWERS = VECTORS.parent / "towers"
 
 
 def edit_library(library, old, new, output):

@@ -109,6 +109,7 @@ class Mmproj:
             ("embedding_length", "attention.head_count", "block_count", "patch_size", "image_size"),
         )
         merge = fields.size("projector.scale_factor", 3 if self._type == "gemma4" else 4)
+        queries, keys = (self._size(f"v.blk.0.attn_{name}.weight", 0) for name in "qk")
         eps = fields.number("attention.layer_norm_epsilon", 1e-6)
         vision = {
             "hidden_size": hidden,
@@ -116,7 +117,8 @@ class Mmproj:
             "patch_size": patch,
             "image_size": side,
             **dict.fromkeys(("num_hidden_layers", "depth"), layers),
-            **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), heads),
+            **dict.fromkeys(("num_attention_heads", "num_heads"), heads),
+            "num_key_value_heads": heads * keys // queries if keys and queries else heads,
             **dict.fromkeys(("layer_norm_eps", "rms_norm_eps"), float(f"{eps:.6g}")),
             "head_dim": self._size("v.blk.0.attn_q_norm.weight", 0),
             "spatial_merge_size": fields.size("spatial_merge_size", 2),

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.checkpoint import Checkpoint, Tensors
@@ -11,10 +13,12 @@ from mlcspec.loaders.families import language_model
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.gguf.mmproj import Mmproj
+from mlcspec.loaders.gguf.model import GgufModel
 from mlcspec.loaders.towers.family import TowerFamily
 from mlcspec.loaders.towers.gemma4 import Gemma4
 from mlcspec.loaders.towers.qwen import Qwen35
 from mlcspec.loaders.towers.siglip import Gemma3, Idefics3
+from mlcspec.spec.model import ModelSpec
 
 TOWERS: dict[str, type[TowerFamily]] = {
     "idefics3": Idefics3,
@@ -26,29 +30,35 @@ TOWERS: dict[str, type[TowerFamily]] = {
 
 
 class TowerLoader:
-    def __init__(self, family: TowerFamily, mmproj: Mmproj | None) -> None:
-        self._family, self.mmproj = family, mmproj
-        self.vision, self.spec = family.vision(), family.spec()
-        family.whole.check()
+    def __init__(
+        self,
+        config: ConfigFields,
+        processing: dict[str, Any],
+        text: ModelSpec,
+        mmproj: Mmproj | None = None,
+    ) -> None:
+        """`processing` has the image processor's settings, and `text` is the language model."""
+        config = replace(config, notes=[])
+        processor = replace(config, values=processing, prefix="the image processor's ")
+        self._family = family = TOWERS[config.values["model_type"]](config, processor, text)
+        self.vision, self.spec, self.mmproj = family.vision(), family.spec(), mmproj
+        config.check()
 
     @classmethod
     def find(cls, source: Source, config: ConfigFields) -> "TowerLoader | None":
         """None if it has no tower of a family that we load. No checkpoint's weights are fetched."""
-        mmproj = None
         if source.gguf and source.mmproj and (path := source.file(source.mmproj)):
-            text = language_model.read_spec(config)
-            mmproj = Mmproj(path, source.gguf.model, text)
-            config, processing = ConfigFields(mmproj.config, str(path)), mmproj.processing
-        elif config.text("model_type") in TOWERS and config.has("vision_config"):
-            text = language_model.read_spec(config)
-            newer = (source.json("processor_config.json") or {}).get("image_processor")
-            older = source.json("preprocessor_config.json") or {}
-            processing = newer if isinstance(newer, dict) else older
-        else:
+            return cls.of_mmproj(path, source.gguf.model, language_model.read_spec(config))
+        if config.text("model_type") not in TOWERS or not config.has("vision_config"):
             return None
-        config = replace(config, notes=[])
-        processor = replace(config, values=processing, prefix="the image processor's ")
-        return cls(TOWERS[config.values["model_type"]](config, processor, text), mmproj)
+        newer = (source.json("processor_config.json") or {}).get("image_processor")
+        processing = newer if isinstance(newer, dict) else source.json("preprocessor_config.json")
+        return cls(config, processing or {}, language_model.read_spec(config))
+
+    @classmethod
+    def of_mmproj(cls, path: Path, model: GgufModel, text: ModelSpec) -> "TowerLoader":
+        mmproj = Mmproj(path, model, text)
+        return cls(ConfigFields(mmproj.config, str(path)), mmproj.processing, text, mmproj)
 
     def checkpoint(self, arrays: Mapping[str, LazyArray], origin: str) -> Checkpoint:
         """`arrays` may be all of the model's."""

@@ -15,9 +15,8 @@ from mlcspec.runtime.tower import Tower
 from mlcspec.stages.convert_weight import convert_weight
 from mlcspec.stages.gen_config import gen_config
 from mlcspec.vision.picture import Picture
-from support import VECTORS
+from support import TOWERS
 
-TOWERS = VECTORS.parent / "towers"
 WIDE, TALL = (Picture.read((TOWERS / name).read_bytes()) for name in ("wide.png", "tall.png"))
 TWIN = Picture.of(WIDE.image.rotate(180))  # it has the same tokens
 BOTH = ("Look: ", WIDE, " and then at ", TALL, " What do they show?")
