@@ -71,8 +71,8 @@ def load_tower(source: Source) -> Checkpoint | None:
     if tower.mmproj:
         return tower.checkpoint(tower.mmproj.arrays(), base.name)
     config, _, _, arrays = _read(base, "auto")
-    for adapter in map(LoraAdapter.read, adapters):
-        arrays = merged(config, arrays, base.name, adapter)
+    for adapter in adapters:
+        arrays = merged(config, arrays, base.name, LoraAdapter.read(adapter, with_towers=True))
     return tower.checkpoint(arrays, source.name)
 
 

@@ -42,7 +42,7 @@ class LoraAdapter:
     added: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # to biases
 
     @staticmethod
-    def read(source: Source) -> "LoraAdapter":
+    def read(source: Source, with_towers: bool = False) -> "LoraAdapter":
         adapter = LoraAdapter(source.name, LoraSettings(source))
         file = next((name for name in READERS if name in source.names()), "")
         if not (path := source.file(file)):
@@ -55,7 +55,7 @@ class LoraAdapter:
         modules: dict[str, dict[str, NDArray[Any]]] = defaultdict(dict)
         for key, tensor in tensors.items():
             name = key.removeprefix("base_model.model.")
-            if _TOWERS.fullmatch(plain_name(name)):  # only the text model is served
+            if _TOWERS.fullmatch(plain_name(name)) and not with_towers:
                 continue
             if tensor.dtype.name not in FLOAT_TYPES or not tensor.size:
                 adapter.reject(f"{name} is {list(tensor.shape)} of {tensor.dtype}")

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gguf_families import GEMMA3
 
+from adapters import adapter_for, save_adapter
+from checkpoints import read, save
+from gguf_families import GEMMA3
 from gguf_files import converted, write
 from mlcspec import MlcspecError, loaders
 from mlcspec.artifact.config import ChatConfig
@@ -16,6 +18,7 @@ from mlcspec.errors import RequestError
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.gguf.model import GgufModel
 from mlcspec.loaders.gguf.naming import mmproj_for
+from mlcspec.loaders.lora.adapted import find_model
 from mlcspec.loaders.towers.loading import TowerLoader
 from mlcspec.stages.convert_weight import add_tower, convert_weight
 from mlcspec.stages.gen_config import gen_config
@@ -47,7 +50,9 @@ def test_an_mmproj_file_gives_the_tower_of_its_checkpoint(name):
     loader = TowerLoader.of_mmproj(TOWERS / f"mmproj-{name}.gguf", model, text)
     assert_same(loader.checkpoint(loader.mmproj.arrays(), name), loaders.load_tower(source))
     expected = replace(loaders.describe_vision(source), **LOST[name])
-    np.testing.assert_allclose([loader.vision.mean, loader.vision.std], [expected.mean, expected.std])
+    np.testing.assert_allclose(
+        [loader.vision.mean, loader.vision.std], [expected.mean, expected.std]
+    )
     assert replace(loader.vision, mean=expected.mean, std=expected.std) == expected
 
 
@@ -83,11 +88,22 @@ def test_another_models_mmproj_is_never_taken(beside, chosen):
         ("preprocessor_config.json", {"do_rescale": False}, "do_rescale = false"),
     ],
 )
-def test_a_tower_that_cannot_be_read_leaves_text_and_says_why(tmp_path, caplog, file, change, cause):
+def test_a_tower_that_cannot_be_read_leaves_text_and_says_why(
+    tmp_path, caplog, file, change, cause
+):
     path = shutil.copytree(TOWERS / "qwen3_5", tmp_path / "model") / file
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert convert(path.parent, None, "q0f32").config.vision is None
     assert "no images" in caplog.text and cause in caplog.text
+
+
+def test_an_adapter_changes_the_tower_too(tmp_path):
+    settings, tensors, merged = adapter_for(base := TOWERS / "gemma3")
+    adapted = loaders.load_tower(find_model(save_adapter(tmp_path / "lora", settings, tensors)))
+    expected = loaders.load_tower(Source.find(save(tmp_path / "merged", read(base)[0], merged)))
+    assert_same(adapted, expected)
+    with pytest.raises(AssertionError):
+        assert_same(adapted, loaders.load_tower(Source.find(base)))
 
 
 def test_a_folder_with_no_tower_says_how_to_add_one(tmp_path):
