@@ -21,7 +21,8 @@ from serving import hosted
 from tool_models import user
 
 RED, BLUE = plain("red"), plain("blue")
-GREEDY = {"temperature": 0, "max_tokens": 24}
+# The penalty makes an answer follow the order of many logits, so that each picture has its own.
+GREEDY = {"temperature": 0, "max_tokens": 40, "repetition_penalty": 100}
 OPTIONS = {"quantization": "q0f32", "overrides": "threads=1"}
 REFUSED = (openai.BadRequestError, anthropic.BadRequestError)
 
@@ -177,12 +178,11 @@ def test_python_takes_paths_bytes_and_pillows_images(engine, answers, tmp_path):
 def test_chat_shows_files(engine, checkpoint, folder, answers, monkeypatch, capsys):
     red, blue = folder / "a red.png", folder / "blue.png"
     lines = f"What?\n/reset\n/image {red}\nWhat?\n/image '{red}' {blue}\nWhat?\n/image {checkpoint}"
+    settings = ";".join(f"{key}={value}" for key, value in GREEDY.items())
     monkeypatch.setattr("sys.stdin", io.StringIO(lines))
     monkeypatch.setattr(ModelFlags, "open", lambda flags: nullcontext(engine))
     with pytest.raises(SystemExit):
-        main(
-            ["chat", str(checkpoint), "--image", str(blue), "--set", "temperature=0;max_tokens=24"]
-        )
+        main(["chat", str(checkpoint), "--image", str(blue), "--set", settings])
     history = [user(question(RED)), {"role": "assistant", "content": answers[RED].text}]
     last = engine.generate([*history, user([image_url(RED), *question(BLUE)])], **GREEDY)
     out, err = capsys.readouterr()
