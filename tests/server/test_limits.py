@@ -119,6 +119,13 @@ def test_large_bodies_share_a_budget_that_small_ones_pass(engine, monkeypatch):
         wait_until(lambda: server.fetch("/v1/completions", large).status == 200)
 
 
+def test_a_body_may_be_large_only_in_its_texts(engine, monkeypatch):
+    monkeypatch.setattr(intake, "_MOST_VALUES", 100)
+    with hosted(engine) as server:
+        assert server.fetch("/v1/completions", SHORT | {"user": "a" * 1000}).status == 200
+        assert server.fetch("/v1/completions", SHORT | {"user": [[]] * 60}).status == 413
+
+
 @pytest.mark.faults
 def test_an_idle_connection_outlives_a_proxys(engine, impatient):
     with hosted(engine) as server, closing(server.send("/health")) as client:
