@@ -42,7 +42,7 @@ def model(request, tmp_path_factory):
 )
 def test_it_runs_right_and_a_position_has_the_same_bits_among_any_rows(device, model):
     folder, expected = model
-    with Engine(folder, device, overrides=TREE) as engine:
+    with Engine(folder, device, overrides=TREE, kv_cache_dtype="float16") as engine:
         every = engine.eval(TOKENS, logits_all=True)
         errors = (every - expected).std(axis=1) / expected.std()  # only activations are rounded
         assert sorted(errors)[len(errors) // 2] < 0.05 and errors.max() < 0.3

@@ -80,7 +80,7 @@ def test_pages_of_other_origins_cannot_call(server, headers, status):
         ("/v1/completions", SHORT | {"best_of": 3}, 400, "best_of"),
         ("/v1/completions", {"prompt": "a" * 20000}, 413, "20000 bytes"),
         ("/v1/completions", None, 405, "Not Allowed"),
-        ("/v1/embeddings", {}, 404, "/v1/chat/completions"),
+        ("/v1/moderations", {}, 404, "/v1/chat/completions"),
     ],
     ids=lambda value: str(value)[:30],
 )

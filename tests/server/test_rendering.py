@@ -95,7 +95,7 @@ def test_a_requests_renders_share_its_time(impatient):
 def test_a_chat_in_python_has_one_budget(engine, monkeypatch):
     budgets = []
 
-    def prompt(messages, options):
+    def prompt(messages, options, tags):
         budgets.extend(pool.RenderBudget.current() for _ in range(2))
         return "Hi", 0
 
