@@ -54,6 +54,11 @@ class _Siglip(TowerFamily):
             patch_positions=positions.ravel(),
         )
         taken |= take_layers(reader, spec, "encoder.layers", _LAYER)
+        # The keys' bias adds the same to all of a query's scores, and would coarsen int8 keys.
+        but_keys = np.repeat(np.array([1, 0, 1], np.float32), hidden)
+        for name in (f"layers.{index}.qkv_bias" for index in range(len(spec.layers))):
+            if len(taken[name].parts) == len(_LAYER["qkv"]):  # or one is missing
+                taken[name] = taken[name].changed(lambda bias: bias * but_keys)
         reader.tensors.ignore(r"head\..*")  # SigLIP's own pooling
         return taken | reader.take("final_norm", "post_layernorm")
 

@@ -64,8 +64,10 @@ def kv_dtype_for(asked: KvChoice, spec: ModelSpec, quant_config: QuantConfig) ->
         return asked
     is_float = all(kind.float_type for kind in quant_config.quantizations)
     # A bias can be hundreds of times what tells keys apart, as in Qwen2, and would set their scale.
-    is_biased = any(mixer.qkv_bias for mixer in spec.attentions)
-    return "float16" if is_float or is_biased or spec.encoder else "int8"
+    # A tower's keys have one only if they turn.
+    is_tower = bool(spec.encoder and spec.encoder.patches)
+    is_biased = any(mixer.qkv_bias and (mixer.rope or not is_tower) for mixer in spec.attentions)
+    return "float16" if is_float or is_biased or (spec.encoder and not is_tower) else "int8"
 
 
 def needs_cpu_library(spec: ModelSpec, device_kind: str) -> bool:
