@@ -9,28 +9,11 @@ from tvm import tirx
 from mlcspec.artifact.layout import TILE
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.activations import rotate
-from mlcspec.compiler.cpu.main_loop import BLOCK_ROWS, ROW_CHUNK, MainLoop, Product, float_weights
+from mlcspec.compiler.cpu.main_loop import ROW_CHUNK, MainLoop, Product, float_weights
 from mlcspec.compiler.cpu.vector import load, loop, splat, store
 from mlcspec.compiler.factors import group_factors, run_factors
 from mlcspec.compiler.formulas import Gated
-from mlcspec.compiler.tir import Expr, argument, cast, i64, let, size
-
-_LEAST_CHUNK = 16  # rows that are worth unpacking the weights once more for
-
-
-@contextmanager
-def _tasks(rows: Expr, outputs: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """(first row, rows, which of the outputs). Few outputs for many threads get shorter chunks."""
-    wanted = tirx.min(tirx.ceildiv(4 * v.thread_count(), i64(outputs)), rows // _LEAST_CHUNK)
-    even = v.opaque(tirx.ceildiv(rows, tirx.max(tirx.ceildiv(rows, ROW_CHUNK), wanted)))
-    height = v.opaque(tirx.ceildiv(even, BLOCK_ROWS) * BLOCK_ROWS)
-    with v.parallel(tirx.ceildiv(rows, height) * outputs) as task:
-        first = v.opaque(task // outputs * height)
-        yield (
-            first,
-            tirx.min(v.opaque(tirx.min(rows - first, height)), ROW_CHUNK),
-            let(task % outputs),
-        )
+from mlcspec.compiler.tir import Expr, argument, cast, let, size
 
 
 def matmul(product: Product, biased: bool, with_residual: bool, listed: bool) -> None:
@@ -44,7 +27,9 @@ def matmul(product: Product, biased: bool, with_residual: bool, listed: bool) ->
     wanted = argument("wanted", (out_tiles,), "int32") if listed else None
     y = argument("y", (rows, size("columns") if listed else width))
     v.announce_weights(tiles)
-    with _tasks(rows, out_tiles) as (first, count, task):
+    with loop(tirx.ceildiv(rows, ROW_CHUNK)) as chunk, v.parallel(out_tiles) as task:
+        first = chunk * ROW_CHUNK
+        count = tirx.min(rows - first, ROW_CHUNK)
         out_tile = let(load(wanted, [task])) if listed else task
         sums = MainLoop(product, x, tiles, lambda r: first + r, count, out_tile).sums
         column = let((product.first_out_tile + task) * TILE)
@@ -63,7 +48,9 @@ def gated_matmul(product: Product, activation: str) -> None:
     x, tiles = product.arguments(rows)
     y = argument("y", (rows, product.all_out_tiles // 2 * TILE))
     v.announce_weights(tiles)
-    with _tasks(rows, pairs) as (first, count, pair):
+    with loop(tirx.ceildiv(rows, ROW_CHUNK)) as chunk, v.parallel(pairs) as pair:
+        first = chunk * ROW_CHUNK
+        count = tirx.min(rows - first, ROW_CHUNK)
         gemm = partial(MainLoop, product, x, tiles, lambda r: first + r, count)
         with gated_outputs(gemm, pair, count, activation) as (row, outputs):
             store(y, [first + row, (product.first_out_tile // 2 + pair) * TILE], outputs)
