@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 from mlcspec import Engine, MlcspecError
 from mlcspec.engine.prefixes import disk_cache
+from mlcspec.engine.setup import cache_sizes
 from mlcspec.engine.types import Output, Sampling
 from mlcspec.runtime.tower import Tower
 from mlcspec.stages.convert_weight import convert_weight
@@ -226,6 +227,18 @@ def test_files_on_disk_are_keyed_by_the_picture(tmp_path, monkeypatch):
         outputs = [run(engine, [prompt])[0] for prompt in (PROMPTS[1], BOTH)]
     assert [*map(bits, outputs)] == expected
     assert [output.usage.cached_tokens for output in outputs] == [0, 128]
+
+
+@slow
+def test_a_small_pool_of_windows_changes_nothing(monkeypatch):
+    prompts, results = [("Much text. " * 40, *BOTH, *BOTH), BOTH], []
+    for spare in (4096, 0):
+        monkeypatch.setattr(cache_sizes, "SPARE_WINDOW_SLOTS", spare)
+        with start("gemma4", overrides={"max_num_sequence": 2}) as engine:
+            results.append([*map(bits, run(engine, prompts))])
+            pool, full = (cache.shape[1] for cache in loop_of(engine).target.caches.tensors)
+            assert (pool < full) == (not spare)
+    assert results[0] == results[1]
 
 
 @slow

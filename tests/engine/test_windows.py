@@ -8,6 +8,7 @@ from drafting import SEEDED, TREE, Recorder, bits, loop_of, script
 from published import alone, answers, expected
 
 from mlcspec.engine.setup import cache_sizes as room
+from mlcspec.spec.vision import MOST_ROWS_BOTH_WAYS
 
 pytestmark = pytest.mark.families
 
@@ -26,9 +27,9 @@ def slots_by_cache(engine):
 
 def test_a_rolling_pool_changes_neither_answers_nor_guesses(serve, tmp_path):
     long = TOKENS + TOKENS[::-1]
-    prompts = [long, long, [*long[:590], 1], [*long[:100], 2], TOKENS[7:], long[:30]]
+    prompts = [long, long, [*long[:590], 1], [*long[:100], 2], long[7:430], long[:30]]
     results, cached = [], []
-    for folder, near in ((tmp_path, 2048), (None, 2 * 13 + 256)):
+    for folder, near in ((tmp_path, 2048), (None, 2 * 13 + MOST_ROWS_BOTH_WAYS)):
         with serve("gemma4", overrides=TWO, prefix_cache_dir=folder) as engine:
             assert slots_by_cache(engine) == [near, 2048, near]
             loop = loop_of(engine)
@@ -57,7 +58,7 @@ def test_a_text_keeps_its_window_when_its_slots_give_way_to_older_twins(serve):
     """Those have lost their places in the pool."""
     with serve("gemma4", overrides=TWO | {"prefill_chunk_size": 9}) as engine:
         (plain,) = alone(engine, [TOKENS[:60]], SEEDED)
-        for text in (TOKENS[:70], TOKENS[::-1]):
+        for text in (TOKENS[:70], TOKENS[::-1] + TOKENS[:130]):
             engine.eval(text)
         output = answers(engine, TOKENS[:60], SEEDED)
     assert bits(output) == bits(plain) and not output.usage.cached_tokens
