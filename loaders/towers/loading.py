@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.checkpoint import Checkpoint, Tensors
@@ -12,13 +12,15 @@ from mlcspec.loaders.encoders.family import Reader
 from mlcspec.loaders.families import language_model
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.loaders.files.source import Source
-from mlcspec.loaders.gguf.mmproj import Mmproj
-from mlcspec.loaders.gguf.model import GgufModel
 from mlcspec.loaders.towers.family import TowerFamily
 from mlcspec.loaders.towers.gemma4 import Gemma4
 from mlcspec.loaders.towers.qwen import Qwen35
 from mlcspec.loaders.towers.siglip import Gemma3, Idefics3
 from mlcspec.spec.model import ModelSpec
+
+if TYPE_CHECKING:
+    from mlcspec.loaders.gguf.mmproj import Mmproj
+    from mlcspec.loaders.gguf.model import GgufModel
 
 TOWERS: dict[str, type[TowerFamily]] = {
     "idefics3": Idefics3,
@@ -35,7 +37,7 @@ class TowerLoader:
         config: ConfigFields,
         processing: dict[str, Any],
         text: ModelSpec,
-        mmproj: Mmproj | None = None,
+        mmproj: "Mmproj | None" = None,
     ) -> None:
         """`processing` has the image processor's settings, and `text` is the language model."""
         config = replace(config, notes=[])
@@ -56,7 +58,9 @@ class TowerLoader:
         return cls(config, processing or {}, language_model.read_spec(config))
 
     @classmethod
-    def of_mmproj(cls, path: Path, model: GgufModel, text: ModelSpec) -> "TowerLoader":
+    def of_mmproj(cls, path: Path, model: "GgufModel", text: ModelSpec) -> "TowerLoader":
+        from mlcspec.loaders.gguf.mmproj import Mmproj  # the gguf package is slow to import
+
         mmproj = Mmproj(path, model, text)
         return cls(ConfigFields(mmproj.config, str(path)), mmproj.processing, text, mmproj)
 
