@@ -6,7 +6,7 @@ threads scores one position for them, and then sums its own part of every value.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 
 from tvm import tirx
@@ -56,7 +56,7 @@ class ScalarAttention:
             cursor.move(after)
             simt.barrier()
 
-        with self._each_query() as (i, index):
+        with self._each_query() as (i, index), when(index < work.queries):
             at = (work.result(query := work.query(index)), query.head)
             with unrolled(self.depth) as d:
                 self.given.partials[*at, self._column(d)] = folded[i, d]
@@ -148,10 +148,14 @@ class ScalarAttention:
 
     @contextmanager
     def _each_query(self) -> Iterator[tuple[Expr, Expr]]:
-        """(its index among the thread's, and among the tile's)"""
+        """(its index among the thread's, and among the tile's)
+
+        Threads with room for just one repeat the tile's last sooner than idle. PoCL 3.1 miscompiles
+        barriers that stand between two tests of the same condition.
+        """
         with unrolled(self.held) as i:
             index = let(i * self.lines + self.line)
-            with when(index < self.work.queries):
+            with when(index < self.work.queries) if self.held > 1 else nullcontext():
                 yield i, index
 
     def _clear(self, sums: Array, i: Expr) -> None:
