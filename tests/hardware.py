@@ -61,13 +61,20 @@ def in_turn(tests):
     """A covering design: each value of each of a test's parameters meets every kind of GPU.
 
     Each combination of values still runs, but on one kind alone where that is enough.
+
+    Vulkan's software driver is the slowest, and above the kernels it runs OpenCL's code. So beside
+    OpenCL it takes only the first case in each of the engine's files.
     """
     cases = defaultdict(lambda: defaultdict(dict))  # by test, then kind, then values
+    left_out, on_vulkan = set(), {}
     for test in tests:
-        if (kind := _parameters(test).get("device")) in KINDS:
+        kind = _parameters(test).get("device")
+        if kind == "vulkan" and "opencl" in KINDS and test.path.parent.name == "engine":
+            if on_vulkan.setdefault(test.path, test) is not test:
+                left_out.add(test)
+        elif kind in KINDS:
             values = ((k, repr(v)) for k, v in _parameters(test).items() if k != "device")
             cases[test.path, test.originalname][kind].setdefault(frozenset(values), []).append(test)
-    left_out = set()
     for by_kind in cases.values():
         for kind, chosen in _covers(by_kind).items():
             left_out.update(*(same for case, same in by_kind[kind].items() if case not in chosen))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from kernel_cases import SLOW, cpu_path, on_every_device
-from products import as_read, random_matrix
+from products import as_read, random_matrix, rounds_to_tf32
 
 from mlcspec.artifact.layout import FORMATS, padded
 from mlcspec.artifact.library import TensorSlice
@@ -88,9 +88,10 @@ def check_experts(build, device, quantization, arch=()):
     errors = np.abs(whole - residual * with_residual - expected).max(1) / np.abs(expected).max(1)
     assert np.median(errors) < 1e-5 and errors.max() < 2e-2
 
+    by_set = run(range(ROWS), fast=0) if rounds_to_tf32(kind, device) else whole, whole
     for turn, count in enumerate([1, 1, 2, 4, 9, 33]):
-        pick = rng.permutation(ROWS)[:count]
-        assert run(pick, threads=1 + turn % 3, fast=turn % 2).tobytes() == whole[pick].tobytes()
+        pick, fast = rng.permutation(ROWS)[:count], turn % 2
+        assert run(pick, threads=1 + turn % 3, fast=fast).tobytes() == by_set[fast][pick].tobytes()
     scores[3] = np.nan  # a row that has gone wrong harms no other
     assert run(range(8))[4:].tobytes() == whole[4:8].tobytes()
 

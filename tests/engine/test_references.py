@@ -124,7 +124,8 @@ def test_families_agree_with_transformers(device, folder, tmp_path):
     tokens = expected["tokens"].tolist()
     with Engine(tmp_path, device, quantization="q0f32", overrides=TREE) as engine:
         logits = engine.eval(tokens, logits_all=True)
-        np.testing.assert_allclose(logits, expected["logits"], atol=1e-2, rtol=0)
+        limit = 2e-2 if device == "cuda" else 1e-2  # tensor cores round queries to float16
+        np.testing.assert_allclose(logits, expected["logits"], atol=limit, rtol=0)
         # Windows, caps and norms must also hold in trees.
         settings = {"max_tokens": 12, "return_logits": True, **GREEDY}
         alone = engine.generate(tokens, speculative=False, **settings)

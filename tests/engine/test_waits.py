@@ -1,5 +1,6 @@
 """How often a round copies to a GPU, and waits for it."""
 
+import gc
 from collections import Counter
 
 import pytest
@@ -37,6 +38,7 @@ def count_rounds(engine, monkeypatch, **settings):
         counted(method, "uploads")
     counted("download", "downloads", "waits")
     monkeypatch.setattr(loop, "step", step)
+    gc.collect()  # freeing an earlier engine waits for the device too
     outputs = engine.generate(["a", "bc"], max_tokens=ROUNDS + 1, **settings)
     engine.core.reset()  # the last round has ended
     monkeypatch.undo()

@@ -1,6 +1,7 @@
 """Which of the GPU cases CI runs."""
 
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ KINDS = ["opencl", "vulkan", "cuda"]
 
 
 class Case:
-    path = originalname = "one test"
+    path, originalname = Path("compiler/test_one.py"), "one test"
 
     def __init__(self, **parameters):
         self.callspec = SimpleNamespace(params=parameters)
@@ -36,3 +37,13 @@ def test_every_value_meets_every_kind_and_every_combination_runs(monkeypatch, si
         assert chosen and tuple(len({*values}) for values in zip(*chosen, strict=True)) == sizes
     assert set().union(*kept.values()) == set(combinations)
     assert sum(map(len, kept.values())) <= runs
+
+
+@pytest.mark.parametrize(("kinds", "on_vulkan"), [(KINDS, [0]), (["vulkan"], [0, 1, 2])])
+def test_vulkan_leaves_most_of_the_engines_cases_to_opencl(monkeypatch, kinds, on_vulkan):
+    monkeypatch.setattr(hardware, "KINDS", kinds)
+    monkeypatch.setattr(Case, "path", Path("engine/test_one.py"))
+    cases = [Case(device=kind, a=value) for kind, value in product(kinds, range(3))]
+    kept = [tuple(case.callspec.params.values()) for case in hardware.in_turn(cases)]
+    for kind in kinds:
+        assert [a for k, a in kept if k == kind] == (on_vulkan if kind == "vulkan" else [0, 1, 2])

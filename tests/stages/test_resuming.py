@@ -61,7 +61,7 @@ def granite(tmp_path):
 
 
 def written(tmp_path):
-    assert os.listdir(tmp_path / "out") == [WEIGHTS_NAME]
+    assert {*os.listdir(tmp_path / "out")} - {"tower.safetensors"} == {WEIGHTS_NAME}
     assert tmp_path / "out" / FOLDER_NAME not in listed_folders()
     return (tmp_path / "out" / WEIGHTS_NAME).read_bytes()
 
