@@ -39,7 +39,7 @@ def count_rounds(engine, monkeypatch, **settings):
     counted("download", "downloads", "waits")
     monkeypatch.setattr(loop, "step", step)
     gc.collect()  # freeing an earlier engine waits for the device too
-    outputs = engine.generate(["a", "bc"], max_tokens=ROUNDS + 1, **settings)
+    outputs = engine.generate(["a", "bc"], max_tokens=ROUNDS + 1, **{"seed": 0} | settings)
     engine.core.reset()  # the last round has ended
     monkeypatch.undo()
     return rounds, outputs
