@@ -21,6 +21,8 @@ except ModuleNotFoundError:  # the GPU bundle goes without
 # With no GPU, software drivers run the first two, and the stand-in runs CUDA.
 KINDS = os.environ.get("MLCSPEC_TEST_DEVICES", "opencl,vulkan,cuda").split(",")
 GPUS = [pytest.param(kind, marks=pytest.mark.gpu) for kind in KINDS]
+# Its software driver is the slowest, and above the kernels it runs OpenCL's code.
+ON_VULKAN = ("test_exactness.py", "test_references.py", "test_waits.py")
 
 
 def required(get, *arguments):
@@ -60,25 +62,33 @@ def prepare_for(test):
 def in_turn(tests):
     """A covering design: each value of each of a test's parameters meets every kind of GPU.
 
-    Each combination of values still runs, but on one kind alone where that is enough.
-
-    Vulkan's software driver is the slowest, and above the kernels it runs OpenCL's code. So beside
-    OpenCL it takes only the first case in each of the engine's files.
+    Each combination of values still runs, but on one kind alone where that is enough. The engine's
+    tests are slow, and add no kernels to the compiler's, so they are thinned further.
     """
     cases = defaultdict(lambda: defaultdict(dict))  # by test, then kind, then values
-    left_out, on_vulkan = set(), {}
     for test in tests:
-        kind = _parameters(test).get("device")
-        if kind == "vulkan" and "opencl" in KINDS and test.path.parent.name == "engine":
-            if on_vulkan.setdefault(test.path, test) is not test:
-                left_out.add(test)
-        elif kind in KINDS:
+        if (kind := _parameters(test).get("device")) in KINDS:
             values = ((k, repr(v)) for k, v in _parameters(test).items() if k != "device")
             cases[test.path, test.originalname][kind].setdefault(frozenset(values), []).append(test)
-    for by_kind in cases.values():
-        for kind, chosen in _covers(by_kind).items():
+    left_out, files = set(), set()
+    for (path, _), by_kind in cases.items():
+        if path.parent.name == "engine" and by_kind.keys() == {"opencl", "vulkan", "cuda"}:
+            covers = _thinned(by_kind, with_vulkan=path.name in ON_VULKAN and path not in files)
+            files.add(path)
+        else:
+            covers = _covers(by_kind)
+        for kind, chosen in covers.items():
             left_out.update(*(same for case, same in by_kind[kind].items() if case not in chosen))
     return [test for test in tests if test not in left_out]
+
+
+def _thinned(by_kind, with_vulkan):
+    """OpenCL and CUDA take turns at the cases that both would run, and Vulkan gets one at most."""
+    chosen = _covers({kind: by_kind[kind] for kind in ("opencl", "cuda")})
+    both = [case for case in chosen["opencl"] if case in chosen["cuda"]]
+    for turn, case in enumerate(both if len(both) > 1 else ()):
+        chosen["opencl" if turn % 2 else "cuda"].remove(case)
+    return chosen | {"vulkan": [*by_kind["vulkan"]][:with_vulkan]}
 
 
 def _covers(by_kind):

@@ -98,6 +98,7 @@ def test_a_death_changes_no_answer(engine, life, stream):
     assert (metrics["resumed_requests_sum"], metrics["replicas"]) == (1, 2)
 
 
+@pytest.mark.faults
 def test_a_picture_is_fetched_once_and_outlives_its_replica():
     model, options = VECTORS.parent / "towers/gemma3", {"quantization": "q0f32"}
     with (

@@ -39,11 +39,13 @@ def test_every_value_meets_every_kind_and_every_combination_runs(monkeypatch, si
     assert sum(map(len, kept.values())) <= runs
 
 
-@pytest.mark.parametrize(("kinds", "on_vulkan"), [(KINDS, [0]), (["vulkan"], [0, 1, 2])])
-def test_vulkan_leaves_most_of_the_engines_cases_to_opencl(monkeypatch, kinds, on_vulkan):
+@pytest.mark.parametrize(
+    ("kinds", "expected"),
+    [(KINDS, {"opencl": [0, 2], "vulkan": [0], "cuda": [1]}), (["vulkan"], {"vulkan": [0, 1, 2]})],
+)
+def test_the_kinds_share_out_the_engines_cases(monkeypatch, kinds, expected):
     monkeypatch.setattr(hardware, "KINDS", kinds)
-    monkeypatch.setattr(Case, "path", Path("engine/test_one.py"))
+    monkeypatch.setattr(Case, "path", Path("engine/test_exactness.py"))
     cases = [Case(device=kind, a=value) for kind, value in product(kinds, range(3))]
     kept = [tuple(case.callspec.params.values()) for case in hardware.in_turn(cases)]
-    for kind in kinds:
-        assert [a for k, a in kept if k == kind] == (on_vulkan if kind == "vulkan" else [0, 1, 2])
+    assert {kind: [a for k, a in kept if k == kind] for kind in kinds} == expected

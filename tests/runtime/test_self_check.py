@@ -201,6 +201,7 @@ def test_doctor_checks_again_and_later_starts_go_by_that(fast, monkeypatch, capl
     assert paths_in_use() == PATHS
 
 
+@pytest.mark.faults
 def test_doctor_needs_no_model(mlcspec):
     assert re.search("cpu +ok .*same bits", mlcspec("doctor", "--check", "--device", "cpu"))
 
