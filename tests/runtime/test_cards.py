@@ -13,7 +13,7 @@ from cuda_stand_in import LATE_COPIES, Card
 from hardware import apart, required
 from mlcspec.artifact.library import Manifest, cache_shapes
 from mlcspec.compiler.gpu import machine_code
-from mlcspec.engine import core
+from mlcspec.engine.setup import model_files
 from mlcspec.engine.speculation.timing import pass_seconds
 from mlcspec.errors import EngineStoppedError, MlcspecError
 from mlcspec.host import gpus, nvidia
@@ -40,13 +40,13 @@ def write_out_of_bounds(model, forward=Model.forward):
     rows = Rows()
     rows.add(0, rows.share([-1000]), 1)
     with pytest.raises((MlcspecError, RuntimeError), match=r"(?i)illegal"):
-        model.device.download(forward(model, rows))
+        model.queue.download(forward(model, rows))
 
 
 @apart(Card(61), Card(90), Card(130))
 def test_a_library_is_built_for_the_chosen_card_alone():
-    built, with_library = [], core.with_library
-    core.with_library = lambda *given: built.append(with_library(*given)) or built[-1]
+    built, with_library = [], model_files.with_library
+    model_files.with_library = lambda *given: built.append(with_library(*given)) or built[-1]
     let_auto_see_the_cards()
     for request, label, arch in [("auto", "cuda:1", "sm_90"), ("cuda:2", "cuda:2", "sm_130")]:
         with tiny(device=request, mode="disable") as engine:

@@ -59,9 +59,8 @@ def test_matrices_over_the_buffer_limit_are_split(gpu, monkeypatch, tmp_path):
         return replace(backend, ops=GpuOps(dialect))
 
     monkeypatch.setitem(BACKENDS, gpu, small_backend)
-    compile_model(
-        target.config.spec, target.config.quant_config, gpu, split := tmp_path / "split.so"
-    )
+    inputs, split = (target.config.spec, target.config.quant_config), tmp_path / "split.so"
+    compile_model(*inputs, gpu, split, kv_cache_dtype=target.manifest.kv_cache_dtype)
     parts = [part.tensor for part in prepare(target.folder, split, gpu).manifest.parts]
     assert [*map(parts.count, ["embedding", "layers.0.gate_up", "output"])] == [3, 2, 3]
 
