@@ -29,7 +29,7 @@ from support import VECTORS, edit_library
 pytestmark = pytest.mark.gpu
 
 
-def passes(kind, folder, library, counts, lacking_slots=0):
+def passes(kind, folder, library, counts, lacking_slots=0, sampled=True):
     """The last row's logits, after a pass of each count of rows on one growing text."""
     model = Model(
         Library(open_device(kind), Path(library), Weights.open(Path(folder)).tensors),
@@ -47,8 +47,9 @@ def passes(kind, folder, library, counts, lacking_slots=0):
         listed = model.project(hidden, picks, model.columns(ids, np.array([8, 0, 3])))
         logits.append(whole.row(-1))
     edits, mask = np.int32([[3, 0, 1 << 30, 0]]), np.int32([-2] * 9)
-    model.draws.best(listed, [Draw(3, 0.7, (1, 2), 9, 0.5, 2.0, mask, edits, edits)])
-    model.tokens([~0])
+    if sampled:
+        model.draws.best(listed, [Draw(3, 0.7, (1, 2), 9, 0.5, 2.0, mask, edits, edits)])
+        model.tokens([~0])
     return np.array(logits)
 
 
@@ -140,7 +141,8 @@ def test_a_planted_race_is_found(one_layer, tmp_path):
     folder, library = one_layer("opencl", "q4")
     barrier, racy = b"barrier(CLK_LOCAL_MEM_FENCE);", tmp_path / "racy.so"
     edit_library(Path(library), barrier, b";".ljust(len(barrier)), racy)
-    assert "data race at local memory" in simulate(tmp_path, folder, str(racy), [1])[0]
+    # Without barriers, sampling's loops would never end.
+    assert "data race at local memory" in simulate(tmp_path, folder, str(racy), [1], 0, False)[0]
 
 
 def test_a_write_past_the_cache_is_found(one_layer, tmp_path):

@@ -41,7 +41,8 @@ constexpr u64 kTypeGpu = 1 << 2, kTypeAll = 0xFFFFFFFF, kReadWrite = 1;
 constexpr u32 kType = 0x1000, kMaxThreads = 0x1004, kMaxAlloc = 0x1010, kMemory = 0x101F,
               kSharedMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D, kVersion = 0x102F,
               kUnifiedMemory = 0x1035, kBuildLog = 0x1183, kKernelMaxThreads = 0x11B0,
-              kNvidiaGeneration = 0x4000, kAlignmentBits = 0x1019, kRegion = 0x1220;
+              kAlignmentBits = 0x1019, kRegion = 0x1220, kVendor = 0x1001, kNvidia = 0x10DE,
+              kNvidiaGeneration = 0x4000;
 constexpr size_t kMostStaged = 4 << 20;
 
 // dot4 adds the products of two words' signed bytes, for which OpenCL 1.2 has no function.
@@ -71,6 +72,13 @@ void Check(Status status, std::string_view doing) {
                              << status << ").";
 }
 
+template <class T>
+T Info(Handle device, u32 key) {
+  T value{};
+  Check(clGetDeviceInfo(device, key, sizeof value, &value, nullptr), "describing a device");
+  return value;
+}
+
 class OpenCL final : public Driver {
  public:
   OpenCL(Handle device, bool is_gpu) : device_(device), is_gpu_(is_gpu) {
@@ -79,8 +87,10 @@ class OpenCL final : public Driver {
     Check(status, "opening the device");
     queue_ = clCreateCommandQueue(context_, device_, 0, &status);
     Check(status, "opening the device");
-    u32 generation = 0;  // other makers' drivers refuse the question
-    clGetDeviceInfo(device_, kNvidiaGeneration, sizeof generation, &generation, nullptr);
+    u32 generation = 0;  // stays so under a driver that is not NVIDIA's own
+    if (Info<u32>(device_, kVendor) == kNvidia) {
+      clGetDeviceInfo(device_, kNvidiaGeneration, sizeof generation, &generation, nullptr);
+    }
     options_ = generation >= 7 ? "-w -DHAS_DP4A" : "-w";
   }
 
@@ -165,13 +175,6 @@ class OpenCL final : public Driver {
   std::deque<std::string> staged_;
   size_t staged_bytes_ = 0;
 };
-
-template <class T>
-T Info(Handle device, u32 key) {
-  T value{};
-  Check(clGetDeviceInfo(device, key, sizeof value, &value, nullptr), "describing a device");
-  return value;
-}
 
 std::vector<Adapter> Find() {
   using Text = std::array<char, 1024>;
