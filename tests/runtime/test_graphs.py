@@ -121,5 +121,6 @@ def check_launches(device, arch):
         overlapped = after.programmatic_launches > before.programmatic_launches
         assert overlapped == (OVERLAP in paths)
         assert (after.mma_calls > before.mma_calls) == (TENSOR_CORES in paths)
-        # Seven for each layer; then the embedding, its quantization, attention's plan and the norm.
-        assert after.kernel_launches - before.kernel_launches == 3 * (7 * 8 + 4)
+        # Seven for each layer, and one more since its heads are padded. Then the embedding, its
+        # quantization, attention's plan and the final norm.
+        assert after.kernel_launches - before.kernel_launches == 3 * (8 * 8 + 4)
