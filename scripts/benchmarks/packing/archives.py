@@ -13,7 +13,8 @@ def run(*command, **options):
 
 def pack(folder, archive):
     with replacing(archive) as partial:
-        run("tar", "-cf", partial, "-I", "xz -T0 -0", "-C", folder, ".")
+        # Libraries share much of their code, which only a large dictionary finds.
+        run("tar", "-cf", partial, "-I", "xz --lzma2=preset=1,dict=64MiB", "-C", folder, ".")
 
 
 def kept(cache, fill, *arguments):
