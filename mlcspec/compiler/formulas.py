@@ -11,6 +11,7 @@ from mlcspec.spec.layers import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 Function = Callable[[Expr], Expr]
 HALF_MAX = 65504.0
+LOG2_E = math.log2(math.e)  # attention keeps its scores in base 2, since exp2 is the cheaper
 UNIT_EPS = 1e-6  # under the root, when a DeltaNet brings q and k to unit length
 
 

@@ -27,7 +27,7 @@ class Graph:
         """With the graph of the model as `target`, this is that of the model's own draft."""
         self.ops, self.weights = ops, Parameters(spec, quant_config, ops, own_draft=bool(target))
         self.spec, shapes = self.weights.spec, self.weights.shapes
-        self.fast_paths = ops.fast_paths(quant_config)
+        self.fast_paths = ops.fast_paths()
         self.width = padded(spec.hidden_size)
 
         outputs = [name for name in shapes if name.endswith("output")]

@@ -15,7 +15,6 @@ from tvm import relax, tirx
 
 from mlcspec.artifact.layout import Quantization, padded
 from mlcspec.artifact.library import KvDtype, TensorSlice, cache_words
-from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.artifact.recurrence import recurrent_shapes
 from mlcspec.compiler.tir import Expr, build_kernel, i64
 from mlcspec.spec import layers
@@ -259,7 +258,7 @@ class Ops(ABC):
         self.kv_cache_dtype: KvDtype = "float16"  # of the library being built
         self._kernels: dict[Hashable, Any] = {}
 
-    def fast_paths(self, quant_config: QuantConfig) -> tuple[str, ...]:
+    def fast_paths(self) -> tuple[str, ...]:
         """For the manifest: what `fast` turns on, if anything."""
         return ()
 

@@ -397,6 +397,7 @@ def test_a_phone_in_the_dark(visit, script, expect):
         widths = frame.evaluate_all("parts => parts.map(part => part.scrollWidth)")
         assert widths == [320] * 4
         expect(chat.page.locator("body")).to_have_css("background-color", "rgb(25, 26, 26)")
+        chat.page.wait_for_timeout(600)  # or this tap and Send's could be one double tap
         chat.button("Stop").tap()
         expect(chat.turn).to_contain_text("Stopped.")
 

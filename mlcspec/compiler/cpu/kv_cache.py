@@ -4,7 +4,6 @@ An int8 cache's keys, values and queries are rotated by Hadamard's matrix, which
 and then rounded with one scale for each head.
 """
 
-import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -18,11 +17,10 @@ from mlcspec.compiler.cpu.isa import Isa
 from mlcspec.compiler.cpu.rowwise import inverse_root_mean
 from mlcspec.compiler.cpu.terms import FLOATS, Terms
 from mlcspec.compiler.cpu.vector import LANES, load, loop, splat, store
-from mlcspec.compiler.formulas import HALF_MAX
+from mlcspec.compiler.formulas import HALF_MAX, LOG2_E
 from mlcspec.compiler.ops import AttentionShape, Tables
 from mlcspec.compiler.tir import Buffer, Expr, argument, bits_as, cast, let, like, size
 
-LOG2_E = math.log2(math.e)  # scores are in these units, so that weights are powers of two
 _CODES = Terms("int8", 4, FLOATS.step)
 
 

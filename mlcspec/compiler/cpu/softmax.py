@@ -14,10 +14,10 @@ from functools import reduce
 from tvm import tirx
 
 from mlcspec.compiler.cpu import vector as v
-from mlcspec.compiler.cpu.kv_cache import LOG2_E, AttentionPlan
+from mlcspec.compiler.cpu.kv_cache import AttentionPlan
 from mlcspec.compiler.cpu.span import HELD_QUERIES, SPAN, Span
 from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
-from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.formulas import LOG2_E, SoftCap
 from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, lanes_of, let, when
 
 _PARTS = range(0, SPAN, LANES)

@@ -12,8 +12,9 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from mlcspec.compiler.cpu import vector as v
-from mlcspec.compiler.cpu.kv_cache import LOG2_E, AttentionPlan
+from mlcspec.compiler.cpu.kv_cache import AttentionPlan
 from mlcspec.compiler.cpu.vector import LANES, load, loop, splat, store
+from mlcspec.compiler.formulas import LOG2_E
 from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, i64, lanes_of, let, like, when
 
 SPAN = 64

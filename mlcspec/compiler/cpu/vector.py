@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from mlcspec.compiler.formulas import LOG2_E
 from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, i64, lanes_of, let, like
 
 LANES = 16  # of every float sum whose order matters; LLVM splits them for narrower registers
@@ -225,7 +226,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def exp(x: Expr) -> Expr:
     """Held within 2**-100 and 2**100, clear of denormals and of infinity."""
-    power = opaque(tirx.Min(tirx.Max(x * like(x, math.log2(math.e)), like(x, -100)), like(x, 100)))
+    power = opaque(tirx.Min(tirx.Max(x * like(x, LOG2_E), like(x, -100)), like(x, 100)))
     whole = let(unary("roundeven", power))
     taylor = [math.log(2) ** n / math.factorial(n) for n in range(7)]
     value = bits_as(_polynomial(let(power - whole), taylor), "int32")

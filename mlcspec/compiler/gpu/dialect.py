@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from mlcspec.compiler.formulas import HALF_MAX
+from mlcspec.compiler.formulas import HALF_MAX, LOG2_E
 from mlcspec.compiler.gpu.simt import Array, integer
 from mlcspec.compiler.tir import Expr, bits_as, cast, let, like
 
@@ -62,7 +62,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    return exp2(x * real(math.log2(math.e)))
+    return exp2(x * real(LOG2_E))
 
 
 def log(x: Expr) -> Expr:

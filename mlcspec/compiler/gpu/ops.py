@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from mlcspec.artifact.layout import TILE
 from mlcspec.artifact.library import TENSOR_CORES, WIDE
-from mlcspec.artifact.quant_config import QuantConfig
 from mlcspec.compiler.gpu import experts, matmul, recurrence, rowwise, sampling
 from mlcspec.compiler.gpu.activations import ACT_ROWS, ActivationFormat, quantize
 from mlcspec.compiler.gpu.attention.attend import attend
@@ -54,7 +53,7 @@ class GpuOps(Ops):
         self._quantized: dict[tuple[Value | None, ...], Value] = {}
         self._plans: dict[tuple[SplitKv, Value], tuple[Value, Value]] = {}
 
-    def fast_paths(self, quant_config: QuantConfig) -> tuple[str, ...]:
+    def fast_paths(self) -> tuple[str, ...]:
         return (TENSOR_CORES if self.dialect.has_tensor_cores else WIDE,)
 
     def _product(self, matrix: Matrix, norm: Norm | None = None, gated: bool = False) -> Product:

@@ -148,10 +148,6 @@ def loop(count: Expr) -> Any:
     return T.serial(integer(count))
 
 
-def while_(condition: Expr) -> Any:
-    return T.While(condition)
-
-
 @contextmanager
 def unrolled(count: int) -> Iterator[Expr]:
     """The device's compiler unrolls it, so the source stays short. opencl.cc goes by the name."""

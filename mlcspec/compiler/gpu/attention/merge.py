@@ -4,12 +4,11 @@ from tvm import tirx
 
 from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import ROW_FIELDS
-from mlcspec.compiler.formulas import sigmoid
+from mlcspec.compiler.formulas import LOG2_E, sigmoid
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import ActivationFormat, Destination, Quantizer
 from mlcspec.compiler.gpu.attention.plan import SlotList, window_end
 from mlcspec.compiler.gpu.attention.split_kv import (
-    LOG2_E,
     PEAK,
     TOTAL,
     Fold,

@@ -10,11 +10,12 @@ from contextlib import contextmanager, nullcontext
 from functools import reduce
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
-from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.formulas import LOG2_E, SoftCap
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.attention.plan import Cursor, Step, Work, Worker
-from mlcspec.compiler.gpu.attention.split_kv import LOG2_E, Fold
+from mlcspec.compiler.gpu.attention.split_kv import Fold
 from mlcspec.compiler.gpu.dialect import LOWEST, exp, exp2, fma, real, signed_byte
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, unrolled
 from mlcspec.compiler.tir import Expr, bits_as, let, when
@@ -44,7 +45,7 @@ class ScalarAttention:
             self._clear(folded, i)
 
         cursor = Cursor(work.first_step())
-        with simt.while_(work.has(cursor.step)):
+        with T.While(work.has(cursor.step)):
             self._attend(cursor.step, sums)
             after = work.after(cursor.step)
             with when(after.turn > cursor.step.turn), self._each_query() as (i, _):

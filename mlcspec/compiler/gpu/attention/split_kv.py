@@ -14,7 +14,6 @@ from mlcspec.compiler.gpu.simt import QUAD, Array, Block, divide, extent, intege
 from mlcspec.compiler.ops import AttentionShape
 from mlcspec.compiler.tir import Expr, let
 
-LOG2_E = math.log2(math.e)  # scores are kept in base 2
 TOTAL, PEAK = 0, 1  # in a partial result, these follow the weighted sum of values
 MOST_SPLIT_ROWS = 128
 MOST_PARTIAL_BYTES = 96 << 20

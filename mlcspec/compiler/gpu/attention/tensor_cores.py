@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
-from mlcspec.compiler.formulas import SoftCap
+from mlcspec.compiler.formulas import LOG2_E, SoftCap
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.attention.plan import Cursor, Query, Step, Work, Worker
-from mlcspec.compiler.gpu.attention.split_kv import LOG2_E, WARP_QUERIES, Fold
+from mlcspec.compiler.gpu.attention.split_kv import WARP_QUERIES, Fold
 from mlcspec.compiler.gpu.dialect import LOWEST, exp, fma, instruction, real, returning
 from mlcspec.compiler.gpu.simt import QUAD, Array, divide, unrolled
 from mlcspec.compiler.tir import Expr, bits_as, let, when
@@ -147,7 +148,7 @@ class TensorCoreAttention:
         sums = Sums(self.value_dim)
         folded = sums if is_split else Sums(self.value_dim)
 
-        with simt.while_(work.has(current.step)):
+        with T.While(work.has(current.step)):
             ready, coming = let(stages.arrive(stage[0])), work.after(current.step)
             with when(work.has(coming)):
                 stages.fetch(work, 1 - stage[0])

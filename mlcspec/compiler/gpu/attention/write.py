@@ -8,10 +8,10 @@ from operator import add
 from tvm import tirx
 
 from mlcspec.artifact.library import ROW_FIELDS, SLOT
-from mlcspec.compiler.formulas import HALF_MAX
+from mlcspec.compiler.formulas import HALF_MAX, LOG2_E
 from mlcspec.compiler.gpu import simt
 from mlcspec.compiler.gpu.activations import quantized_quad
-from mlcspec.compiler.gpu.attention.split_kv import LOG2_E, HeadQuad, SplitKv, each_head_quad
+from mlcspec.compiler.gpu.attention.split_kv import HeadQuad, SplitKv, each_head_quad
 from mlcspec.compiler.gpu.dialect import fma, inverse_root_mean, magnitude, real
 from mlcspec.compiler.gpu.hadamard import Hadamard
 from mlcspec.compiler.gpu.simt import QUAD, extent, tensor
