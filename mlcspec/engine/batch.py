@@ -7,6 +7,7 @@ from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.image_rows import ImageRows
 from mlcspec.runtime.rows import Rows
 from mlcspec.spec.vision import Vision
+from mlcspec.vision.tokens import ImageSpan
 
 
 class Batch(Rows):
@@ -33,34 +34,54 @@ class Batch(Rows):
 
 
 class SeeingBatch(Batch):
-    """Of a target that has a tower."""
+    """Of a target that has a tower, or of its MTP layer.
 
-    def __init__(self, vision: Vision) -> None:
-        super().__init__()
+    There, a row has its own token's embedding, but stands where the token before it does.
+    """
+
+    def __init__(self, vision: Vision, skipped: int = 0, earlier: Rows | None = None) -> None:
+        super().__init__(skipped, earlier)
         self._vision = vision
 
     def add_token(self, request: Request, position: int) -> int:
-        row, spans = super().add_token(request, position), request.images
-        passed = bisect_right(spans, position, key=lambda span: span.stop)
-        self.positions[row] -= self._positions_saved(request, passed)
-        if passed == len(spans) or (index := position - (span := spans[passed]).start) < 0:
-            return row
-        self.images = images = self.images or ImageRows(self._vision)
-        images.rows.append(row)
-        images.keys[row], self.tokens[row] = span.keys[index], self._vision.pad_id
-        images.embeddings.append(request.embeddings[span.picture][span.view][index])
-        images.cells.append(divmod(index, span.columns))
-        images.ahead.append(span.stop - position - 1)
-        if self._vision.mrope_section:  # all of a picture is at one time
-            self.positions[row] -= index
+        row = super().add_token(request, position)
+        if request.images:
+            self._embed(row, request, position)
+            self._turn(row, request, position - self._skipped)
         return row
 
     def add_node(self, node: Node) -> int:
         row = super().add_node(node)
-        self.positions[row] -= self._positions_saved(node.request, len(node.request.images))
+        if node.request.images:
+            self._turn(row, node.request, len(node.request.tokens))
         return row
 
-    def _positions_saved(self, request: Request, spans: int) -> int:
-        """Under M-RoPE, a picture takes only as many as its longer side has rows."""
-        passed = request.images[:spans] if self._vision.mrope_section else ()
-        return sum(span.stop - span.start - max(span.lines, span.columns) for span in passed)
+    def _embed(self, row: int, request: Request, position: int) -> None:
+        span = _span_at(request, position)
+        # A draft may come to a picture that only the prefix cache remembers. Its tokens will do.
+        if not span or (self._skipped and span.picture not in request.embeddings):
+            return
+        images, index = self._image_rows(), position - span.start
+        images.keys[row], self.tokens[row] = span.keys[index], self._vision.pad_id
+        images.embeddings[row] = request.embeddings[span.picture][span.view][index]
+        images.ahead[row] = span.stop - position - 1
+
+    def _turn(self, row: int, request: Request, position: int) -> None:
+        """Under M-RoPE, a picture is at one time, and takes as many as its longer side has rows."""
+        if not self._vision.mrope_section:
+            return
+        passed = (span for span in request.images if span.stop <= position)
+        self.positions[row] -= sum(s.stop - s.start - max(s.lines, s.columns) for s in passed)
+        if span := _span_at(request, position):
+            self.positions[row] -= position - span.start
+            self._image_rows().cells[row] = divmod(position - span.start, span.columns)
+
+    def _image_rows(self) -> ImageRows:
+        self.images = self.images or ImageRows(self._vision)
+        return self.images
+
+
+def _span_at(request: Request, position: int) -> ImageSpan | None:
+    spans = request.images
+    index = bisect_right(spans, position, key=lambda span: span.stop)
+    return spans[index] if index < len(spans) and spans[index].start <= position else None

@@ -35,6 +35,7 @@ class ImageEncoder:
     def __init__(self, files: TowerFiles, target: Library, remembers: bool) -> None:
         self.files, self.vision, self._target = files, files.vision, target
         self.tower: Tower | None = None
+        self.draft_sees = False  # if so, a request keeps its embeddings until that has run them
         self.cache_bytes = CACHE_BYTES if remembers else 0
         # By cache salt and picture. The least recently used is first.
         self._cache: OrderedDict[tuple[str, str], Embeddings] = OrderedDict()
@@ -68,19 +69,25 @@ class ImageEncoder:
 
     def _lacking(self, request: Request) -> list[Picture]:
         """The prefix cache spares a picture whose rows it has."""
-        if request.images[-1].stop <= request.computed:
+        done = min(request.computed, request.drafted) if self.draft_sees else request.computed
+        if request.images[-1].stop <= done:
             request.embeddings.clear()
             return []
-        wanted = {span.picture for span in request.images if span.stop > request.computed}
-        for picture in wanted - request.embeddings.keys():
-            if (key := (request.namespace.salt, picture.digest)) in self._cache:
+        lacking = []
+        for span in request.images:
+            if span.stop <= done or span.picture in request.embeddings:
+                continue
+            if (key := (request.namespace.salt, span.picture.digest)) in self._cache:
                 self._cache.move_to_end(key)
-                request.embeddings[picture] = self._cache[key]
-        return [*wanted - request.embeddings.keys()]
+                request.embeddings[span.picture] = self._cache[key]
+            elif span.stop > request.computed:
+                lacking.append(span.picture)
+        return lacking
 
     def _encode_all(self, request: Request) -> Steps[None]:
         self.tower = tower = self.tower or (yield from self._load())
-        for picture in self._lacking(request):
+        while lacking := self._lacking(request):
+            picture = lacking[0]
             request.embeddings[picture] = embeddings = yield from self._encode(tower, picture)
             self._cache[request.namespace.salt, picture.digest] = embeddings
             size = sum(view.nbytes for each in self._cache.values() for view in each)

@@ -164,6 +164,7 @@ class Request:
 
     def finish(self, reason: FinishReason) -> None:
         self.done = True
+        self.embeddings.clear()
         if self.generated > 1:
             self.usage.decode_s = time.perf_counter() - self._first_token_at
         self._output.text += self._text.finish()

@@ -40,7 +40,7 @@ class EagleModel(HeadModel):
 
     def draft_forward(self, rows: Rows, states: Value, picks: Sequence[int]) -> Value:
         """The next states, from the rows' tokens and from states[picks]."""
-        inputs = self.embed(rows.tokens), states, np.array(picks, np.int32)
+        inputs = self.embed_rows(rows), states, np.array(picks, np.int32)
         return self._run(rows, function_name(self.spec, "forward"), *inputs)
 
     def logits(self, states: Value, picks: Sequence[int], columns: Columns) -> DeviceLogits:

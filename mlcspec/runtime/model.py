@@ -78,13 +78,17 @@ class Model:
     def embed(self, tokens: Sequence[int]) -> Value:
         return self.embedding.call("embed", self.tokens(tokens))
 
+    def embed_rows(self, rows: Rows) -> Value:
+        """With a tower's output in the place of a picture's tokens."""
+        x = self.embed(rows.tokens)
+        if rows.images and rows.images.embeddings:
+            return rows.images.embedded(self.queue.download(x), self.spec.embedding_scale)
+        return x
+
     def forward(self, rows: Rows) -> Value:
         """The rows' final states."""
         tapping = self.caches.tap_indices, self.caches.features
-        x = self.embed(rows.tokens)
-        if rows.images:
-            x = rows.images.embedded(self.queue.download(x), self.spec.embedding_scale)
-        return self._run(rows, "forward", x, after=tapping)
+        return self._run(rows, "forward", self.embed_rows(rows), after=tapping)
 
     def column_ids(self, has_token: NDArray[np.bool_]) -> NDArray[np.int32]:
         """[output tiles, 32]: each output's id, given which of the target's ids have a token."""

@@ -5,64 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from drafting import CHAIN, GREEDY, SEEDED, TREE, Scripted, bits, loop_of
+from drafting import CHAIN, GREEDY, TREE, Scripted, bits, loop_of
 from safetensors.numpy import load_file
+from seeing import BOTH, PROMPTS, WIDE, alone, row_token, run, start, tokens_of
 
-from mlcspec import Engine, MlcspecError
+from mlcspec import MlcspecError
 from mlcspec.engine.prefixes import disk_cache
 from mlcspec.engine.setup import cache_sizes
-from mlcspec.engine.types import Output, Sampling
+from mlcspec.engine.types import Sampling
 from mlcspec.runtime.tower import Tower
 from mlcspec.stages.convert_weight import convert_weight
 from mlcspec.stages.gen_config import gen_config
-from mlcspec.vision.picture import Picture
 from support import TOWERS
 
-WIDE, TALL = (Picture.read((TOWERS / name).read_bytes()) for name in ("wide.png", "tall.png"))
-TWIN = Picture.of(WIDE.image.rotate(180))  # it has the same tokens
-BOTH = ("Look: ", WIDE, " and then at ", TALL, " What do they show?")
-PROMPTS = [BOTH, ("Look: ", TWIN, *BOTH[2:]), ("No picture",), (*BOTH[:2], " What is it?")]
 NAMES = ["idefics3", "qwen3_5", "gemma3", "gemma4", "gemma4_small"]
 TOLERANCE, PLAINLY_WRONG = 0.05, 0.25
 slow = pytest.mark.families
-
-
-def start(model, device="cpu", quantization="q0f32", **options):
-    options = {"speculative_mode": "disable", "calibration": "none"} | options
-    return Engine(TOWERS / model, device, quantization=quantization, **options)
-
-
-def tokens_of(engine, parts):
-    tokens = engine.core.picture_tokens()
-    before, after = tokens.written.split(tokens.placeholder)
-    texts = (p if isinstance(p, str) else before + tokens.text_of(p) + after for p in parts)
-    return engine.tokenize("".join(texts))
-
-
-def run(engine, prompts, sampling=None, **options):
-    """All in one batch."""
-    core, outputs, requests = engine.core, [Output() for _ in prompts], []
-    sampling = sampling or core.sampling(max_tokens=10, return_logits=True, **SEEDED)
-    errors = []
-    for parts, output in zip(prompts, outputs, strict=True):
-
-        def deliver(piece, output=output):
-            errors.append(piece) if isinstance(piece, Exception) else output.extend(piece)
-
-        pictures = [part for part in parts if isinstance(part, Picture)]
-        tokens = tokens_of(engine, parts)
-        requests.append(core.request(tokens, sampling, deliver, pictures=pictures, **options))
-    core.submit(*requests)
-    while not core.worker.call(lambda loop: loop.scheduler.idle):
-        pass
-    if errors:
-        raise errors[0]
-    return outputs
-
-
-def alone(engine, prompts=PROMPTS):
-    """With nothing else running, and nothing cached."""
-    return [engine.core.reset() or bits(*run(engine, [prompt])) for prompt in prompts]
 
 
 def error(engine, name):
@@ -137,10 +95,20 @@ def test_a_second_question_is_a_cache_hit_and_another_picture_is_not(seeing, vie
     (moved,) = run(engine, [("Other words first. ", *BOTH)])
     assert not views and moved.usage.cached_tokens <= 1  # its BOS
     (twin,) = run(engine, [PROMPTS[1]])
-    row_token = engine.core.tokenizer.added[engine.core.config.vision.row_token]
-    assert views and twin.usage.cached_tokens <= tokens_of(engine, BOTH).index(row_token)
+    assert views and twin.usage.cached_tokens <= tokens_of(engine, BOTH).index(row_token(engine))
     assert [*map(bits, (again, twin, question))] == [expected[index] for index in (0, 1, 3)]
     assert expected[0] != expected[1]
+
+
+def test_a_second_question_runs_no_row_of_the_picture_however_long_the_first_was(seeing):
+    """A recurrent model needs a snapshot where the picture ends."""
+    _, engine, _ = seeing
+    first, second = ((WIDE, text) for text in ("What does it show, and in what colours?", "Who?"))
+    (expected,) = alone(engine, [second])
+    alone(engine, [first])
+    (output,) = run(engine, [second])
+    assert row_token(engine) not in tokens_of(engine, second)[output.usage.cached_tokens :]
+    assert bits(output) == expected
 
 
 def test_callers_do_not_share_a_towers_output(seeing, views):
@@ -155,8 +123,7 @@ def test_a_cached_prefix_may_end_inside_a_picture(seeing):
     name, engine, expected = seeing
     engine.core.reset()
     run(engine, [BOTH])
-    row_token = engine.core.tokenizer.added[engine.core.config.vision.row_token]
-    kept, slots = tokens_of(engine, BOTH).index(row_token) + 2, loop_of(engine).slots
+    kept, slots = tokens_of(engine, BOTH).index(row_token(engine)) + 2, loop_of(engine).slots
     while slots.cached > kept:
         slots._freed.append(slots._evict())
     slots._freed.sort()
@@ -201,8 +168,7 @@ def test_a_draft_that_cannot_see_skips_the_pictures_rows(seeing, tmp_path):
         outputs = run(drafting, PROMPTS)
     assert [*map(bits, outputs)] == expected
     assert any("draft" in output.guessed_by for output in (*outputs[:2], outputs[3]))
-    row_token = engine.core.tokenizer.added[engine.core.config.vision.row_token]
-    assert read[0][:-1] == [token for token in tokens_of(engine, BOTH) if token != row_token]
+    assert read[0][:-1] == [t for t in tokens_of(engine, BOTH) if t != row_token(engine)]
 
 
 @slow

@@ -14,6 +14,7 @@ from mlcspec.engine.speculation.tree import Node
 from mlcspec.engine.without_images import Drafted
 from mlcspec.runtime.draws import Candidates
 from mlcspec.runtime.model import Model
+from mlcspec.spec.vision import Vision
 
 
 class Drafter(ABC):
@@ -35,6 +36,7 @@ class ModelDrafter(Drafter):
     skipped = 0  # leading tokens that the model has no row for
     shortlists = True  # under the budget, it scores only likely tokens
     step_rows = 1  # that one request usually takes
+    vision: Vision | None = None  # its target's, if it takes pictures as that does
 
     def __init__(self, model: Model, target: Model, slots: Slots, shortlist: Shortlist) -> None:
         self.model, self.target, self.slots, self.shortlist = model, target, slots, shortlist

@@ -6,6 +6,7 @@ head's own for draft tokens. So an accepted token is run again, from the target'
 
 from functools import partial
 
+from mlcspec.engine.batch import Batch, SeeingBatch
 from mlcspec.engine.drafters.levels import LevelDrafter, Step
 from mlcspec.engine.speculation.tree import Node
 from mlcspec.runtime.heads import EagleModel
@@ -25,6 +26,12 @@ class EagleDrafter(LevelDrafter):
     def first_logits(self, rows: Rows, columns: Columns) -> DeviceLogits:
         states = self.model.draft_forward(rows, self.model.read_features([0]), [0] * len(rows))
         return self.model.logits(states, [0], columns)
+
+    def new_batch(self) -> Batch:
+        if not self.vision:
+            return super().new_batch()
+        self._batch = SeeingBatch(self.vision, self.skipped, self._batch)
+        return self._batch
 
     def expand(self, nodes: list[Node], columns: Columns) -> Step:
         model = self.model

@@ -91,6 +91,7 @@ def assemble(
                 draft_model.lm_head, has_token, cut=drafter_type.shortlists and not length
             )
             drafter = drafter_type(draft_model, model, slots, shortlist)
+        drafter.vision = target.config.vision if method.in_target else None
         drafter.time_step()
         drafters.append(drafter)
         max_rows = drafter.max_rows
@@ -128,7 +129,10 @@ def assemble(
         )
         prefix_folder = None
     disk_cache = DiskPrefixCache(prefix_folder, target, model, slots) if prefix_folder else None
-    images = ImageEncoder(target.tower, library, cache_prefixes) if target.tower else None
+    images = None
+    if target.tower:
+        images = ImageEncoder(target.tower, library, cache_prefixes)
+        images.draft_sees = bool(drafter and drafter.vision)
     return Loop(model, columns, scheduler, drafters, policy, disk_cache, images)
 
 

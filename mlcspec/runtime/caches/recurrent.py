@@ -113,6 +113,7 @@ class RecurrentStates(HybridCache):
             self._copy(snapshot, running.state)
         if self._takes_snapshots:
             running.stops = {matched, kept, end - _OPENING, end - 1, *_doublings(end)}
+            running.stops |= {span.stop for span in sequence.images[-1:]}  # for another question
             running.breakpoint = _key(sequence, kept)
 
     def settle(self) -> None:
