@@ -38,7 +38,7 @@ def compile(
 ) -> None:
     """Compile a model into a library for one kind of device."""
     from mlcspec.engine.setup.overrides import check_compile_overrides
-    from mlcspec.stages.prepare import compile_inputs
+    from mlcspec.stages.prepare import compile_inputs, tower_library
 
     kind = device.partition(":")[0]
     if kind not in ("auto", *_DEVICES):
@@ -72,6 +72,7 @@ def compile(
         debug_dump=debug_dump,
         kv_cache_dtype=kv_dtype_for(kv_cache_dtype, spec, quant_config),
         with_cpu_library=needs_cpu_library(spec, backend),
+        tower_library=tower_library(model, lora, (spec, quant_config), backend, tuple(archs)),
     )
     folder = Path(model).parent if model.endswith(".json") else model
     lead = "Next, on the phone (see docs/android.md)" if kind == "android" else "Next"

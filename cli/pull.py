@@ -42,6 +42,8 @@ def _build(options: EngineOptions) -> None:
 
     def compile_for(device: "Device", is_last: bool) -> None:
         target, _ = files.compiled(device)
+        if tower := target.tower:
+            tower.library(tower.open(), target.library, device.kind, device.compile_for)
         quantization = target.config.quantization
         logger.info(
             f"{target.name} is ready: {quantization} for {device.label}, in {target.folder}."

@@ -29,6 +29,7 @@ from mlcspec.loaders.quantized.methods import UNSTATED, read_scheme
 from mlcspec.loaders.quantized.scheme import Scheme, float_name
 from mlcspec.loaders.towers.loading import TowerLoader
 from mlcspec.spec.draft_methods import METHODS, WHOLE_MODEL, part
+from mlcspec.spec.model import ModelSpec
 from mlcspec.spec.vision import Vision
 
 _HEAD_TYPES = (*HEAD_TYPES, "gemma4_assistant", "gemma4_unified_assistant")
@@ -62,6 +63,11 @@ def describe_vision(source: Source) -> Vision | None:
     """How a language model sees, if it has a tower."""
     tower = _find_tower(parts_of(source)[0])
     return tower.vision if tower else None
+
+
+def describe_tower(source: Source) -> ModelSpec | None:
+    tower = _find_tower(parts_of(source)[0])
+    return tower.spec if tower else None
 
 
 def load_tower(source: Source) -> Checkpoint | None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ import numpy as np
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.gguf.blocks import as_matrix
-from mlcspec.loaders.gguf.header import read_file
 from mlcspec.loaders.gguf.model import GgufModel
+from mlcspec.loaders.towers.family import Floats
 from mlcspec.spec.model import ModelSpec
 
 # By projector type: the model_type of its checkpoint, and the start of its text model's.
@@ -19,6 +18,7 @@ _TYPES = {
     "idefics3": ("idefics3", "llama"),
     "gemma3": ("gemma3", "gemma3"),
     "gemma4v": ("gemma4", "gemma4"),
+    "gemma4uv": ("gemma4_unified", "gemma4"),
     "qwen3vl_merger": ("qwen3_5", "qwen3_5"),
 }
 _PROJECTIONS = {f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"}
@@ -43,7 +43,7 @@ _QWEN = {
     "v.blk": "blocks",
     "ln1": "norm1",
     "ln2": "norm2",
-    "attn_qkv": "attn.qkv",
+    **{f"attn_{name}": f"attn.{name}" for name in ("qkv", *"qkv")},
     "attn_out": "attn.proj",
     "ffn_up": "mlp.linear_fc1",
     "ffn_down": "mlp.linear_fc2",
@@ -66,10 +66,19 @@ _GEMMA4 = _PROJECTIONS | {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     "mm.input_projection": "embedding_projection",
 }
+_UNIFIED = {
+    "v.patch_norm.1": "patch_ln1",
+    "v.patch_embd": "patch_dense",
+    "v.patch_norm.2": "patch_ln2",
+    "v.position_embd.weight": "pos_embedding",
+    "v.patch_norm.3": "pos_norm",
+    "mm.input_projection": "embedding_projection",
+}
 _NAMES = {
     "idefics3": ("vision_model.", _SIGLIP),
     "gemma3": ("vision_tower.", _SIGLIP),
     "gemma4": ("vision_tower.", _GEMMA4),
+    "gemma4_unified": ("vision_embedder.", _UNIFIED),
     "qwen3_5": ("visual.", _QWEN),
 }
 _AUDIO = ("a.", "mm.a.")
@@ -77,9 +86,9 @@ _KERNELS = "v.patch_embd.weight"
 
 
 class Mmproj:
-    def __init__(self, path: Path, model: GgufModel, text: ModelSpec) -> None:
+    def __init__(self, file: GgufModel, model: GgufModel, text: ModelSpec) -> None:
         """`model` and `text` are the language model."""
-        self._file = file = GgufModel(str(path), *read_file(path, str(path)))
+        self._file, path = file, file.origin
         self._fields = fields = file.fields("clip.vision")
         kind = fields.text("projector_type") or file.fields("clip").text("projector_type") or ""
         self._type, family = _TYPES.get(kind, ("", ""))
@@ -104,16 +113,18 @@ class Mmproj:
     def _config(self, text: ModelSpec, mrope_section: list[Any] | None) -> dict[str, Any]:
         """With the keys of every family, each of which reads its own."""
         fields, tensors = self._fields, self._file.tensors
-        hidden, heads, layers, patch, side = map(
-            fields.size,
-            ("embedding_length", "attention.head_count", "block_count", "patch_size", "image_size"),
+        hidden, patch, side = map(fields.size, ("embedding_length", "patch_size", "image_size"))
+        heads, layers, inner = (
+            fields.size(key, least=int(self._type != "gemma4_unified"))  # which has no layers
+            for key in ("attention.head_count", "block_count", "feed_forward_length")
         )
-        merge = fields.size("projector.scale_factor", 3 if self._type == "gemma4" else 4)
+        merge = fields.size("projector.scale_factor", 3 if "gemma4" in self._type else 4)
         queries, keys = (self._size(f"v.blk.0.attn_{name}.weight", 0) for name in "qk")
         eps = fields.number("attention.layer_norm_epsilon", 1e-6)
+        positions = self._size("v.position_embd.weight", 1)
         vision = {
-            "hidden_size": hidden,
-            "intermediate_size": fields.size("feed_forward_length"),
+            **dict.fromkeys(("hidden_size", "mm_embed_dim"), hidden),
+            "intermediate_size": inner,
             "patch_size": patch,
             "image_size": side,
             **dict.fromkeys(("num_hidden_layers", "depth"), layers),
@@ -123,7 +134,7 @@ class Mmproj:
             "head_dim": self._size("v.blk.0.attn_q_norm.weight", 0),
             "spatial_merge_size": fields.size("spatial_merge_size", 2),
             "num_position_embeddings": self._size("v.position_embd.weight", 0),
-            "position_embedding_size": self._size("v.position_embd.weight", 1),
+            **dict.fromkeys(("position_embedding_size", "mm_posemb_size"), positions),
             "pooling_kernel_size": merge,
             "use_clipped_linears": "v.blk.0.attn_q.input_min" in tensors,
             "standardize": "v.std_bias" in tensors,
@@ -142,7 +153,7 @@ class Mmproj:
     def arrays(self) -> dict[str, LazyArray]:
         prefix, names = _NAMES[self._type]
         up = self._size("v.blk.0.ffn_up.weight", -1)
-        if up != self._fields.size("embedding_length"):  # early files have these two swapped
+        if up and up != self._fields.size("embedding_length"):  # early files have these two swapped
             names = names | {"ffn_up": names["ffn_down"], "ffn_down": names["ffn_up"]}
         whole_parts = re.compile(rf"\b({'|'.join(map(re.escape, names))})\b")
         arrays = {}
@@ -164,16 +175,28 @@ class Mmproj:
             array = self._floats(name)
             if name == _KERNELS and f"{name}.1" in self._file.tensors:  # one for each time
                 array = np.stack([array, self._floats(f"{name}.1")], axis=2)
+            elif name == _KERNELS and self._type == "qwen3_5":  # Ollama joins the first two axes
+                array = array.reshape(-1, 3, *array.shape[-3:])
+            elif self._type == "gemma4_unified":
+                array = _as_unified(name, array)
             elif name == _KERNELS and self._type == "gemma4" and array.ndim == 4:
                 array = array.transpose(0, 2, 3, 1).reshape(len(array), -1)
             elif name == "mm.soft_emb_norm.weight":
                 array = array - 1
             yield name, array.squeeze() if name.endswith(("_min", "_max")) else array
 
-    def _floats(self, name: str) -> np.ndarray[Any, np.dtype[np.float32]]:
+    def _floats(self, name: str) -> Floats:
         stored = self._file.tensors[name]
         return as_matrix(stored, name, self._file.origin).astype(np.float32).reshape(stored.shape)
 
     def _size(self, name: str, axis: int) -> int | None:
         stored = self._file.tensors.get(name)
         return stored.shape[axis] if stored and axis < len(stored.shape) else None
+
+
+def _as_unified(name: str, array: Floats) -> Floats:
+    if name == "v.position_embd.weight" and array.ndim == 3:
+        return array.swapaxes(0, 1)
+    if name.startswith((_KERNELS, "v.patch_norm.1.")) and array.shape[-1] % 3 == 0:
+        return array.reshape(*array.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(array.shape)
+    return array

@@ -25,12 +25,13 @@ class TowerFamily(ABC):
     defaults: ClassVar[dict[str, Any]]  # of its vision config's class in transformers
     processing: ClassVar[dict[str, Any]] = {}  # as its image processor's file is published
     modules: ClassVar[str]  # a pattern for what its tensors' names start with, which is dropped
+    width_key = "hidden_size"
 
     def __init__(self, config: ConfigFields, processor: ConfigFields, text: ModelSpec) -> None:
         self.whole, self.text = config, text
         self.config = _with_defaults(config.section("vision_config"), self.defaults)
         self.processor = _with_defaults(processor, self.processing)
-        self.hidden, self.patch = self.config.size("hidden_size"), self.config.size("patch_size")
+        self.hidden, self.patch = self.config.size(self.width_key), self.config.size("patch_size")
         fixed = {"do_resize": True, "do_rescale": True, "do_pan_and_scan": False}
         self.processor.refuse_variants(fixed)
 

@@ -1,6 +1,8 @@
-"""Gemma 4's tower, whose layers are like its language model's."""
+"""Gemma 4's tower, whose layers are like its language model's. The 12B's has none."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,34 +26,27 @@ _PROJECTIONS = {name: f"self_attn.{name}_proj" for name in "qkv"}
 _PROJECTIONS |= {"attention_out": "self_attn.o_proj"}
 _PROJECTIONS |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
 _JOINED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
+_UNIFIED = {
+    "pixels_norm": "patch_ln1",
+    "patches": "patch_dense",
+    "patches_norm": "patch_ln2",
+    "embedding_norm": "pos_norm",
+}
+_LAYER_NORM_EPS = 1e-5  # PyTorch's
 _USUAL_ROWS, _TOKEN = 280, "<|image|>"
 
 
-class Gemma4(TowerFamily):
-    defaults = {
-        "hidden_size": 768,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 12,
-        "num_key_value_heads": 12,
-        "head_dim": 64,
-        "pooling_kernel_size": 3,
-        "patch_size": 16,
-        "position_embedding_size": 10240,
-    }
+class _Gemma4(TowerFamily):
     processing = {"do_normalize": False, "max_soft_tokens": _USUAL_ROWS}
-    modules = r"vision_tower\.|embed_vision\."
+    usual_attention: str | None = None
 
     def vision(self) -> Vision:
         text, rows = self.whole.section("text_config"), self.processor.size("max_soft_tokens")
-        both_ways = text.text("use_bidirectional_attention") == "vision"
+        both_ways = text.values.get("use_bidirectional_attention", self.usual_attention) == "vision"
         if both_ways and rows > MOST_ROWS_BOTH_WAYS:
             self.whole.notes.append(f"A picture takes up to {_USUAL_ROWS} tokens, not {rows}.")
             rows = _USUAL_ROWS
-        cell, pixels = self.patch * self.config.size("pooling_kernel_size"), self.pixels()
-        # The tower goes on to map 0..1 to -1..1.
-        pixels["std"] = tuple(std / 2 for std in pixels["std"])
-        pixels["mean"] = tuple(map(sum, zip(pixels["mean"], pixels["std"], strict=True)))
+        cell = self.patch * self.config.size("pooling_kernel_size")
         return Vision(
             cell=cell,
             resizing="filled",
@@ -63,8 +58,29 @@ class Gemma4(TowerFamily):
             after="<image|>",
             pad_id=text.size("pad_token_id", 0, least=0),
             both_ways="sliding" if both_ways else "none",
-            **pixels,
+            **self.pixels(),
         )
+
+
+class Gemma4(_Gemma4):
+    defaults = {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 12,
+        "head_dim": 64,
+        "pooling_kernel_size": 3,
+        "patch_size": 16,
+        "position_embedding_size": 10240,
+    }
+    modules = r"vision_tower\.|embed_vision\."
+
+    def pixels(self) -> dict[str, Any]:
+        """The tower goes on to map 0..1 to -1..1."""
+        pixels = super().pixels()
+        std = tuple(each / 2 for each in pixels["std"])
+        return pixels | {"std": std, "mean": tuple(map(sum, zip(pixels["mean"], std, strict=True)))}
 
     def spec(self) -> ModelSpec:
         config, size, clipped = (
@@ -137,3 +153,39 @@ class Gemma4(TowerFamily):
         """A head's quarters turn as (x, x, y, y). Ours turn as (y, x, y, x)."""
         quarters = rows.reshape(-1, 4, self.config.size("head_dim") // 4, *rows.shape[1:])
         return quarters[:, [2, 0, 3, 1]].reshape(rows.shape)
+
+
+class Gemma4Unified(_Gemma4):
+    """A patch is a whole cell, and goes through a matrix and three LayerNorms."""
+
+    defaults = {
+        "patch_size": 16,
+        "pooling_kernel_size": 3,
+        "mm_embed_dim": 3840,
+        "mm_posemb_size": 1120,
+    }
+    modules = r"vision_embedder\.|embed_vision\.(multimodal_embedder\.)?"
+    width_key, usual_attention = "mm_embed_dim", "vision"
+
+    def spec(self) -> ModelSpec:
+        size = self.config.size
+        cell, positions = self.patch * size("pooling_kernel_size"), size("mm_posemb_size")
+        patches = Patches(
+            cell, 1, "average", positions, by_axis=True, final_norm=False, normed=True
+        )
+        spec = self.tower(Decoder((), _LAYER_NORM_EPS, layer_norm=True), patches)
+        assert spec.encoder
+        return replace(spec, encoder=replace(spec.encoder, embedding_norm=True))
+
+    def take(self, reader: Reader, spec: ModelSpec) -> Taken:
+        """A scale before the last norm makes up for its epsilon, which is not the LayerNorms'."""
+        hidden, eps = self.hidden, self.config.number("rms_norm_eps", 1e-6)
+        positions = floats(reader, "pos_embedding", self.config.size("mm_posemb_size"), 2, hidden)
+        taken = made(
+            patch_positions=positions.swapaxes(0, 1).ravel(),
+            merged_shift=np.zeros(hidden),
+            merged_scale=np.full(hidden, (_LAYER_NORM_EPS / eps) ** 0.5),
+        )
+        for name, module in _UNIFIED.items():
+            taken |= reader.take(name, module)
+        return taken | reader.take("head.0.dense", "embedding_projection", biased=False)

@@ -1,9 +1,8 @@
-"""A multimodal checkpoint's tower, or that in a GGUF model's mmproj file."""
+"""A multimodal checkpoint's tower, or a GGUF model's."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlcspec.loaders.arrays import LazyArray
@@ -13,7 +12,7 @@ from mlcspec.loaders.families import language_model
 from mlcspec.loaders.fields import ConfigFields
 from mlcspec.loaders.files.source import Source
 from mlcspec.loaders.towers.family import TowerFamily
-from mlcspec.loaders.towers.gemma4 import Gemma4
+from mlcspec.loaders.towers.gemma4 import Gemma4, Gemma4Unified
 from mlcspec.loaders.towers.qwen import Qwen35
 from mlcspec.loaders.towers.siglip import Gemma3, Idefics3
 from mlcspec.spec.model import ModelSpec
@@ -26,6 +25,7 @@ TOWERS: dict[str, type[TowerFamily]] = {
     "idefics3": Idefics3,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35,
 }
@@ -49,8 +49,9 @@ class TowerLoader:
     @classmethod
     def find(cls, source: Source, config: ConfigFields) -> "TowerLoader | None":
         """None if it has no tower of a family that we load. No checkpoint's weights are fetched."""
-        if source.gguf and source.mmproj and (path := source.file(source.mmproj)):
-            return cls.of_mmproj(path, source.gguf.model, language_model.read_spec(config))
+        if source.gguf:
+            file, model = _mmproj_of(source), source.gguf.model
+            return cls.of_mmproj(file, model, language_model.read_spec(config)) if file else None
         if config.text("model_type") not in TOWERS or not config.has("vision_config"):
             return None
         newer = (source.json("processor_config.json") or {}).get("image_processor")
@@ -58,11 +59,11 @@ class TowerLoader:
         return cls(config, processing or {}, language_model.read_spec(config))
 
     @classmethod
-    def of_mmproj(cls, path: Path, model: "GgufModel", text: ModelSpec) -> "TowerLoader":
+    def of_mmproj(cls, file: "GgufModel", model: "GgufModel", text: ModelSpec) -> "TowerLoader":
         from mlcspec.loaders.gguf.mmproj import Mmproj  # the gguf package is slow to import
 
-        mmproj = Mmproj(path, model, text)
-        return cls(ConfigFields(mmproj.config, str(path)), mmproj.processing, text, mmproj)
+        mmproj = Mmproj(file, model, text)
+        return cls(ConfigFields(mmproj.config, file.origin), mmproj.processing, text, mmproj)
 
     def checkpoint(self, arrays: Mapping[str, LazyArray], origin: str) -> Checkpoint:
         """`arrays` may be all of the model's."""
@@ -73,3 +74,14 @@ class TowerLoader:
         taken = self._family.take(Reader(tensors, shapes), self.spec)
         tensors.check()
         return Checkpoint(self.spec, tuple(self._family.whole.notes), None, taken)
+
+
+def _mmproj_of(source: Source) -> "GgufModel | None":
+    from mlcspec.loaders.gguf.header import read_file
+    from mlcspec.loaders.gguf.model import GgufModel
+    from mlcspec.loaders.gguf.ollama_tower import tower_inside
+
+    assert source.gguf
+    if source.mmproj and (path := source.file(source.mmproj)):
+        return GgufModel(str(path), *read_file(path, str(path)))
+    return tower_inside(source.gguf.model)

@@ -79,4 +79,6 @@ class Qwen35(TowerFamily):
         )
         for name, module in _MERGER.items():
             taken |= reader.take(name, f"merger.{module}")
-        return taken | take_layers(reader, spec, "blocks", _LAYER)
+        is_split = "blocks.0.attn.q.weight" in reader.tensors  # in Ollama's files
+        layer = _LAYER | ({"qkv": ("attn.q", "attn.k", "attn.v")} if is_split else {})
+        return taken | take_layers(reader, spec, "blocks", layer)

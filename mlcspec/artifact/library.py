@@ -229,15 +229,17 @@ class Manifest:
     exceptions: dict[str, str] = field(default_factory=dict)  # to `quantization`, by matrix
     kv_cache_dtype: KvDtype = "float16"
     cpu_library_bytes: int = 0  # of a whole library that precedes the manifest, for the self-check
+    tower_library_bytes: int = 0  # of its vision tower's, which precedes that
 
     @property
     def quant_config(self) -> QuantConfig:
         return QuantConfig.find(self.quantization, self.exceptions)
 
-    def append_to(self, library: Path, cpu_library: bytes = b"") -> None:
-        text = TypeAdapter(Manifest).dump_json(replace(self, cpu_library_bytes=len(cpu_library)))
+    def append_to(self, library: Path, cpu_library: bytes = b"", tower: bytes = b"") -> None:
+        whole = replace(self, cpu_library_bytes=len(cpu_library), tower_library_bytes=len(tower))
+        text = TypeAdapter(Manifest).dump_json(whole)
         with library.open("a+b") as file:
-            file.write(cpu_library)
+            file.write(tower + cpu_library)
             file.seek(0)
             file.write(text + _checksum(file.read() + text, FORMAT_VERSION))
             file.write(_TRAILER.pack(len(text), FORMAT_VERSION, _MARK))
@@ -274,10 +276,14 @@ class Manifest:
     @staticmethod
     def cpu_library_in(library: Path) -> bytes:
         """Empty if it holds none."""
-        size, data = Manifest.read(library).cpu_library_bytes, library.read_bytes()
-        length, *_ = _TRAILER.unpack(data[-_TRAILER.size :])
-        end = len(data) - _TRAILER.size - _CHECKSUM_BYTES - length
-        return data[end - size : end]
+        return _before_manifest(library, Manifest.read(library).cpu_library_bytes)
+
+    @staticmethod
+    def tower_library_in(library: Path) -> bytes:
+        """Likewise."""
+        manifest = Manifest.read(library)
+        size = manifest.tower_library_bytes
+        return _before_manifest(library, size + manifest.cpu_library_bytes)[:size]
 
     def check_host(self) -> None:
         lacking = [feature for feature in self.cpu_features if feature not in host_features()]
@@ -290,6 +296,13 @@ class Manifest:
         raise MlcspecError(
             f"The library {cause}. Run `mlcspec compile` on this machine, or drop --model-lib."
         )
+
+
+def _before_manifest(library: Path, size: int) -> bytes:
+    data = library.read_bytes()
+    length, *_ = _TRAILER.unpack(data[-_TRAILER.size :])
+    end = len(data) - _TRAILER.size - _CHECKSUM_BYTES - length
+    return data[end - size : end]
 
 
 def _checksum(data: bytes, version: int) -> bytes:

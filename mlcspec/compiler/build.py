@@ -44,6 +44,7 @@ def compile_model(
     observed: bool = False,
     kv_cache_dtype: KvDtype = "float16",
     with_cpu_library: bool = False,
+    tower_library: bytes = b"",
 ) -> None:
     """`with_cpu_library` puts a portable one inside, with which the self-check compares a GPU."""
     quant_config, backend = QuantConfig.find(quantization), BACKENDS[device](arch)
@@ -79,7 +80,8 @@ def compile_model(
         if with_cpu_library:
             options: dict[str, Any] = {"arch": ["portable"], "kv_cache_dtype": kv_cache_dtype}
             compile_model(spec, quant_config, "cpu", cpu_library, **options)
-        manifest.append_to(library, cpu_library.read_bytes() if with_cpu_library else b"")
+        reference = cpu_library.read_bytes() if with_cpu_library else b""
+        manifest.append_to(library, reference, tower_library)
 
 
 def lower(module: Any, backend: Backend) -> Any:

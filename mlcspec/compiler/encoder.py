@@ -81,11 +81,17 @@ class EncoderGraph(Graph):
             self._return(self._normed(x, "embedding_norm") if "embedding_norm" in weights else x)
 
     def _embed_patches(self, width: int) -> None:
-        rows, weights = size("rows"), self.weights
+        ops, rows, weights = self.ops, size("rows"), self.weights
         patches, added = floats("patches", rows, padded(width)), floats("added", rows, self.width)
         with self._function("embed", patches, added):
             matrix, bias = weights.matrix("patches"), weights.vector("patches_bias")
-            self._return(self.ops.linear(patches, matrix, bias=bias, residual=added))
+            if "pixels_norm" in weights:
+                x = ops.norm(patches, weights.norm("pixels_norm", width))
+                x = self._normed(ops.linear(x, matrix, bias=bias), "patches_norm")
+                x = ops.pointwise(formulas.add, x, added)
+            else:
+                x = ops.linear(patches, matrix, bias=bias, residual=added)
+            self._return(self._normed(x, "embedding_norm") if "embedding_norm" in weights else x)
 
     def _keys(self, index: int) -> None:
         rows = size("rows")

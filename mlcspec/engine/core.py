@@ -57,7 +57,7 @@ class EngineCore(Preprocessor):
             limits = plan_limits(device, models, len(taps), options, share)
             share.reserve(device, limits.memory_bytes)
             build = partial(assemble, device, main, drafting, tokenizer, options, limits, foreign)
-            worker = Worker(partial(build, folder, not is_last), share.turns(device))
+            worker = Worker(partial(build, folder, not is_last, share=share), share.turns(device))
             return device, main.library, limits, worker
 
         kind = files.device_kind

@@ -11,6 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from mlcspec.artifact.library import Manifest
+from mlcspec.artifact.weights import Weights
 from mlcspec.engine.devices import self_check
 from mlcspec.engine.request import Request
 from mlcspec.errors import MlcspecError
@@ -18,7 +20,7 @@ from mlcspec.log import logger
 from mlcspec.runtime.encoder import Steps
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.pooling import Floats
-from mlcspec.runtime.tower import Tower
+from mlcspec.runtime.tower import Tower, working_bytes
 from mlcspec.spec.vision import MOST_ROWS_BOTH_WAYS
 from mlcspec.stages.tower import TowerFiles
 from mlcspec.vision.picture import Picture
@@ -32,8 +34,11 @@ CACHE_BYTES = 256 << 20
 
 
 class ImageEncoder:
-    def __init__(self, files: TowerFiles, target: Library, remembers: bool) -> None:
-        self.files, self.vision, self._target = files, files.vision, target
+    def __init__(
+        self, files: TowerFiles, target: Library, remembers: bool, reserve: Callable[[int], None]
+    ) -> None:
+        """`reserve` tells those that share the device how many bytes the tower takes."""
+        self.files, self.vision, self._target, self._reserve = files, files.vision, target, reserve
         self.tower: Tower | None = None
         self.draft_sees = False  # if so, a request keeps its embeddings until that has run them
         self.cache_bytes = CACHE_BYTES if remembers else 0
@@ -115,17 +120,12 @@ class ImageEncoder:
                 f"{target.path} cannot run the rows of an image together, as {files.name} needs. "
                 "Compile it again, or leave --model-lib out."
             )
-        weights, path = yield from self._meanwhile(
-            lambda: files.open(device.kind, device.compile_for)
-        )
-        size = sum(tensor.nbytes for tensor in weights.tensors.values())
-        if size > device.free_bytes():
-            raise MlcspecError(
-                f"{device.name} has no room for the tower of {files.name}, which takes "
-                f"{size >> 20:,} MiB. Free some memory, or lower gpu_memory_utilization."
-            )
-        library = Library(device, path, weights.tensors)
-        result = self_check.check(library, weights.tensors)
+        weights = yield from self._meanwhile(files.open)
+        built_for = target.path, device.kind, device.compile_for
+        with (yield from self._meanwhile(lambda: files.library(weights, *built_for))) as path:
+            yield from self._find_room(weights, Manifest.read(path))
+            library = Library(device, path, weights.tensors)
+            result = self_check.check(library, weights.tensors)
         if result.is_wrong:
             raise MlcspecError(
                 f"With the tower of {files.name}, {device.name} failed the self-check: "
@@ -133,6 +133,18 @@ class ImageEncoder:
             )
         result.restrict(library)
         return Tower(library, weights.tensors)
+
+    def _find_room(self, weights: Weights, manifest: Manifest) -> Steps[None]:
+        device = self._target.device
+        size = sum(tensor.nbytes for tensor in weights.tensors.values())
+        size += device.workspace_bytes(manifest)
+        size += working_bytes(manifest, self.vision.most_view_pixels)
+        yield from self._meanwhile(lambda: self._reserve(size))
+        if size > device.free_bytes():
+            raise MlcspecError(
+                f"{device.name} has no room for the tower of {self.files.name}, which takes "
+                f"{size >> 20:,} MiB. Free some memory, or lower gpu_memory_utilization."
+            )
 
     def _meanwhile(self, work: Callable[[], Result]) -> Steps[Result]:
         """On another thread, for what is long and needs no device."""

@@ -67,5 +67,8 @@ class Share:
     def reserve(self, device: Device, size: int) -> None:
         """Returns once the engine may take `size` bytes."""
 
+    def reserve_extra(self, device: Device, size: int) -> None:
+        """A running engine takes `size` bytes beyond what it reserved, as for a vision tower."""
+
     def turns(self, device: Device) -> Turns:
         return Turns()

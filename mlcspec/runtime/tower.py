@@ -1,12 +1,13 @@
 """A vision tower on a device: a view of a picture becomes rows for the language model."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcspec.artifact.library import RotaryTable
+from mlcspec.artifact.library import Manifest, RotaryTable, cache_shapes
 from mlcspec.runtime.encoder import EncoderModel, Ints, Layout, Steps, with_padding
 from mlcspec.runtime.library import Library
 from mlcspec.runtime.pooling import Floats
@@ -32,8 +33,9 @@ class Tower:
             inputs = patches[piece], self._learned(y[piece], x[piece], lines, columns)
             states.append(library.call("embed", *(device.upload(with_padding(v)) for v in inputs)))
             yield
-        layout = Layout.of([count], first_slot=0)
-        states = yield from model.run_layers(states, layout, rotations=self._rotations(y, x))
+        if library.spec.layers:
+            layout = Layout.of([count], first_slot=0)
+            states = yield from model.run_layers(states, layout, rotations=self._rotations(y, x))
         rows = np.concatenate([device.download(piece)[:, : self._hidden] for piece in states])
         cells = _blocks(rows.reshape(lines, columns, -1), self.patches.merge)
         return model.head(self._merged(cells))
@@ -66,6 +68,15 @@ class Tower:
         assert self._library.spec.decoder
         rows, eps = (cells.mean(axis=1) + shift) * scale, self._library.spec.decoder.norm_eps
         return np.asarray(rows / np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + eps))
+
+
+def working_bytes(manifest: Manifest, pixels: int) -> int:
+    """Of the states and the KV of a view."""
+    spec = manifest.spec
+    assert spec.encoder and spec.encoder.patches
+    count = pixels // spec.encoder.patches.size**2
+    shapes = cache_shapes(spec, count, dtype=manifest.kv_cache_dtype)
+    return 4 * sum(map(math.prod, [(count, spec.hidden_size), *shapes]))
 
 
 def _blocks(grid: Floats, side: int) -> Floats:

@@ -243,6 +243,19 @@ class Registry:
                 load.device, load.size = device.label, size
         report_progress("loading")
 
+    def enlarge(self, load: _Load, device: Device, size: int) -> None:
+        """Only idle models leave for it, since a busy one may itself be waiting for room."""
+        room = self._utilization * self.free_bytes(device) - size
+        with self._changed:
+            load.size = size
+            self._changed.notify_all()
+        if self._making_room.acquire(blocking=False):  # or else that load counts the new size
+            try:
+                while leaving := self._idle_to_leave(load, room):
+                    self._unload(leaving, load.entry.name)
+            finally:
+                self._making_room.release()
+
     def turns(self, device: Device) -> Turns:
         with self._changed:
             return self._turns[device.label]
@@ -262,6 +275,15 @@ class Registry:
                     return idle
                 self._changed.wait()
 
+    def _idle_to_leave(self, load: _Load, room: float) -> _Load | None:
+        with self._changed:
+            others = [each for each in self._loads if each.device == load.device and each != load]
+            for other in _to_leave(others, room):
+                if other.loaded and not other.users:
+                    del self._current[other.entry.name]
+                    return other
+            return None
+
     def _unload(self, load: _Load, for_name: str) -> None:
         name, core = load.entry.name, load.core.result()
         core.worker.close()
@@ -277,13 +299,17 @@ class Registry:
 class _LoadsShare(Share):
     def __init__(self, registry: Registry, load: _Load) -> None:
         super().__init__(engines=len(registry.catalog))
-        self._registry, self._load = registry, load
+        self._registry, self._load, self._reserved = registry, load, 0
 
     def free_bytes(self, device: Device) -> int:
         return self._registry.free_bytes(device)
 
     def reserve(self, device: Device, size: int) -> None:
         self._registry.reserve(self._load, device, size)
+        self._reserved = size
+
+    def reserve_extra(self, device: Device, size: int) -> None:
+        self._registry.enlarge(self._load, device, self._reserved + size)
 
     def turns(self, device: Device) -> Turns:
         return self._registry.turns(device)

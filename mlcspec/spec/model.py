@@ -31,8 +31,7 @@ class Decoder:
     layer_norm: bool = False  # the residual's norms are LayerNorms, each with a bias
 
     def __post_init__(self) -> None:
-        assert self.layers and self.branch_scale > 0
-        assert len({layer.token_size for layer in self.layers}) == 1
+        assert self.branch_scale > 0 and len({layer.token_size for layer in self.layers}) <= 1
 
 
 @dataclass(frozen=True)
@@ -97,12 +96,13 @@ class ModelSpec:
         assert self.kind in METHODS
         assert (self.decoder is None) == (self.medusa is not None) == (self.method.kv == "none")
         assert sum(map(bool, (self.eagle, self.medusa, self.block))) == self.is_head
+        assert self.layers or self.medusa or (self.encoder and self.encoder.patches)
         assert self.block or not self.has_convolutions
         assert not (self.is_head and (self.mtp or self.is_recurrent))
         assert not (self.eagle and self.decoder and self.decoder.branch_scale != 1)
         if self.encoder:  # its layers use one cache in turn
             caches = {(m.kv_heads, m.head_dim, m.projected) for m in self.attentions}
-            assert len(caches) == 1 and not (self.is_head or self.mtp or self.is_recurrent)
+            assert len(caches) <= 1 and not (self.is_head or self.mtp or self.is_recurrent)
 
     @property
     def task(self) -> Task:

@@ -132,8 +132,10 @@ def _patches(spec: ModelSpec, patches: Patches) -> Listing:
     hidden = spec.hidden_size
     merged = vector(hidden) if patches.merging == "average" else None
     return {
+        "pixels_norm": vector(patches.width) if patches.normed else None,
         "patches": matrix(hidden, patches.width),
         "patches_bias": vector(hidden),
+        "patches_norm": vector(hidden) if patches.normed else None,
         "patch_positions": vector(patches.position_count * hidden),
         "merged_shift": merged,
         "merged_scale": merged,

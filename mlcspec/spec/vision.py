@@ -1,14 +1,17 @@
 """How a model sees: what becomes of a picture in its prompt, and how patches enter its tower."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from pydantic import ConfigDict, with_config
 
 # Rows that see one another run in one pass, so a family that has any is compiled for this many.
 MOST_ROWS_BOTH_WAYS = 384
-BOTH_WAYS_FAMILIES = ("gemma3_text", "gemma4_text")
+BOTH_WAYS_FAMILIES = ("gemma3_text", "gemma4_text", "gemma4_unified_text")
 SEEING_FAMILIES = (*BOTH_WAYS_FAMILIES, "qwen3_5_text", "qwen3_5_moe_text")
+# Qwen allows 16,384, and a tower's attention grows with the square. This keeps 1920 by 1080 whole.
+USUAL_MOST_ROWS = 2048
 
 # Of a clipped projection, with the axis of its matrix that each is as long as.
 LIMITS = {"input_min": 1, "input_max": 1, "output_min": 0, "output_max": 0}
@@ -54,6 +57,22 @@ class Vision:
         else:
             assert 0 <= self.least_pixels <= self.most_pixels >= self.cell**2
 
+    @property
+    def most_view_pixels(self) -> int:
+        return self.most_pixels or self.side**2
+
+    def limited(self, tokens: int | None) -> Self:
+        """So that a picture takes at most so many rows, or else as few as it can."""
+        if self.resizing == "bounded":
+            tokens = tokens or USUAL_MOST_ROWS
+        if not tokens or self.resizing == "square":
+            return self
+        if self.resizing == "tiles":
+            across = math.isqrt(max(tokens // (self.side // self.cell) ** 2 - 1, 1))
+            return replace(self, longest_side=min(self.longest_side, across * self.side))
+        most = min(self.most_pixels, tokens * self.cell**2)
+        return replace(self, least_pixels=min(self.least_pixels, most), most_pixels=most)
+
 
 @dataclass(frozen=True)
 class Patches:
@@ -71,6 +90,7 @@ class Patches:
     by_axis: bool = False  # they are instead a table for x and then one for y, which are added
     final_norm: bool = True
     clipped: bool = False  # each projection has limits on its inputs and its outputs
+    normed: bool = False  # a patch has a norm before its matrix, and one after it
 
     @property
     def width(self) -> int:

@@ -38,6 +38,7 @@ from mlcspec.stages.converted import (
 )
 from mlcspec.stages.quantization.allocation import quant_config_for
 from mlcspec.stages.quantization.native import described_for
+from mlcspec.stages.tower import tower_quant_config, vision_of
 from mlcspec.stages.upgrades import warn_of_wrong_splitting
 
 
@@ -181,6 +182,27 @@ def compile_inputs(
         return config.spec, quant_config_for(config.spec, chosen)
     described, quant_config = described_for(source, source_quantization(source, quantization))
     return described.spec, quant_config
+
+
+def tower_library(
+    model: str | Path,
+    lora: str | None,
+    inputs: tuple[ModelSpec, QuantConfig],
+    device_kind: str,
+    arch: tuple[str, ...],
+) -> bytes:
+    """What `compile` puts inside a library, so that images need no compiler. Empty: no tower."""
+    source, (spec, quant_config), tower = _find(model, lora), inputs, None
+    if _is_converted(source):
+        config, folder = _open_config(source)
+        if config.vision and source.file(TOWER_NAME):
+            tower = Weights.open_tower(folder, config.source_name).spec
+    elif vision_of(source, spec):
+        tower = loaders.describe_tower(source)
+    if not tower:
+        return b""
+    built_for = tower_quant_config(tower, quant_config.default), device_kind, arch
+    return cached_library(f"the tower of {source.name}", tower, *built_for).read_bytes()
 
 
 def _find(model: str | Path, lora: str | Path | None) -> Source:

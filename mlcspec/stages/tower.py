@@ -1,15 +1,17 @@
 """A model's vision tower in the stages. It has a file and a library of its own."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from mlcspec import loaders
 from mlcspec.artifact.layout import Quantization
+from mlcspec.artifact.library import Manifest
 from mlcspec.artifact.quant_config import ENCODER_QUANTIZATIONS, QuantConfig
 from mlcspec.artifact.weights import TOWER_NAME, Weights
 from mlcspec.errors import MlcspecError
-from mlcspec.host.files import short_digest
+from mlcspec.host.files import in_memory, short_digest
 from mlcspec.loaders.checkpoint import Checkpoint
 from mlcspec.loaders.files.address import HubError
 from mlcspec.loaders.files.safetensors_file import read_metadata
@@ -63,8 +65,17 @@ class TowerFiles:
         metadata = sorted(read_metadata(self.folder / TOWER_NAME).items())
         return short_digest((self.vision, metadata, compiler_key()))
 
-    def open(self, device_kind: str, arch: tuple[str, ...]) -> tuple[Weights, Path]:
-        """With its library."""
-        weights = Weights.open_tower(self.folder, self.source_name)
-        name = f"the tower of {self.name}"
-        return weights, cached_library(name, weights.spec, weights.quant_config, device_kind, arch)
+    def open(self) -> Weights:
+        return Weights.open_tower(self.folder, self.source_name)
+
+    def library(
+        self, weights: Weights, of_model: Path, device_kind: str, arch: tuple[str, ...]
+    ) -> AbstractContextManager[Path]:
+        """The one that `compile` put into its model's library, or else one from the cache."""
+        if code := Manifest.tower_library_in(of_model):
+            with in_memory(code) as path:
+                manifest = Manifest.read(path)
+            if (manifest.spec, manifest.quant_config) == (weights.spec, weights.quant_config):
+                return in_memory(code)
+        inputs = weights.spec, weights.quant_config, device_kind, arch
+        return nullcontext(cached_library(f"the tower of {self.name}", *inputs))

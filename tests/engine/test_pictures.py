@@ -7,18 +7,20 @@ import numpy as np
 import pytest
 from drafting import CHAIN, GREEDY, TREE, Scripted, bits, loop_of
 from safetensors.numpy import load_file
-from seeing import BOTH, PROMPTS, WIDE, alone, row_token, run, start, tokens_of
+from seeing import BOTH, PROMPTS, TALL, WIDE, alone, row_token, run, start, tokens_of
 
 from mlcspec import MlcspecError
+from mlcspec.engine import image_encoder
 from mlcspec.engine.prefixes import disk_cache
 from mlcspec.engine.setup import cache_sizes
+from mlcspec.engine.sharing import Share
 from mlcspec.engine.types import Sampling
 from mlcspec.runtime.tower import Tower
 from mlcspec.stages.convert_weight import convert_weight
 from mlcspec.stages.gen_config import gen_config
 from support import TOWERS
 
-NAMES = ["idefics3", "qwen3_5", "gemma3", "gemma4", "gemma4_small"]
+NAMES = ["idefics3", "qwen3_5", "gemma3", "gemma4", "gemma4_small", "gemma4_unified"]
 TOLERANCE, PLAINLY_WRONG = 0.05, 0.25
 slow = pytest.mark.families
 
@@ -67,6 +69,7 @@ def test_leaving_out_m_rope_or_the_attention_both_ways_is_noticed(seeing, monkey
         "qwen3_5": [{"mrope_section": None}, {"mrope_section": (6, 0, 0)}],
         "gemma3": [{"both_ways": "none"}, {"both_ways": "sliding"}],
         "gemma4": [{"both_ways": "none"}, {"both_ways": "all"}],
+        "gemma4_unified": [{"both_ways": "none"}, {"both_ways": "all"}],
         "gemma4_small": [{"pad_id": 0}],
         "idefics3": [{"mean": (0.5, 0.5, 0.5)}],
     }
@@ -227,3 +230,38 @@ def test_a_damaged_tower_fails_only_the_request_that_needs_it(tmp_path):
         assert engine.generate("Text", max_tokens=2, **GREEDY).usage.completion_tokens == 2
         path.write_bytes(sound)
         assert error(engine, "gemma3") < TOLERANCE
+
+
+def test_a_tower_reserves_its_memory_at_the_first_picture(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(Share, "reserve_extra", lambda share, device, size: sizes.append(size))
+    with start("gemma3") as engine:
+        run(engine, [("No picture",)])
+        assert not sizes
+        run(engine, PROMPTS)
+        assert len(sizes) == 1 and sizes[0] > loop_of(engine).images.tower._library.weight_bytes
+
+
+def test_a_request_may_be_cancelled_while_its_tower_runs(monkeypatch):
+    monkeypatch.setattr(image_encoder, "SECONDS_A_ROUND", 0)
+    with start("gemma3") as engine:
+        core, encode, replies = engine.core, Tower.encode, []
+        expected = alone(engine, [BOTH])
+        core.reset()
+        tokens, sampling = tokens_of(engine, BOTH), core.sampling(max_tokens=5)
+        request = core.request(tokens, sampling, replies.append, pictures=[WIDE, TALL])
+        monkeypatch.setattr(Tower, "encode", lambda *given: core.cancel(request) or encode(*given))
+        core.submit(request)
+        assert [*map(bits, run(engine, [BOTH]))] == expected
+        assert not replies and not core.stats.kv_in_use
+
+
+@slow
+def test_image_max_tokens_shrinks_a_picture_and_changes_the_fingerprint():
+    found = []
+    for most in (None, 12):
+        with start("qwen3_5", image_max_tokens=most) as engine:
+            rows = tokens_of(engine, [WIDE]).count(row_token(engine))
+            assert run(engine, [[WIDE]])[0].token_ids
+            found.append((rows, engine.core.fingerprint()))
+    assert [rows for rows, _ in found] == [40, 8] and found[0][1] != found[1][1]

@@ -1,6 +1,7 @@
 """Reading towers, from checkpoints and from the mmproj files that llama.cpp made of them."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -9,15 +10,17 @@ import pytest
 
 from adapters import adapter_for, save_adapter
 from checkpoints import read, save
-from gguf_families import GEMMA3
+from gguf_families import GEMMA3, QWEN35
 from gguf_files import converted, write
 from mlcspec import MlcspecError, loaders
 from mlcspec.artifact.config import ChatConfig
 from mlcspec.engine.preprocessor import Preprocessor
 from mlcspec.errors import RequestError
 from mlcspec.loaders.files.source import Source
+from mlcspec.loaders.gguf.header import read_file
 from mlcspec.loaders.gguf.model import GgufModel
 from mlcspec.loaders.gguf.naming import mmproj_for
+from mlcspec.loaders.gguf.ollama_tower import tower_inside
 from mlcspec.loaders.lora.adapted import find_model
 from mlcspec.loaders.towers.loading import TowerLoader
 from mlcspec.stages.convert_weight import add_tower, convert_weight
@@ -33,6 +36,25 @@ LOST = {
     "gemma3": {"row_token": "<pad>"},
     "gemma4": {"most_pixels": 280 * 36, "pad_id": 0},
     "gemma4_small": {"most_pixels": 280 * 36, "pad_id": 0},
+    "gemma4_unified": {"most_pixels": 280 * 36, "pad_id": 0},
+}
+# What Ollama's converter made of the published names, in turn.
+OLLAMA = {
+    "gemma3": {
+        r".*vision_tower\.vision_model(\.embeddings)?": "v",
+        r".*multi_modal_projector": "mm",
+        r"encoder\.layers": "blk",
+        r"self_attn\.out_proj": "attn_output",
+        r"self_attn\.(.)_proj": r"attn_\1",
+        "projection_weight": "projection.weight",
+    },
+    "qwen3_5": {
+        r"model\.visual": "v",
+        r"patch_embed\.proj": "patch_embed",
+        "blocks": "blk",
+        r"attn\.qkv": "attn_qkv",
+        r"attn\.proj": "attn_out",
+    },
 }
 
 
@@ -47,7 +69,8 @@ def test_an_mmproj_file_gives_the_tower_of_its_checkpoint(name):
     source = Source.find(TOWERS / name)
     metadata = {"general.architecture": "a", "a.rope.dimension_sections": np.array([3, 2, 1, 0])}
     model, text = GgufModel("model", metadata, {}), loaders.describe(source).spec
-    loader = TowerLoader.of_mmproj(TOWERS / f"mmproj-{name}.gguf", model, text)
+    file = GgufModel(name, *read_file(TOWERS / f"mmproj-{name}.gguf", name))
+    loader = TowerLoader.of_mmproj(file, model, text)
     assert_same(loader.checkpoint(loader.mmproj.arrays(), name), loaders.load_tower(source))
     expected = replace(loaders.describe_vision(source), **LOST[name])
     np.testing.assert_allclose(
@@ -65,6 +88,46 @@ def test_a_gguf_model_takes_the_mmproj_beside_it_if_that_fits(tmp_path, caplog):
     shutil.copyfile(TOWERS / "mmproj-gemma3.gguf", mmproj)
     model = convert(path, None)
     assert model.config.vision.both_ways == "all" and (model.folder / "tower.safetensors").exists()
+
+
+def as_ollama_stores_it(name):
+    tensors = {}
+    for key, tensor in read(TOWERS / name)[1].items():
+        for published, own in OLLAMA[name].items():
+            key = re.sub(published, own, key)
+        tensor = tensor.astype(np.float32) + key.endswith("emb_norm.weight")
+        if "attn_qkv" in key:
+            keys = (key.replace("qkv", part) for part in "qkv")
+            tensors |= zip(keys, np.split(tensor, 3), strict=True)
+        elif key.startswith(("v.", "mm.")):
+            tensors[key] = tensor.reshape(-1, *tensor.shape[2:]) if tensor.ndim == 5 else tensor
+    return tensors
+
+
+@pytest.mark.parametrize("name", OLLAMA)
+def test_a_tower_inside_one_of_ollamas_files_is_that_of_its_checkpoint(tmp_path, name):
+    sizes = {"block_count": 2, "embedding_length": 24, "attention.head_count": 2, "patch_size": 2}
+    if name == "gemma3":
+        architecture, keys = name, GEMMA3 | {"attention.sliding_window_pattern": [True, False]}
+        sizes |= {"image_size": 16, "projector.scale_factor": 2}
+    else:
+        architecture, keys = "qwen35", QWEN35 | {"full_attention_interval": 2}
+    keys |= {f"vision.{key}": size for key, size in sizes.items()}
+    metadata, tensors = converted(TOWERS / name, architecture, keys)
+    path = write(tmp_path / "tiny.gguf", metadata, tensors | as_ollama_stores_it(name))
+    assert_same(*(loaders.load_tower(Source.find(each)) for each in (path, TOWERS / name)))
+
+
+def test_ollamas_gemma_4_has_the_names_of_an_mmproj_file():
+    metadata, tensors = read_file(TOWERS / "mmproj-gemma4_small.gguf", "mmproj")
+    keys = {key.replace("clip.", "gemma4."): value for key, value in metadata.items()}
+    keys |= {"general.architecture": "gemma4", "gemma4.embedding_length": 40}
+    for key in ("projector_type", "projection_dim", "image_size", "image_mean", "image_std"):
+        del keys[f"gemma4.vision.{key}"]
+    model = GgufModel("model", keys, tensors | {"v.clamp_data": tensors["v.blk.0.ln1.weight"]})
+    source = Source.find(TOWERS / "gemma4_small")
+    loader = TowerLoader.of_mmproj(tower_inside(model), model, loaders.describe(source).spec)
+    assert_same(loader.checkpoint(loader.mmproj.arrays(), "model"), loaders.load_tower(source))
 
 
 @pytest.mark.parametrize(

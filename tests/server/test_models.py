@@ -93,6 +93,21 @@ def test_the_least_recently_used_idle_model_leaves_and_is_freed():
         assert (c["model_loaded"], c["kv_capacity_tokens"], c["finished_requests_sum"]) == (0, 0, 1)
 
 
+def test_idle_models_leave_for_a_tower_and_later_loads_count_it():
+    with service(*map(entry, "abc"), most_bytes=room_for(3)) as (server, registry):
+        for name in "bc":
+            ask(server, name)
+        with registry.using("a") as a, registry.using("b"):
+            share = registry_module._LoadsShare(registry, load := registry._current["a"])
+            share.reserve(a.result().device, load.size)
+            for size, staying in ((0, "abc"), (RESERVE_BYTES, "ab"), (2 * RESERVE_BYTES, "ab")):
+                share.reserve_extra(a.result().device, size)
+                assert loaded(registry) == [*staying]
+        with registry.using("b"):
+            ask(server, "c")
+        assert loaded(registry) == ["b", "c"]
+
+
 def test_a_model_keeps_its_answers_while_others_come_and_go(device):
     options = EngineOptions(model=built()[0], device=device, overrides="spec_draft_length=1")
     entries = (Entry(options, (name,)) for name in "abc")

@@ -24,6 +24,7 @@ class EngineConfig:
     allowed_media_domains: Sequence[str] = ()
     allowed_local_media_path: str | None = None
     limit_mm_per_prompt: int | None = None
+    image_max_tokens: int | None = None
     verbose: bool = True
     # The rest are overrides.
     max_num_sequence: int | None = None

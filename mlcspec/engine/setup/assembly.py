@@ -20,6 +20,7 @@ from mlcspec.engine.prefixes.folder import BlockFolder
 from mlcspec.engine.scheduler import Scheduler
 from mlcspec.engine.setup.limits import Limits
 from mlcspec.engine.setup.options import EngineOptions
+from mlcspec.engine.sharing import Share
 from mlcspec.engine.slots import Slots
 from mlcspec.engine.speculation.budget import Budget
 from mlcspec.engine.speculation.policy import FixedShape, Policy
@@ -46,6 +47,7 @@ def assemble(
     prefix_folder: BlockFolder | None = None,
     needs_batches: bool = False,
     taps: Sequence[int] = (),
+    share: Share | None = None,
 ) -> Loop:
     """Call on the thread that will run the loop. Each model runs once, so as to fail here.
 
@@ -131,7 +133,8 @@ def assemble(
     disk_cache = DiskPrefixCache(prefix_folder, target, model, slots) if prefix_folder else None
     images = None
     if target.tower:
-        images = ImageEncoder(target.tower, library, cache_prefixes)
+        reserve = partial((share or Share()).reserve_extra, device)
+        images = ImageEncoder(target.tower, library, cache_prefixes, reserve)
         images.draft_sees = bool(drafter and drafter.vision)
     return Loop(model, columns, scheduler, drafters, policy, disk_cache, images)
 

@@ -1,6 +1,6 @@
 """The files that an engine's options name. What is missing of them is built into the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -42,6 +42,9 @@ class ModelFiles:
         target = convert(
             options.model, library, options.quantization, template, calibration, options.lora
         )
+        if vision := target.config.vision:
+            limited = {"vision": vision.limited(options.image_max_tokens)}
+            target = replace(target, config=target.config.model_copy(update=limited))
         skip = "none" if calibration == "none" else None  # a file is for the target alone
         draft = convert(draft_name, draft_library, calibration=skip) if draft_name else None
         mode = resolve_mode(target, draft, asked)

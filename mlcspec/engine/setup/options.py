@@ -20,7 +20,10 @@ SPECULATIVE_MODES = (
     "lookup",
     *sorted({m.mode for m in METHODS.values()} | {*ALIASES}),
 )
-MEDIA_OPTIONS = ("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt")
+MEDIA_OPTIONS = (
+    *("allowed_media_domains", "allowed_local_media_path"),
+    *("limit_mm_per_prompt", "image_max_tokens"),
+)
 
 _Path = Annotated[str, BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)]
 
@@ -69,6 +72,9 @@ class EngineOptions(Validated):
     )
     limit_mm_per_prompt: int = _option(
         MediaAccess.most_images, "The most images in a conversation.", "N"
+    )
+    image_max_tokens: Annotated[int, Field(ge=1)] | None = _option(
+        None, "Shrink an image to so many tokens. Default: the model's; for Qwen, 2,048.", "N"
     )
     overrides: Annotated[Overrides, BeforeValidator(Overrides.parse)] = _option(
         Overrides(), f"{', '.join(Overrides.model_fields)}.", "KEY=VALUE;..."
