@@ -1,6 +1,7 @@
 """`mlcspec chat`: a conversation in the terminal, or from a pipe."""
 
 import io
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mlcspec.cli.model_flags import ModelFlags
-from mlcspec.cli.terminal import expanded
 from mlcspec.errors import ImageError, MlcspecError, RequestError
 from mlcspec.log import logger
 
@@ -112,10 +112,14 @@ def _lines() -> Iterator[str]:
 
 def _named_files(text: str) -> list[Path]:
     """One name as it is, or several as a shell reads them, which is how terminals drop files."""
-    with suppress(OSError, ValueError):
-        if not expanded(Path(text)).is_file():
-            return [*map(Path, shlex.split(text))]
-    return [Path(text)]
+    with suppress(ValueError):  # a lone quote
+        if not _is_file(text) and any(map(_is_file, names := shlex.split(text))):
+            return [*map(Path, names)]
+    return [Path(text)] if text else []
+
+
+def _is_file(name: str) -> bool:
+    return os.path.isfile(os.path.expanduser(name))
 
 
 def _image_part(path: Path) -> dict[str, Any]:
@@ -180,6 +184,8 @@ class _Conversation:
                 logger.info("; ".join(f"{key}={values.get(key)}" for key in _SETTINGS))
             case "/stats":
                 print(_describe(self.usage) if self.usage else "No answer has finished yet.")
+            case _ if _is_file(str(_named_files(line)[0])):
+                raise RequestError("That is a file. To show it, write /image before its name.")
             case _:
                 raise RequestError(f"There is no command {command}. /help lists them.")
 

@@ -31,7 +31,8 @@ class RenderBudget:
     """One request's share of the workers."""
 
     cancelled: threading.Event = field(default_factory=threading.Event)
-    held: threading.Semaphore | None = None  # by the caller, who lets go of it while it waits
+    held: threading.Semaphore | None = None  # by the thread, which lets go of it while it waits
+    caller: str = ""  # a server's client, for whom alone what is read may be remembered
     spent_s: float = 0.0
 
     @staticmethod

@@ -44,7 +44,7 @@ def text(words):
 
 
 @contextmanager
-def image_host(pages):
+def image_host(pages, tls=None):
     """A page is a file, the address that it has moved to, or a function that writes the reply."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -53,7 +53,7 @@ def image_host(pages):
             self.send_response(302 if isinstance(page, str) else 200 if page else 404)
             if isinstance(page, str):
                 self.send_header("Location", page)
-            with suppress(ConnectionError):
+            with suppress(OSError):
                 if callable(page):
                     return page(self)
                 self.end_headers()
@@ -71,7 +71,9 @@ def image_host(pages):
 
     with Host(("127.0.0.1", 0), Handler) as host:
         host.name = f"127.0.0.1:{host.server_port}"
-        host.url = f"http://{host.name}"
+        host.url = f"{'https' if tls else 'http'}://{host.name}"
+        if tls:
+            host.socket = tls.wrap_socket(host.socket, server_side=True)
         threading.Thread(target=host.serve_forever, args=[0.01]).start()
         try:
             yield host

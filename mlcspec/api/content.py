@@ -64,7 +64,7 @@ class TextPart(ContentPart):
 
 
 class ImagePart(ContentPart):
-    """Its fields are checked when it is read, as a wrong one in a history is not refused."""
+    """Its fields are checked when it is read, since a model that cannot see reads none."""
 
     image_url: Any = None  # OpenAI's
     file_id: Any = None

@@ -75,6 +75,7 @@ class ConversationBody(Body):
         return model.chat_prompt(
             [turn.message() for turn in conversation.turns],
             most_tokens,
+            cache_salt=self.cache_salt,
             tools=conversation.tools,
             json_schema=model.tokenizer.schema_to_show(schema, model.context_size),
             thinking=conversation.thinking,

@@ -105,12 +105,17 @@ class Preprocessor:
         return self.tokenizer.check_ids(prompt, "prompt")
 
     def chat_prompt(
-        self, messages: Sequence[Mapping[str, Any]], most_tokens: int | None, **options: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        most_tokens: int | None,
+        *,
+        cache_salt: str | None = None,
+        **options: Any,
     ) -> Encoded:
         """Reads the images, which may mean fetching them. `options` are those of ChatOptions."""
         continues = options.get("continue_final_message", False)
         self.check_task("generate")
-        messages = with_pictures(messages, self.picture_tokens, self.media, continues)
+        messages = with_pictures(messages, self.picture_tokens, self.media, continues, cache_salt)
         return self.tokenizer.chat_prompt(messages, most_tokens, **options)
 
     def grammar(self, sampling: Sampling, cancelled: Event | None = None) -> Grammar | None:
@@ -147,7 +152,11 @@ class Preprocessor:
             is_harmony = self.tokenizer.chat and self.tokenizer.chat.is_harmony
             thinking = False if is_harmony and sampling.constraint else None
             prompt, cache_breakpoint, pictures = self.chat_prompt(
-                messages, None, json_schema=schema, thinking=thinking
+                messages,
+                None,
+                cache_salt=sampling.cache_salt,
+                json_schema=schema,
+                thinking=thinking,
             )
             chat = True
         tokens = prompt if is_list(prompt) else self.tokenize(prompt)  # counted before checked

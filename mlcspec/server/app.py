@@ -65,11 +65,9 @@ def make_app(engine: EngineClient, settings: Settings) -> ASGIApp:
 def _model_routes(
     engine: EngineClient, settings: Settings, queue: Queue, metrics: Metrics
 ) -> list[Route]:
-    shared, keys = (engine, Bodies(settings.max_body_bytes), queue), settings.api_keys
+    shared = (engine, Bodies(settings.max_body_bytes), queue, settings.api_keys)
     handlers: dict[str, ModelRoute[Any]] = {
-        **{
-            path: ApiRoute(api.body_type, *shared, api, metrics, keys) for path, api in APIS.items()
-        },
+        **{path: ApiRoute(api.body_type, *shared, api, metrics) for path, api in APIS.items()},
         **{path: PoolingRoute(body_type, *shared) for path, body_type in ROUTES.items()},
         "/v1/messages/count_tokens": TokenizerRoute(
             MessagesBody, *shared, MessagesBody.count_tokens

@@ -39,13 +39,17 @@ class Peer:
         return "localhost" if is_default else str(address), user
 
 
-def salted(job: Job, scope: Scope, keys: Sequence[str]) -> Job:
-    """The job with a cache salt that is its caller's alone, and the same after a restart."""
+def salt_for(scope: Scope, keys: Sequence[str], cache_salt: str | None = None) -> str:
+    """One that is this caller's alone, and the same after a restart."""
     headers = Headers(scope=scope)
     # A proxy's clients all have its identity. The header divides that one, and reaches no other.
     forwarded_for = headers.getlist("x-forwarded-for")
     caller = (scope["state"]["peer"].identity, forwarded_for, presented_key(headers, keys))
-    salt = hashlib.sha256(json.dumps([caller, job.sampling.cache_salt]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([caller, cache_salt]).encode()).hexdigest()
+
+
+def salted(job: Job, scope: Scope, keys: Sequence[str]) -> Job:
+    salt = salt_for(scope, keys, job.sampling.cache_salt)
     return replace(job, sampling=replace(job.sampling, cache_salt=salt))
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,7 @@ from mlcspec.api.fields import ModelRequest
 from mlcspec.api.format import Json, as_json
 from mlcspec.api.job import ServedModel
 from mlcspec.api.pooling.body import PoolingBody
+from mlcspec.server.callers import salt_for
 from mlcspec.server.engine_client import EngineClient, ModelClient
 from mlcspec.server.errors import error_response
 from mlcspec.server.intake import Bodies, Queue, Received
@@ -57,6 +58,7 @@ class ModelRoute(ABC, Generic[Parsed]):
     engine: EngineClient
     bodies: Bodies
     queue: Queue
+    api_keys: Sequence[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def answer() -> None:
@@ -92,9 +94,10 @@ class TokenizerRoute(ModelRoute[Parsed]):
         return 0
 
     async def answer(self, exchange: Exchange[Parsed]) -> None:
-        model = exchange.client.model
+        model, work = exchange.client.model, exchange.received.work
         exchange.lease.close()
-        await exchange.reply(await exchange.received.work(lambda b: as_json(self.reply(b, model))))
+        caller = salt_for(exchange.scope, self.api_keys)
+        await exchange.reply(await work(lambda body: as_json(self.reply(body, model)), caller))
 
 
 class PoolingRoute(ModelRoute[PoolingBody]):

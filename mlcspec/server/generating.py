@@ -1,7 +1,7 @@
 """The route of every API that generates text: one whole reply, or a stream of events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from mlcspec.api.format import Frame, WireFormat, as_event, as_json
 from mlcspec.api.job import Job, Step
 from mlcspec.engine.types import Usage
 from mlcspec.errors import RequestError
-from mlcspec.server.callers import salted
+from mlcspec.server.callers import salt_for, salted
 from mlcspec.server.errors import fault_of
 from mlcspec.server.exchange import Exchange, ModelRoute
 from mlcspec.server.metrics import Metrics
@@ -29,7 +29,6 @@ _Inbox = asyncio.Queue[Step | Exception]
 class ApiRoute(ModelRoute[Body]):
     api: type[WireFormat[Any]]
     metrics: Metrics
-    api_keys: Sequence[str]
 
     def places(self, body: Body) -> int:
         return body.answers
@@ -37,7 +36,8 @@ class ApiRoute(ModelRoute[Body]):
     async def answer(self, exchange: Exchange[Body]) -> None:
         model, body, scope = exchange.client.model, exchange.received.body, exchange.scope
         try:
-            job = await exchange.received.work(lambda body: body.job(model))
+            caller = salt_for(scope, self.api_keys)
+            job = await exchange.received.work(lambda body: body.job(model), caller)
             job = salted(job, scope, self.api_keys)
             user_agent = Headers(scope=scope).get("user-agent", "")
             form = self.api(model, body, job, user_agent=user_agent)

@@ -32,9 +32,9 @@ class _Threads:
         self._executor = ThreadPoolExecutor(_MOST_THREADS, "mlcspec-bodies")
         self._turns = threading.Semaphore(at_once)
 
-    async def run(self, action: Callable[[], Result]) -> Result:
+    async def run(self, action: Callable[[], Result], caller: str = "") -> Result:
         """Cancelling it stops a template that is being rendered, and work that has not begun."""
-        budget = RenderBudget(held=self._turns)
+        budget = RenderBudget(held=self._turns, caller=caller)
 
         def in_turn() -> Result:
             with self._turns, budget.applied():
@@ -52,9 +52,9 @@ class Received(Generic[Parsed]):
     body: Parsed
     _threads: _Threads
 
-    async def work(self, action: Callable[[Parsed], Result]) -> Result:
+    async def work(self, action: Callable[[Parsed], Result], caller: str = "") -> Result:
         """For what takes time in proportion to the body's size."""
-        return await self._threads.run(lambda: action(self.body))
+        return await self._threads.run(lambda: action(self.body), caller)
 
 
 class Bodies:

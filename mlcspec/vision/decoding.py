@@ -1,6 +1,6 @@
 """An image file's bytes as the pixels that a viewer shows: upright, in RGB, and laid on white.
 
-Errors go on from a subject, such as "Image 2 of message 3", which the caller knows.
+Errors go on from a subject, such as "The image", which the caller knows.
 """
 
 import io
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MOST_BYTES = 20 * 2**20
 MOST_PIXELS = 80_000_000
+_LONGEST_SIDE = 65_535  # as in JPEG and GIF. Resizing takes some 50 bytes for each pixel of a side
 _MOST_SCANS = 1000  # each takes a pass over a JPEG's pixels, and encoders write about ten
 
 # The bytes decide, and not a name or a media type. No other of Pillow's decoders is ever reached.
@@ -46,6 +47,8 @@ def check_bytes(count: int) -> None:
 def pixel_count(image: "Image") -> int:
     if image.width * image.height > MOST_PIXELS:
         raise _too_large()
+    if max(image.size) > _LONGEST_SIDE:
+        raise ImageError(f"has a side of over {_LONGEST_SIDE:,} pixels. Crop it, or scale it down.")
     if not (image.width and image.height):
         raise ImageError("has no pixels.")
     return image.width * image.height

@@ -16,8 +16,9 @@ from mlcspec.vision.decoding import MOST_BYTES, check_bytes
 
 IMAGE_TYPES = ("image", "image_url", "input_image", "image_pil")
 _KEYS = ("image_url", "source", "image", "image_pil", "url", "path")  # that hold it, or lead to it
-_DATA = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_DATA = re.compile(r"\s{0,200}data:[^,]{0,200}; ?base64,", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0D": b"", b"%0A": b""}
 _READ = os.O_RDONLY | os.O_NONBLOCK  # opening a pipe would wait for its writer
 
 
@@ -64,12 +65,11 @@ def bytes_of(source: object, access: MediaAccess, deadline: float) -> bytes:
 def _from_base64(text: str) -> bytes:
     """It may be wrapped in lines, lack its padding, or be written for a URL."""
     try:
-        if len(text) > 2 * MOST_BYTES:
-            check_bytes(len(text))
         letters = text.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n")
-        for escape, letter in ((b"%2B", b"+"), (b"%2F", b"/"), (b"%3D", b"=")):
-            letters = letters.replace(escape, letter)
+        for escape, letter in _ESCAPES.items() if b"%" in letters else ():
+            letters = letters.replace(escape, letter).replace(escape.lower(), letter)
         letters = letters.rstrip(b"=")
+        check_bytes(len(letters) * 3 // 4)
         return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except ImageError:
         raise

@@ -14,6 +14,7 @@ from mlcspec.spec.vision import Vision
 from mlcspec.stages.gen_config import gen_config
 from mlcspec.templates.render import render
 from mlcspec.text.prompts.chat_tokenizer import ChatTokenizer
+from mlcspec.text.prompts.image_parts import placeholder
 from mlcspec.vision.access import MediaAccess
 from mlcspec.vision.picture import Picture
 from tool_models import Family, published, user
@@ -134,17 +135,34 @@ def test_a_template_that_knows_no_images_gets_their_tokens_as_text(model_of):
         ({"type": "image", "source": {}}, "no address"),
     ],
 )
-def test_what_cannot_be_read_is_refused_once_and_then_explained(model_of, part, words):
+def test_what_cannot_be_read_is_refused_wherever_it_is(model_of, part, words):
     model, question = model_of("qwen3_6"), user([image_url(RED), part])
-    with pytest.raises(RequestError, match=f"^Image 2 of 2: .*{words}"):
-        shown(model, question, {"role": "system", "content": "Be brief"})
-    with pytest.raises(RequestError, match=words):
-        model.chat_prompt([question, ANSWER], None, continue_final_message=True)
+    calling = [user("Hi"), CALLING]
+    for place, chat in [
+        ("", [question]),
+        ("", [*calling, result("a", text("Done")), question]),
+        (", in a tool's result", [*calling, result("a", *question["content"])]),
+        (", in an earlier message", [question, user("And?")]),
+        (", in an earlier message", [question, ANSWER, user("And?")]),
+    ]:
+        with pytest.raises(RequestError, match=f"^Image 2 of 2{place}: .*{words}"):
+            shown(model, *chat)
+
+
+def test_a_model_that_cannot_see_refuses_only_a_new_picture(model_of):
+    blind = replace(model_of("qwen3_6"), media=MediaAccess(most_images=0))
+    question = user([text("A"), image_url(RED), image_url(BLUE[:60]), text("B")])
+    for chat in ([question], [question, {"role": "system", "content": "Be brief"}]):
+        with pytest.raises(RequestError, match="allows no images"):
+            shown(blind, *chat)
+    with pytest.raises(RequestError, match="allows no images"):
+        blind.chat_prompt([question, ANSWER], None, continue_final_message=True)
     beside_a_result = [user("Hi"), CALLING, result("a", text("Done")), question]
     in_a_result = [user("Hi"), CALLING, result("a", *question["content"])]
+    note = placeholder("image")
     for chat in ([question, ANSWER, user("Hi")], beside_a_result, in_a_result):
-        prompt, pictures = shown(model, *chat)
-        assert pictures == [RED] and words in prompt.partition("[image left out")[2]
+        prompt, pictures = shown(blind, *chat)
+        assert not pictures and f"A\n{note}\n{note}\nB" in prompt
 
 
 def test_a_request_has_limits_which_hold_before_anything_is_decoded(model_of):
@@ -154,7 +172,3 @@ def test_a_request_has_limits_which_hold_before_anything_is_decoded(model_of):
             shown(model, user([image_url(claiming(8900, 8900))] * count))
     with pytest.raises(ContextLengthError, match="images take 6 tokens"):
         shown(replace(model, context_size=5), user([image_url(RED)] * 3))
-    blind = replace(model, media=MediaAccess(most_images=0))
-    with pytest.raises(RequestError, match="allows no images"):
-        shown(blind, user([image_url(RED)]))
-    assert "A\n[image left" in shown(blind, user([text("A"), image_url(RED)]), ANSWER, user("B"))[0]

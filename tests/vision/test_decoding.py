@@ -118,6 +118,9 @@ def test_limits_refuse_before_decoding():
     for data in (claiming(9000, 9000), claiming(10**6, 10**6), gif[:6] + b"\xff" * 4 + gif[10:]):
         with pytest.raises(ImageError, match="over 80 million pixels"):
             Picture.read(data)
+    for data in (claiming(80_000_000, 1), claiming(1, 65_536)):
+        with pytest.raises(ImageError, match="a side of over 65,535"):
+            Picture.read(data)
     jpeg = saved(IMAGE, "JPEG", progressive=True)
     scan = jpeg[jpeg.rindex(b"\xff\xda") : -2]
     with pytest.raises(ImageError, match="over 1000 scans"):

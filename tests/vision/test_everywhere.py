@@ -3,7 +3,8 @@
 import io
 import json
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import anthropic
@@ -17,6 +18,8 @@ from chat_templates import published_template
 from mlcspec import Engine, EngineConfig, MLCEngine
 from mlcspec.cli import main
 from mlcspec.cli.model_flags import ModelFlags
+from mlcspec.vision import picture
+from mlcspec.vision.decoding import opened
 from serving import hosted
 from tool_models import user
 
@@ -136,12 +139,29 @@ def test_a_tools_result_may_hold_a_picture(engine, server):
         }
 
     texts = set()
-    for data in (RED, BLUE, RED[:60]):
+    for data in (RED, BLUE):
         expected = engine.generate([user("Look"), *histories(data)[Chat]], **GREEDY)
         texts.add(expected.text)
         for api, history in histories(data).items():
             assert_same(ask(api, server, user("Look"), *history), expected)
-    assert len(texts) == 3
+    assert len(texts) == 2
+    for api, history in histories(RED[:60]).items():
+        with pytest.raises(REFUSED, match=r"in a tool.+s result: The image is damaged"):
+            ask(api, server, user("Look"), *history)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_a_file_is_checked_once_for_each_caller(server, monkeypatch, path):
+    data, checked = plain("teal") + path.encode(), []
+    monkeypatch.setattr(picture, "opened", lambda file: checked.append(file) or opened(file))
+    monkeypatch.setattr(picture.Picture, "image", Image.open(io.BytesIO(data)).copy())  # a tower's
+
+    def checks(key, **fields):
+        body = {"messages": [user(question(data))], "max_tokens": 1, **fields}
+        assert replace(server, key=key).fetch(path, body).status == 200
+        return len(checked)
+
+    assert [checks("a"), checks("a"), checks("b"), checks("a", cache_salt="c")] == [1, 1, 2, 3]
 
 
 def test_counting_includes_a_pictures_tokens(engine, server, answers):
@@ -188,3 +208,21 @@ def test_chat_shows_files(engine, checkpoint, folder, answers, monkeypatch, caps
     out, err = capsys.readouterr()
     assert out == f"{answers[BLUE].text}\n{answers[RED].text}\n{last.text}\n"
     assert "is not a regular file" in err
+
+
+def test_a_slip_in_a_files_name_does_not_end_a_chat(engine, folder, monkeypatch, capsys):
+    slips = {
+        "/image ~nobody-at-all/a.png": "~nobody-at-all/a.png cannot be opened",
+        "/image my gone.png": "my gone.png cannot be opened",
+        "/image ~/blue.png gone.png": "Error: gone.png cannot be opened",
+        "/image": "Name a file",
+        str(folder / "a red.png"): "write /image before",
+    }
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setattr("sys.stdin", typed := io.StringIO("\n".join([*slips, "/stats"])))
+    monkeypatch.setattr(typed, "isatty", lambda: True)
+    monkeypatch.setattr(ModelFlags, "open", lambda flags: nullcontext(engine))
+    with suppress(SystemExit):
+        main(["chat", "any"])
+    out, err = capsys.readouterr()
+    assert all(words in err for words in slips.values()) and "No answer has finished" in out

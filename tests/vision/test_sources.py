@@ -2,7 +2,10 @@
 
 import base64
 import os
+import ssl
+import subprocess
 import time
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -25,8 +28,9 @@ def test_base64_is_read_however_it_is_written():
     data = bytes(range(256))
     usual, for_urls = base64.b64encode(data).decode(), base64.urlsafe_b64encode(data).decode()
     wrapped = base64.encodebytes(data).decode().replace("\n", "\r\n")
-    for text in (usual, usual.rstrip("="), for_urls, wrapped, quote(usual, safe="")):
+    for text in (usual, usual.rstrip("="), for_urls, wrapped, quote(wrapped, safe="")):
         assert read(f"DATA:image/jpg;name=a.jpg;base64,{text}") == data
+    assert read(f"\n data:image/png; base64, {usual.replace('+', '%2b')}\n") == data
     for text in ("a", "a*bc", "é"):
         with pytest.raises(ImageError, match="not valid base64"):
             read(f"data:image/png;base64,{text}")
@@ -53,6 +57,13 @@ def test_an_unlisted_host_gets_no_connection():
         assert other.connections == 1
 
 
+def dripping(reply):
+    reply.end_headers()
+    while True:
+        reply.wfile.write(b"a")
+        time.sleep(0.01)
+
+
 def test_what_a_listed_host_gives_is_bounded(tmp_path):
     def huge(reply):
         reply.send_header("Content-Length", 10**12)
@@ -62,12 +73,6 @@ def test_what_a_listed_host_gives_is_bounded(tmp_path):
         reply.end_headers()
         while True:
             reply.wfile.write(bytes(2**20))
-
-    def dripping(reply):
-        reply.end_headers()
-        while True:
-            reply.wfile.write(b"a")
-            time.sleep(0.01)
 
     (file := tmp_path / "a.png").write_bytes(RED)
     pages = {"/huge": huge, "/endless": endless, "/drip": dripping, "/loop": "/loop"}
@@ -80,6 +85,40 @@ def test_what_a_listed_host_gives_is_bounded(tmp_path):
                 read(f"{host.url}/{page}", **options)
         with pytest.raises(ImageError, match="too long to fetch"):
             read(f"{host.url}/drip", 0.1, **options)
+
+
+@pytest.mark.faults
+def test_a_host_on_https_must_prove_its_name(tmp_path, monkeypatch):
+    def certified(name, subject):
+        key, certificate = tmp_path / f"{name}.key", tmp_path / f"{name}.pem"
+        command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
+        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}"]
+        subprocess.check_call([*command.split(), *names, "-keyout", key, "-out", certificate])
+        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+        return context
+
+    right, wrong = certified("right", "IP:127.0.0.1"), certified("wrong", "DNS:a.example")
+    (trusted := tmp_path / "trusted").write_text(
+        "".join(map(Path.read_text, tmp_path.glob("*.pem")))
+    )
+    monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
+    with (
+        image_host({"/a": RED, "/drip": dripping}, right) as final,
+        image_host({"/a": f"{final.url}/a"}, right) as moved,
+        image_host({"/a": f"{moved.url}/a"}) as first,
+        image_host({"/a": RED}, wrong) as misnamed,
+        image_host({"/a": RED}, certified("unknown", "IP:127.0.0.1")) as untrusted,
+    ):
+        with pytest.raises(ImageError, match=f"redirected to '{final.name}', which is not listed"):
+            read(f"{moved.url}/a", allowed_media_domains=moved.name)
+        assert final.connections == 0
+        hosts = [host.name for host in (final, moved, first, misnamed, untrusted)]
+        assert read(f"{first.url}/a", allowed_media_domains=hosts) == RED
+        for host in (misnamed, untrusted):
+            with pytest.raises(ImageError, match="certificate verify failed"):
+                read(f"{host.url}/a", allowed_media_domains=hosts)
+        with pytest.raises(ImageError, match="too long to fetch"):
+            read(f"{final.url}/drip", 0.3, allowed_media_domains=hosts)
 
 
 @pytest.fixture

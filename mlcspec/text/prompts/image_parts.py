@@ -1,17 +1,17 @@
 """Reads a conversation's images, within the limits of one request.
 
-One that cannot be read is refused if the user has just sent it. Anywhere else a note tells the
-model why it is missing: it stays in a client's history, where a refusal would repeat on every turn.
+A model that sees gets every image, or the request is refused. For one that cannot, only the user's
+question is refused: elsewhere an image becomes a note, or a refusal would repeat on every turn.
 """
 
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from mlcspec.errors import ContextLengthError, ImageError, RequestError
-from mlcspec.log import logger
 from mlcspec.templates.pool import RenderBudget
 from mlcspec.vision.access import MediaAccess
 from mlcspec.vision.decoding import opened, pixel_count
@@ -25,7 +25,6 @@ FETCH_S = 20.0  # for all of a request's addresses
 
 _Messages = Sequence[Mapping[str, Any]]
 _Place = tuple[int, int]  # of the message, and of the part in it
-_decoding = threading.Semaphore(2)  # each may take a gigabyte for a moment
 
 
 def placeholder(medium: str) -> str:
@@ -37,12 +36,12 @@ def with_pictures(
     messages: _Messages,
     picture_tokens: Callable[[], PictureTokens],
     access: MediaAccess,
-    continues: bool,
+    continues: bool = False,
+    cache_salt: str | None = None,
 ) -> _Messages:
     """Each image part becomes a Picture or a note. `picture_tokens` raises if none can be seen."""
     if not (parts := dict(_image_parts(messages))):
         return messages
-    question = _question(messages, continues)
     try:
         if not access.most_images:
             raise RequestError(
@@ -50,17 +49,23 @@ def with_pictures(
             )
         tokens = picture_tokens()
     except RequestError:
-        if any(index == question for index, _ in parts):
+        if _question(messages, continues) in {index for index, _ in parts}:
             raise
-        return _replaced(messages, dict.fromkeys(parts, placeholder("image")))
+        return [*map(_with_notes, messages)]
     if len(parts) > access.most_images:
         raise ContextLengthError(
             f"The conversation has {len(parts)} images, and the limit is {access.most_images}. "
             "Leave some out, or raise --limit-mm-per-prompt.",
             "messages",
         )
-    with RenderBudget.current().giving_way():
-        return _replaced(messages, _Reader(parts, question, tokens, access).read())
+    with (budget := RenderBudget.current()).giving_way():
+        pictures = _Reader(messages, parts, access).read(tokens, (budget.caller, cache_salt))
+    messages = list(messages)
+    for index in {index for index, _ in parts}:
+        given = enumerate(messages[index]["content"])
+        content = [pictures.get((index, at), part) for at, part in given]
+        messages[index] = {**messages[index], "content": content}
+    return messages
 
 
 def _question(messages: _Messages, continues: bool) -> int | None:
@@ -74,34 +79,30 @@ def _question(messages: _Messages, continues: bool) -> int | None:
     return None if "tool" in roles[-2:] else len(roles) - 1
 
 
+@dataclass
 class _Reader:
-    def __init__(
-        self,
-        parts: Mapping[_Place, Mapping[str, Any]],
-        question: int | None,
-        tokens: PictureTokens,
-        access: MediaAccess,
-    ) -> None:
-        self._parts, self._question, self._tokens, self._access = parts, question, tokens, access
-        self._results: dict[_Place, Picture | str] = {}
+    messages: _Messages
+    parts: Mapping[_Place, Mapping[str, Any]]
+    access: MediaAccess
 
-    def read(self) -> dict[_Place, Picture | str]:
+    def read(self, tokens: PictureTokens, sender: Hashable) -> dict[_Place, Picture]:
+        pictures = {}
         for place, source in self._within_limits().items():
-            with _decoding, self._excusing(place):
-                picture = Picture.read(source) if isinstance(source, bytes) else Picture.of(source)
-                self._tokens.count(picture)  # a family may refuse its shape
-                self._results[place] = picture
-        return self._results
+            with self._naming(place):
+                is_file = isinstance(source, bytes)
+                pictures[place] = Picture.read(source, sender) if is_file else Picture.of(source)
+                tokens.count(pictures[place])  # a family may refuse its shape
+        return pictures
 
     def _within_limits(self) -> dict[_Place, Any]:
         """Each one's bytes, or Pillow's image. Nothing is decoded until all have been measured."""
         from PIL.Image import Image
 
         sources, size, pixels, deadline = {}, 0, 0, time.monotonic() + FETCH_S
-        for place, part in self._parts.items():
-            with self._excusing(place):
+        for place, part in self.parts.items():
+            with self._naming(place):
                 if not isinstance(source := source_of(part), Image):
-                    source = bytes_of(source, self._access, deadline)
+                    source = bytes_of(source, self.access, deadline)
                     size += len(source)
                 pixels += pixel_count(opened(source) if isinstance(source, bytes) else source)
                 sources[place] = source
@@ -115,41 +116,44 @@ class _Reader:
         return sources
 
     @contextmanager
-    def _excusing(self, place: _Place) -> Iterator[None]:
+    def _naming(self, place: _Place) -> Iterator[None]:
         RenderBudget.current().check()
         try:
             yield
         except RequestError as error:
             cause = f"The image {error}" if isinstance(error, ImageError) else str(error)
-            if place[0] == self._question:
-                beside = [each for each in self._parts if each[0] == place[0]]
-                which = f"Image {beside.index(place) + 1} of {len(beside)}: " * (len(beside) > 1)
-                raise RequestError(which + cause, "messages") from None
-            logger.debug(f"An earlier image is left out. {cause}")
-            self._results[place] = f"[image left out, so you cannot see it. {cause}]"
+            raise RequestError(self._which(place) + cause, "messages") from None
+
+    def _which(self, place: _Place) -> str:
+        """Not by its message's index, which each API counts in its own way."""
+        which = f"Image {[*self.parts].index(place) + 1} of {len(self.parts)}"
+        if self.messages[place[0]].get("role") == "tool":
+            return f"{which}, in a tool's result: "
+        if place[0] < len(self.messages) - 1:
+            return f"{which}, in an earlier message: "
+        return f"{which}: " if len(self.parts) > 1 else ""
+
+
+def _parts_of(message: object) -> Sequence[Any]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return content if isinstance(content, list | tuple) else ()
 
 
 def _image_parts(messages: _Messages) -> Iterator[tuple[_Place, Mapping[str, Any]]]:
-    for index, message in enumerate(messages):
-        content = message.get("content") if isinstance(message, Mapping) else None
-        if isinstance(content, list | tuple):
-            yield from (((index, at), part) for at, part in enumerate(content) if is_image(part))
+    for index, parts in enumerate(map(_parts_of, messages)):
+        yield from (((index, at), part) for at, part in enumerate(parts) if is_image(part))
 
 
-def _replaced(messages: _Messages, results: Mapping[_Place, Picture | str]) -> _Messages:
-    messages = list(messages)
-    for index in {index for index, _ in results}:
-        asked = enumerate(messages[index]["content"])
-        parts: list[Any] = [results.get((index, at), part) for at, part in asked]
-        notes = {at for at in range(len(parts)) if isinstance(results.get((index, at)), str)}
-        content: list[Any] = []
-        for at, given in enumerate(parts):
-            part: Any = {"type": "text", "text": given} if at in notes else given
-            if {at, at - 1} & notes and content and _is_text(content[-1]) and _is_text(part):
-                part = {"type": "text", "text": f"{content.pop()['text']}\n{part['text']}"}
-            content.append(part)  # so a note has a line of its own
-        messages[index] = {**messages[index], "content": content}
-    return messages
+def _with_notes(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """In place of its images, each on a line of its own."""
+    content: list[Any] = []
+    for before, given in pairwise([None, *_parts_of(message)]):
+        part = {"type": "text", "text": placeholder("image")} if is_image(given) else given
+        is_by_note = is_image(given) or is_image(before)
+        if is_by_note and content and _is_text(content[-1]) and _is_text(part):
+            part = {"type": "text", "text": f"{content.pop()['text']}\n{part['text']}"}
+        content.append(part)
+    return {**message, "content": content} if content else message
 
 
 def _is_text(part: object) -> bool:
