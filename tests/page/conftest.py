@@ -98,6 +98,9 @@ class Chat:
         self.message.fill(question)
         self.message.press("Enter")
 
+    def wait_for_models(self):
+        self.page.locator("#model option").first.wait_for(state="attached")
+
     def wait_for_end(self):
         self.button("Retry").wait_for()
 
@@ -169,6 +172,7 @@ def script(running_script):
 @pytest.fixture
 def chat(visit, script):
     with visit(script.url, permissions=["clipboard-read", "clipboard-write"]) as chat:
+        chat.wait_for_models()  # so that no test meets that request half-way
         yield chat
 
 

@@ -104,6 +104,16 @@ def test_a_large_photo_is_scaled_down_upright_and_a_damaged_one_is_named(chat, s
     assert picture_in(photo).size == (100, 2560)
 
 
+def test_a_message_is_not_sent_without_a_picture_that_fails_late(chat, script, expect):
+    chat.page.evaluate("() => { createImageBitmap = () => new Promise((_, no) => (fail = no)) }")
+    choose(chat, RED)
+    chat.ask("What?")
+    chat.page.evaluate("fail()")
+    assert chat.message.input_value() == "What?"
+    expect(chat.page.locator("#notice")).to_contain_text("a is damaged")
+    expect(chat.turns).to_have_count(0)
+
+
 def test_a_refused_picture_is_back_in_the_box(chat, expect):
     refusal = {"error": {"message": "It has no vision tower."}}
     chat.page.route("**/completions", lambda route: route.fulfill(status=400, json=refusal))

@@ -298,6 +298,10 @@ def test_a_silent_server_is_reported_and_waited_for(chat, script, expect):
     expect(chat.answer).to_have_text("Late")
     expect(alert).to_have_count(0)
     wait_until_reported()  # in mid-stream
+    script.model = "still there"
+    chat.page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(chat.page.locator("#model")).to_have_text(script.model)
+    assert alert.count()  # another request's answer does not end this one's silence
     script.say("r")
     script.finish()
     expect(chat.answer).to_have_text("Later")
@@ -333,8 +337,12 @@ def test_code_and_answers_are_copied_as_written(chat, script, expect):
     chat.ask()
     chat.switch.check()
     script.say("**Run**\n```py\n", (program, "lookup"))
+    chat.button("Copy code").evaluate(  # it says so only for a moment
+        """button => new MutationObserver(() => (window.said ??= button.textContent))
+          .observe(button, { subtree: true, characterData: true })"""
+    )
     chat.button("Copy code").click()  # while it is being written
-    expect(chat.button("Copied")).to_be_visible()
+    wait_until(lambda: chat.page.evaluate("window.said") == "Copied")
     assert clipboard(chat) == program
     script.finish()
     chat.button("Copy").click()

@@ -61,6 +61,7 @@ def test_the_key_is_asked_for_until_it_is_right(chat, server, expect):
 
 def test_the_colours_and_rates_are_the_engines(chat, server, expect):
     give_key(chat, server.key)
+    chat.wait_for_models()
     chat.switch.check()
     chat.ask("Hello")
     chat.wait_for_end()
@@ -88,6 +89,7 @@ def test_a_message_that_does_not_fit_returns_to_the_box(chat, server, expect):
     body = {"messages": [{"role": "user", "content": too_long}], **STEERING}
     refusal = json.loads(server.fetch("/v1/chat/completions", body).text)["error"]
     give_key(chat, server.key)
+    chat.wait_for_models()  # the dialog hands over the key a frame after it closes
     chat.ask(too_long)
     alert = chat.page.get_by_role("alert")
     expect(alert).to_contain_text(refusal["message"])

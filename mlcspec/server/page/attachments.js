@@ -9,11 +9,16 @@ import { pictureView } from "./view.js";
 const $ = (id) => document.getElementById(id);
 let waiting = []; // their ids
 let reading = Promise.resolve(); // of the files that were given last
+let failures = 0;
 
 export const attached = () => waiting;
 
-/** Settles once every file that has been given is attached. */
-export const whenAttached = () => reading;
+/** Waits for the files that are being read, and gives whether all of those were attached. */
+export async function whenAttached() {
+  const before = failures;
+  await reading;
+  return failures === before;
+}
 
 export function setAttached(ids) {
   waiting = ids;
@@ -25,7 +30,10 @@ export function setAttached(ids) {
 export function acceptPictures(notify, isUsed) {
   async function attach(file) {
     const id = await readPicture(file).catch(() => null);
-    if (!id) return notify(`${file.name} is damaged, or is not a PNG, JPEG, WebP or GIF image.`);
+    if (!id) {
+      failures++;
+      return notify(`${file.name} is damaged, or is not a PNG, JPEG, WebP or GIF image.`);
+    }
     if (!(await savePictures([id]))) notify(NOT_STORED);
     setAttached([...waiting, id]);
   }

@@ -120,7 +120,7 @@ function announce(turn) {
 }
 
 async function send() {
-  await whenAttached();
+  if (!(await whenAttached())) return;
   const [question, pictures] = [$("message").value, attached()];
   if (running || !(question.trim() || pictures.length) || !checkSettings()) return;
   setAttached([]);

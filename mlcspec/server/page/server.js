@@ -9,6 +9,8 @@ const UNREACHABLE = "The server cannot be reached. Check that it is running, the
 export const CUT_OFF = "The connection closed before the answer ended.";
 const NO_KEY = "This server needs its API key. Press “Enter API key” when you have it.";
 
+const overdue = new Set(); // what has been waited for too long. Several requests may be under way
+
 /** A model whose task the server does not know yet may well chat. */
 export async function chatModels({ mayAskForKey }) {
   const { data } = await (await request("v1/models", {}, mayAskForKey)).json();
@@ -59,14 +61,17 @@ async function* linesOf(response) {
 
 /** Says so while the server is silent, but never gives up: the answer may still come. */
 async function waitFor(promise, messageIfFailed) {
-  const warning = document.getElementById("silence");
-  const timer = setTimeout(() => (warning.textContent = SILENT), SILENCE_MS);
+  const warn = () => (document.getElementById("silence").textContent = overdue.size ? SILENT : "");
+  const timer = setTimeout(() => {
+    overdue.add(promise);
+    warn();
+  }, SILENCE_MS);
   try {
     return await promise;
   } catch (cause) {
     throw new Error(messageIfFailed, { cause });
   } finally {
     clearTimeout(timer);
-    warning.textContent = "";
+    if (overdue.delete(promise)) warn();
   }
 }
