@@ -141,6 +141,7 @@ class ImageEncoder:
         size += working_bytes(manifest, self.vision.most_view_pixels)
         yield from self._meanwhile(lambda: self._reserve(size))
         if size > device.free_bytes():
+            yield from self._meanwhile(lambda: self._reserve(0))
             raise MlcspecError(
                 f"{device.name} has no room for the tower of {self.files.name}, which takes "
                 f"{size >> 20:,} MiB. Free some memory, or lower gpu_memory_utilization."

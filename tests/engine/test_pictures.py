@@ -238,8 +238,12 @@ def test_a_tower_reserves_its_memory_at_the_first_picture(monkeypatch):
     with start("gemma3") as engine:
         run(engine, [("No picture",)])
         assert not sizes
+        with monkeypatch.context() as full, pytest.raises(MlcspecError, match="no room for"):
+            full.setattr(engine.core.device, "free_bytes", lambda: 0)
+            run(engine, [BOTH])
         run(engine, PROMPTS)
-        assert len(sizes) == 1 and sizes[0] > loop_of(engine).images.tower._library.weight_bytes
+        size = loop_of(engine).images.tower._library.weight_bytes
+        assert sizes == [sizes[0], 0, sizes[0]] and sizes[0] > size
 
 
 def test_a_request_may_be_cancelled_while_its_tower_runs(monkeypatch):
