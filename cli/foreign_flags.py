@@ -12,6 +12,7 @@ _OVERRIDES = {
 _FLAGS = {
     "--additional-models DRAFT": "--speculative-model --speculative-config --model-draft -md",
     "--device, which runs the whole model there": "--n-gpu-layers --gpu-layers -ngl",
+    "max_tokens in each request, or in chat --set max_tokens=N": "--max-tokens --n-predict",
     "--quantization": "--dtype",
     "--conv-template": "--chat-template",
     "--prefix-cache-mode": "--enable-prefix-caching --no-enable-prefix-caching",

@@ -60,6 +60,7 @@ def test_the_table_is_true(mlcspec, command, flag, verdict):
         ("serve", ["--ctx-size=2048"], '--overrides "context_window_size='),
         ("serve", ["--gpu-memory-utilization", "0.5"], '--overrides "gpu_memory_utilization='),
         ("serve", ["-md", "draft"], "--additional-models"),
+        ("serve", ["--max-tokens", "9"], "max_tokens in each request"),
         ("serve", ["--allow-origins", "[nope"], "not JSON"),
         ("serve", ["--api-key", ""], "empty"),
         ("serve", ["--api-key", " "], "empty"),
