@@ -62,7 +62,7 @@ class Vision:
         return self.most_pixels or self.side**2
 
     def limited(self, tokens: int | None) -> Self:
-        """So that a picture takes at most so many rows, or else as few as it can."""
+        """So that a picture takes about so many rows at most, or else as few as it can."""
         if self.resizing == "bounded":
             tokens = tokens or USUAL_MOST_ROWS
         if not tokens or self.resizing == "square":

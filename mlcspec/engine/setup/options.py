@@ -74,7 +74,7 @@ class EngineOptions(Validated):
         MediaAccess.most_images, "The most images in a conversation.", "N"
     )
     image_max_tokens: Annotated[int, Field(ge=1)] | None = _option(
-        None, "Shrink an image to so many tokens. Default: the model's; for Qwen, 2,048.", "N"
+        None, "Shrink an image to about N tokens. Default: the model's; for Qwen, 2,048.", "N"
     )
     overrides: Annotated[Overrides, BeforeValidator(Overrides.parse)] = _option(
         Overrides(), f"{', '.join(Overrides.model_fields)}.", "KEY=VALUE;..."
