@@ -148,7 +148,7 @@ def _with_notes(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """In place of its images, each on a line of its own."""
     content: list[Any] = []
     for before, given in pairwise([None, *_parts_of(message)]):
-        part = {"type": "text", "text": placeholder("image")} if is_image(given) else given
+        part: Any = {"type": "text", "text": placeholder("image")} if is_image(given) else given
         is_by_note = is_image(given) or is_image(before)
         if is_by_note and content and _is_text(content[-1]) and _is_text(part):
             part = {"type": "text", "text": f"{content.pop()['text']}\n{part['text']}"}
