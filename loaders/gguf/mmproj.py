@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlcspec.errors import MlcspecError
 from mlcspec.loaders.arrays import LazyArray
 from mlcspec.loaders.gguf.blocks import as_matrix
 from mlcspec.loaders.gguf.model import GgufModel
-from mlcspec.loaders.towers.family import Floats
 from mlcspec.spec.model import ModelSpec
 
 # By projector type: the model_type of its checkpoint, and the start of its text model's.
@@ -185,7 +185,7 @@ class Mmproj:
                 array = array - 1
             yield name, array.squeeze() if name.endswith(("_min", "_max")) else array
 
-    def _floats(self, name: str) -> Floats:
+    def _floats(self, name: str) -> NDArray[np.float32]:
         stored = self._file.tensors[name]
         return as_matrix(stored, name, self._file.origin).astype(np.float32).reshape(stored.shape)
 
@@ -194,7 +194,7 @@ class Mmproj:
         return stored.shape[axis] if stored and axis < len(stored.shape) else None
 
 
-def _as_unified(name: str, array: Floats) -> Floats:
+def _as_unified(name: str, array: NDArray[np.float32]) -> NDArray[np.float32]:
     if name == "v.position_embd.weight" and array.ndim == 3:
         return array.swapaxes(0, 1)
     if name.startswith((_KERNELS, "v.patch_norm.1.")) and array.shape[-1] % 3 == 0:
