@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
+from tvm import tirx
 from tvm.tirx import compilation_pipeline
 
 from mlcspec.artifact.layout import TILE
@@ -51,11 +53,23 @@ TARGETS: dict[tuple[str, str], dict[str, Any]] = {
 }
 
 
+def _plain_ramps(kernel: Any) -> Any:
+    """Flattening leaves some vectors' indices as 0 + ramp, and those would be read lane by lane."""
+
+    def fold(node: Expr) -> Expr:
+        if isinstance(node.a, tirx.Broadcast) and isinstance(node.b, tirx.Ramp):
+            return tirx.Ramp(node.a.value + node.b.base, node.b.stride, node.b.lanes)
+        return node
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.Add, fold)))
+
+
 def _as_written() -> tuple[Any, Any, Any]:
     """The kernels need no scheduling, and TVM's simplifiers take ten times as long as this."""
-    _, *finalizers = tvm.tirx.get_tir_pipeline("default")
-    passes = tvm.tirx.transform
-    lowering = [passes.FlattenBuffer(), passes.SplitHostDevice(), passes.MakePackedAPI()]
+    _, *finalizers = tirx.get_tir_pipeline("default")
+    passes = tirx.transform
+    flattening = [passes.FlattenBuffer(), passes.Apply(_plain_ramps)]
+    lowering = [*flattening, passes.SplitHostDevice(), passes.MakePackedAPI()]
     return tvm.transform.Sequential(lowering), *finalizers
 
 
