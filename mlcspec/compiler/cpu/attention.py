@@ -14,10 +14,12 @@ from tvm.tirx.script import builder as T
 from mlcspec.artifact.layout import padded
 from mlcspec.artifact.library import BRANCH, BRANCH_COUNT, ROW_FIELDS, SHARED, SHARED_COUNT
 from mlcspec.compiler.cpu import vector as v
+from mlcspec.compiler.cpu.float16_span import Float16Span
+from mlcspec.compiler.cpu.int8_span import WEIGHT_UNIT, Int8Span
 from mlcspec.compiler.cpu.kv_cache import AttentionPlan, rotate_head
-from mlcspec.compiler.cpu.softmax import Record, RunningSoftmax, record_words, weight_unit
+from mlcspec.compiler.cpu.softmax import Record, RunningSoftmax, record_words
 from mlcspec.compiler.cpu.span import HELD_QUERIES, SPAN, Span
-from mlcspec.compiler.cpu.vector import LANES, load, loop, opaque, splat, store
+from mlcspec.compiler.cpu.vector import LANES, load, loop, opaque, rolled_loop, splat, store
 from mlcspec.compiler.formulas import sigmoid
 from mlcspec.compiler.tir import Buffer, Expr, argument, cast, i64, size, when
 
@@ -63,7 +65,7 @@ class _Kernel:
     def run(self) -> None:
         shape, queries = self.shape, self.count * self.plan.group
         if padding := shape.out_width - shape.heads * shape.head_dim:
-            with loop(self.count) as row:
+            with rolled_loop(self.count) as row:
                 store(self.out, [row, shape.out_width - padding], splat(0.0, padding))
         tiles, splits = self._plan_tasks()
         with v.parallel(shape.kv_heads * tiles * splits) as task:
@@ -74,7 +76,7 @@ class _Kernel:
             head, query = opaque(item // queries), opaque(item % queries)
             record = Record(self.plan, v.scratch(record_words(self.plan)), 0)
             record.clear()
-            with loop(splits) as split:
+            with rolled_loop(splits) as split:
                 record.add(self._partial(head, query, split))
             self._finish(head, query, record)
 
@@ -103,8 +105,8 @@ class _Kernel:
 
     def _plan_tasks(self) -> tuple[Expr, Expr]:
         """Fills `tiles`. Returns their count, and how many tasks share each one's splits."""
-        longest, tables, tiles, first = (_Number(0) for _ in range(4))
-        with loop(self.count) as row:
+        longest, tables, tiles, first = (v.Variable(0) for _ in range(4))
+        with rolled_loop(self.count) as row:
             longest.set(tirx.max(longest.get(), self._length(row)))
             tables.set(tables.get() + self._ends_table(row))
         threads, kv_heads = v.thread_count(), self.shape.kv_heads
@@ -119,12 +121,12 @@ class _Kernel:
         least = tirx.min(tirx.ceildiv(work, threads), 2 * LANES)
         height = opaque(tirx.min(tirx.max(tirx.ceildiv(work, wanted), least), self.most))
         store(self.tiles, [0], splat(0, 1))
-        with loop(self.count) as row, when(self._ends_table(row) > 0):
+        with rolled_loop(self.count) as row, when(self._ends_table(row) > 0):
             start, end = first.get(), opaque((row + 1) * self.plan.group)
             even = opaque(tirx.ceildiv(end - start, tirx.ceildiv(end - start, height)))
             blocks = tirx.ceildiv(even, HELD_QUERIES) * HELD_QUERIES
             step = opaque(tirx.Select(even > HELD_QUERIES, blocks, even))
-            with loop(tirx.ceildiv(end - start, step)) as i:
+            with rolled_loop(tirx.ceildiv(end - start, step)) as i:
                 tiles.set(tiles.get() + 1)
                 store(
                     self.tiles, [tiles.get()], cast(tirx.min(start + (i + 1) * step, end), "int32")
@@ -135,19 +137,17 @@ class _Kernel:
     def _task(self, head: Expr, first: Expr, count: Expr, own_split: Expr, splits: Expr) -> None:
         plan, group = self.plan, self.plan.group
         stride = int(self.queries.shape[-1])
+        span = self._span(head, count)
         softmax = RunningSoftmax(
-            plan,
+            span,
             self.most,
             count,
-            lambda i, word: load(self.queries, [head, 0, 0, (first + i) * stride + word]),
+            lambda i, at, words: load(self.queries, [head, 0, 0, (first + i) * stride + at], words),
             lambda i: self._length((first + i) // group),
             lambda i: self._window_end((first + i) // group),
         )
-        span, merged = (
-            Span(plan, self.cache, self.scales, head, count),
-            v.scratch(self.most * record_words(plan)),
-        )
-        with loop(count) as i:
+        merged = v.scratch(self.most * record_words(plan))
+        with rolled_loop(count) as i:
             Record(plan, merged, i).clear()
         first_row = opaque(first // group)
         rows = opaque((first + count - 1) // group + 1 - first_row)
@@ -156,9 +156,9 @@ class _Kernel:
         def add_span(start: Expr, following: Expr) -> None:
             """Before any branch, the longest row's slots serve the whole tile."""
             is_common, slots = opaque(i64(start + SPAN <= common)) > 0, v.scratch(SPAN, "int32")
-            self._list_slots(longest_row, following, span.ahead.slots)
-            span.ahead.start()
-            with loop(tirx.Select(is_common, i64(1), rows)) as r:
+            self._list_slots(longest_row, following, span.following)
+            span.start_prefetching()
+            with rolled_loop(tirx.Select(is_common, i64(1), rows)) as r:
                 row = opaque(tirx.Select(is_common, longest_row, first_row + r))
                 own = opaque(tirx.Select(is_common, i64(0), tirx.max(row * group - first, 0)))
                 end = opaque(
@@ -166,26 +166,26 @@ class _Kernel:
                 )
                 with when(start < self._length(row)):
                     self._list_slots(row, start, slots)
-                    span.read(slots)
-                    softmax.add(span, start, own, end - own)
+                    span.read(slots, tirx.min(self._length(row) - start, SPAN))
+                    softmax.add(start, own, end - own)
 
         def start_of(split: Expr, step: Expr) -> Expr:
             return opaque(((step // TURN * split_count(plan) + split) * TURN + step % TURN) * SPAN)
 
         spans, cycle = opaque(tirx.ceildiv(longest, SPAN)), TURN * split_count(plan)
-        with loop(tirx.Select(splits > 1, i64(1), self._splits_in(longest))) as turn:
+        with rolled_loop(tirx.Select(splits > 1, i64(1), self._splits_in(longest))) as turn:
             split = opaque(own_split + turn)
             rest = tirx.min(tirx.max(spans % cycle - split * TURN, 0), TURN)
             steps = opaque(spans // cycle * TURN + rest)
             softmax.clear()
-            with loop(steps - unseen) as i:
+            with rolled_loop(steps - unseen) as i:
                 step = opaque(unseen + i)
                 after = start_of(split, step + 1), start_of(split + 1, 0)
                 add_span(start_of(split, step), opaque(tirx.Select(step + 1 < steps, *after)))
             with softmax.each_record() as (i, record):
                 Record(plan, merged, i).add(record)
 
-        with loop(count) as i:
+        with rolled_loop(count) as i:
             record = Record(plan, merged, i)
             with T.If(splits > 1):
                 with T.Then():
@@ -195,10 +195,15 @@ class _Kernel:
                 with T.Else():
                     self._finish(head, first + i, record)
 
+    def _span(self, head: Expr, queries: Expr) -> Span:
+        if self.scales is None:
+            return Float16Span(self.plan, self.cache, head)
+        return Int8Span(self.plan, self.cache, self.scales, head, queries)
+
     def _extents(self, first: Expr, count: Expr) -> tuple[Expr, Expr, Expr, Expr]:
         """The longest row, its length, the start of the first branch, and the unseen spans."""
-        longest_row, shortest, common = _Number(first), _Number(_NO_LIMIT), _Number(_NO_LIMIT)
-        with loop(count) as r:
+        longest_row, shortest, common = map(v.Variable, (first, _NO_LIMIT, _NO_LIMIT))
+        with rolled_loop(count) as r:
             row = opaque(first + r)
             with when(self._length(row) > self._length(longest_row.get())):
                 longest_row.set(row)
@@ -228,7 +233,7 @@ class _Kernel:
                     store(slots, [to], load(table, [shared + first], LANES))
                 with T.Else():
                     store(slots, [to], splat(slot(i64(0))))
-                    with loop(tirx.min(length - first, LANES)) as i:
+                    with rolled_loop(tirx.min(length - first, LANES)) as i:
                         store(slots, [to + i], slot(first + i))
 
     def _finish(self, head: Expr, query: Expr, record: Record) -> None:
@@ -237,7 +242,7 @@ class _Kernel:
         total = splat(v.lane_sum(record.totals))
         if shape.sinks:  # exp stays finite, however far a sink is above the peak
             above = v.fma(record.peak, splat(-math.log(2)), splat(load(self.sinks, [h])))
-            total = v.fma(v.exp(above), splat(weight_unit(self.plan)), total)
+            total = v.fma(v.exp(above), splat(WEIGHT_UNIT if shape.int8 else 1.0), total)
         inverse = opaque(splat(1 / shape.hadamard if shape.int8 else 1.0) / total)
         with loop(shape.cache_dim // LANES) as part:
             store(mean, [part * LANES], record[part * LANES] * inverse)
@@ -248,17 +253,3 @@ class _Kernel:
             at = [row, (shape.first_gate + h) * shape.head_dim]
             result = result * sigmoid(v.exp, opaque(load(self.qkv, at, shape.head_dim)))
         store(self.out, [row, h * shape.head_dim], result)
-
-
-class _Number:
-    """An integer variable of the kernel."""
-
-    def __init__(self, value: Expr) -> None:
-        self._cell = v.scratch(1, "int64")
-        self.set(value)
-
-    def get(self) -> Expr:
-        return opaque(load(self._cell, [0]))
-
-    def set(self, value: Expr) -> None:
-        store(self._cell, [0], i64(value))

@@ -2,9 +2,6 @@
 
 A query's *record* has its weighted sum of values, sixteen parts of its sum of weights, and its
 peak: the score whose weight is one unit. Scores are logarithms to base two.
-
-With an int8 cache, each value's scale is part of its weight. A span's weights are rounded to bytes,
-with its own greatest as 255, so that their sum with the values is an exact integer too.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,20 +12,15 @@ from tvm import tirx
 
 from mlcspec.compiler.cpu import vector as v
 from mlcspec.compiler.cpu.kv_cache import AttentionPlan
-from mlcspec.compiler.cpu.span import HELD_QUERIES, SPAN, Span
-from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, splat, store
-from mlcspec.compiler.formulas import LOG2_E, SoftCap
-from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, lanes_of, let, when
+from mlcspec.compiler.cpu.span import SPAN, Span, Words, in_blocks
+from mlcspec.compiler.cpu.vector import LANES, LOWEST, load, loop, rolled_loop, splat, store
+from mlcspec.compiler.tir import Buffer, Expr, cast, lanes_of, let, when
 
 _PARTS = range(0, SPAN, LANES)
 
 
 def record_words(plan: AttentionPlan) -> int:
     return plan.shape.cache_dim + 2 * LANES
-
-
-def weight_unit(plan: AttentionPlan) -> float:
-    return 255.0 if plan.shape.int8 else 1.0
 
 
 class Record:
@@ -66,25 +58,25 @@ class Record:
 
 
 class RunningSoftmax:
-    """For `count` queries, or `most`. query(i, word) reads one, which sees length(i) slots."""
+    """For `count` queries, of at most `most`. Query i sees length(i) slots."""
 
     def __init__(
         self,
-        plan: AttentionPlan,
+        span: Span,
         most: int,
         count: Expr,
-        query: Callable[[Expr, Expr], Expr],
+        query: Words,
         length: Callable[[Expr], Expr],
         window_end: Callable[[Expr], Expr],
     ) -> None:
-        self.plan, self.count, self.query = plan, count, query
+        self.span, self.plan, self.count, self.query = span, (plan := span.plan), count, query
         self.records, self.peaks = v.scratch(most * record_words(plan)), v.scratch(most + LANES)
         self.lengths = v.scratch(most + LANES, "int32")
-        with loop(count + LANES) as i:
+        with rolled_loop(count + LANES) as i:
             store(self.lengths, [i], cast(length(tirx.min(i, count - 1)), "int32"))
         if window := plan.shape.window:
             self.begins = v.scratch(most + LANES, "int32")
-            with loop(count + LANES) as i:
+            with rolled_loop(count + LANES) as i:
                 store(self.begins, [i], cast(window_end(tirx.min(i, count - 1)) - window, "int32"))
         # For sixteen queries at a time.
         self.scores, self.tops = v.scratch(LANES * SPAN), v.scratch(LANES * LANES)
@@ -93,22 +85,22 @@ class RunningSoftmax:
         store(self.tops, [0], splat(LOWEST, LANES * LANES))
 
     def clear(self) -> None:
-        with loop(self.count + LANES) as i:
+        with rolled_loop(self.count + LANES) as i:
             store(self.peaks, [i], splat(LOWEST, 1))
-        with loop(self.count) as i:
+        with rolled_loop(self.count) as i:
             Record(self.plan, self.records, i).clear()
 
     @contextmanager
     def each_record(self) -> Iterator[tuple[Expr, Record]]:
-        with loop(self.count) as i:
+        with rolled_loop(self.count) as i:
             record = Record(self.plan, self.records, i)
             record[record.dim + LANES] = splat(load(self.peaks, [i]))
             yield i, record
 
-    def add(self, span: Span, start: Expr, first: Expr, count: Expr) -> None:
-        """Of these queries. What one does not see of the span adds exactly nothing."""
+    def add(self, start: Expr, first: Expr, count: Expr) -> None:
+        """The span as last read, to these queries. What one does not see adds exactly nothing."""
         window = self.plan.shape.window
-        with loop(tirx.ceildiv(count, LANES)) as turn:
+        with rolled_loop(tirx.ceildiv(count, LANES)) as turn:
             at = v.opaque(first + turn * LANES)
             few = v.opaque(tirx.min(count - turn * LANES, LANES))
             ahead = let(load(self.lengths, [at], LANES) - splat(cast(start, "int32")))
@@ -118,35 +110,25 @@ class RunningSoftmax:
                 sees = tirx.And(sees, unseen < splat(SPAN))
                 is_cut = tirx.Or(is_cut, unseen > splat(0))
             with when(v.any_lane(sees)):
-                self._score(span, at, few)
+                self._score(at, few)
                 with when(v.any_lane(is_cut)):
                     self._mask(start, at, few)
                 tops = self._raise_peaks(at, few)
-                with loop(few) as i:
-                    with when(i % HELD_QUERIES < 1):
-                        span.ahead.step()
-                    self._weigh(span, i, Record(self.plan, self.records, at + i), tops)
-                self._add_values(span, at, few)
+                with rolled_loop(few) as i:
+                    self._weigh(i, Record(self.plan, self.records, at + i), tops)
+                self._add_values(at, few)
 
-    def _score(self, span: Span, first: Expr, count: Expr) -> None:
-        shape, lanes = self.plan.shape, self.plan.isa.lanes
+    def _score(self, first: Expr, count: Expr) -> None:
+        def query(i: Expr, at: Expr, words: int) -> Expr:
+            return self.query(first + i, at, words)
 
         def keep(i: Expr, at: Expr, scores: Expr) -> None:
-            scale = one = splat(1.0, lanes)
-            if shape.int8:
-                bits = self.query(first + i, self.plan.query_words)
-                scale = splat(bits_as(bits, "float32"), lanes)
-                scores = scores * load(span.key_scales, [at], lanes)
-            if shape.cap:
-                scores, scale = SoftCap(shape.cap * LOG2_E)(v.exp, scores * scale), one
-            if shape.int8:
-                scores = v.fma(scores, scale, load(span.value_logs, [at], lanes))
             store(self.scores, [i * SPAN + at], scores)
 
-        span.keys.multiply(count, lambda i, step: self.query(first + i, step), keep, span.ahead)
+        in_blocks(count, query, keep, self.span.multiply_keys)
 
     def _mask(self, start: Expr, first: Expr, count: Expr) -> None:
-        with loop(count) as i, loop(SPAN // LANES) as part:
+        with rolled_loop(count) as i, loop(SPAN // LANES) as part:
             end = load(self.lengths, [first + i]) - cast(start + part * LANES, "int32")
             behind, at = let(tirx.Ramp(end, -1, LANES)), [i * SPAN + part * LANES]
             seen = behind > splat(0)
@@ -160,7 +142,7 @@ class RunningSoftmax:
 
     def _raise_peaks(self, first: Expr, count: Expr) -> Buffer:
         """Leaves the factors of earlier sums and of the span's. Returns the span's own peaks."""
-        with loop(count) as i:
+        with rolled_loop(count) as i:
             parts = (load(self.scores, [i * SPAN + at], LANES) for at in _PARTS)
             store(self.tops, [i * LANES], reduce(tirx.Max, parts))
         tops = v.lane_maxima([load(self.tops, [i * LANES], LANES) for i in range(LANES)])
@@ -179,27 +161,21 @@ class RunningSoftmax:
         kept, gained = (splat(load(each, [i]), lanes) for each in (self.kept, self.gained))
         return v.fma(added, gained, earlier * kept)
 
-    def _weigh(self, span: Span, i: Expr, record: Record, tops: Buffer) -> None:
-        terms, top, total = self.plan.terms, splat(let(load(tops, [i]))), splat(0.0)
+    def _weigh(self, i: Expr, record: Record, tops: Buffer) -> None:
+        depth, top, total = self.plan.terms.depth, splat(let(load(tops, [i]))), splat(0.0)
         for at in _PARTS:
             below = load(self.scores, [i * SPAN + at], LANES) - top
-            if self.plan.shape.int8:  # its error is far less than the rounding's
-                weights = v.exp2(below, weight_unit(self.plan), degree=3)
-                total = v.opaque(v.fma(weights, load(span.value_inverses, [at], LANES), total))
-                words = terms.rounded_words(weights, terms.weight_bias)
-            else:
-                weights = v.exp2(below)
-                total, words = v.opaque(total + weights), terms.words(weights)
-            store(self.weights, [i * (SPAN // terms.depth) + at // terms.depth], words)
+            words, total = self.span.weigh(at, below, total)
+            store(self.weights, [i * (SPAN // depth) + at // depth], words)
         record[record.dim] = self._updated(i, record.totals, total)
 
-    def _add_values(self, span: Span, first: Expr, count: Expr) -> None:
+    def _add_values(self, first: Expr, count: Expr) -> None:
         def keep(i: Expr, channel: Expr, sums: Expr) -> None:
             at = [(first + i) * record_words(self.plan) + channel]
             earlier = load(self.records, at, self.plan.isa.lanes)
             store(self.records, at, self._updated(i, earlier, sums))
 
-        steps = span.values.steps
-        span.values.multiply(
-            count, lambda i, step: load(self.weights, [i * steps + step]), keep, span.ahead
-        )
+        def weights(i: Expr, at: Expr, words: int) -> Expr:
+            return load(self.weights, [i * (SPAN // self.plan.terms.depth) + at], words)
+
+        in_blocks(count, weights, keep, self.span.multiply_values)

@@ -1,7 +1,7 @@
 """Vector loads, loops and maths for TVM's LLVM back end."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from tvm.tirx.script import builder as T
 from mlcspec.compiler.formulas import LOG2_E
 from mlcspec.compiler.tir import Buffer, Expr, bits_as, cast, i64, lanes_of, let, like
 
-LANES = 16  # of every float sum whose order matters; LLVM splits them for narrower registers
+LANES = 16  # of most float sums whose order matters; LLVM splits them for narrower registers
 LOWEST = -1e30
 ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 
@@ -42,7 +42,7 @@ def pick(vectors: Sequence[Expr], lanes: Iterable[int]) -> Expr:
 
 
 def fenced(vector: Expr) -> Expr:
-    """TVM shuffles lane by lane, and LLVM mends that only if it sees one shuffle at a time."""
+    """Hidden from LLVM, which would otherwise merge cheap shuffles into slow ones."""
     dtype = str(vector.ty.dtype)
     words = vector.ty.dtype.bits * lanes_of(vector) // 32
     floats = tirx.reinterpret(f"float32x{words}" if words > 1 else "float32", vector)
@@ -72,13 +72,32 @@ def opaque(value: Expr) -> Expr:
     return let(load(cell, [0], lanes_of(value)))
 
 
+class Variable:
+    """An integer that the kernel changes."""
+
+    def __init__(self, value: Expr) -> None:
+        self._cell = scratch(1, "int64")
+        self.set(value)
+
+    def get(self) -> Expr:
+        return opaque(load(self._cell, [0]))
+
+    def set(self, value: Expr) -> None:
+        store(self._cell, [0], i64(value))
+
+
 def loop(extent: Expr) -> Any:
     return T.serial(i64(extent))
 
 
-def rolled_loop(extent: int) -> Any:
-    """LLVM cannot see its extent. Unrolled, its loads might all be hoisted, and then spilled."""
-    return loop(fenced(splat(extent, 1)))
+def rolled_loop(extent: Expr) -> Any:
+    """LLVM cannot see its step, and so leaves it as it is written.
+
+    Unrolled, a loop takes longer to compile, and its loads might all be hoisted and then spilled.
+    """
+    if isinstance(extent, int) and extent == 1:
+        return loop(extent)
+    return T.serial(i64(0), i64(extent), step=i64(fenced(splat(1, 1))))
 
 
 @contextmanager
@@ -195,11 +214,20 @@ def _unzipped(vectors: Sequence[Expr], stage: int) -> tuple[list[Expr], list[Exp
     return [opaque(pick(pair, even)) for pair in pairs], [opaque(pick(pair, odd)) for pair in pairs]
 
 
-def lane_maxima(vectors: Sequence[Expr]) -> Expr:
-    """16 vectors -> one whose lane i is the greatest of vector i."""
-    for stage in range(4):
-        vectors = [opaque(tirx.Max(*two)) for two in zip(*_unzipped(vectors, stage), strict=True)]
+def _folded(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """As many vectors as lanes -> one whose lane i combines those of vector i, as a fixed tree."""
+    for stage in range(len(vectors).bit_length() - 1):
+        even, odd = _unzipped(vectors, stage)
+        vectors = [opaque(combine(fenced(a), fenced(b))) for a, b in zip(even, odd, strict=True)]
     return vectors[0]
+
+
+def lane_maxima(vectors: Sequence[Expr]) -> Expr:
+    return _folded(vectors, tirx.Max)
+
+
+def lane_sums(vectors: Sequence[Expr]) -> Expr:
+    return _folded(vectors, tirx.Add)
 
 
 def transposed(rows: Sequence[Expr]) -> list[Expr]:
