@@ -304,10 +304,10 @@ def test_long_contexts_of_several_sequences(build, device, name):
     for threads in (1, 5):  # with more threads, the CPU's splits are tasks of their own
         assert [run([one], threads).tobytes() for one in whole] == [*map(bytes, together)]
 
-    for count in (23, 40):
+    for count, threads in ((23, 3), (40, 3), (170, 1)):  # the last fills Phi-3's tiles
         chunk = range(lengths[1] - count + 1, lengths[1] + 1)
         apart = run([(paths[1][:length], [length]) for length in chunk])
-        assert run([(paths[1], chunk)], threads=3).tobytes() == apart.tobytes()
+        assert run([(paths[1], chunk)], threads).tobytes() == apart.tobytes()
 
 
 @on_every_device(["grouped-int8"], quick=QUICK)

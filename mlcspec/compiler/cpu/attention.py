@@ -46,6 +46,10 @@ def attend(plan: AttentionPlan) -> None:
     _Kernel(plan).run()
 
 
+def _whole_blocks(queries: Expr) -> Expr:
+    return (queries + HELD_QUERIES - 1) // HELD_QUERIES * HELD_QUERIES
+
+
 class _Kernel:
     """The queries that read a KV head are numbered by row, and within a row by head."""
 
@@ -60,7 +64,8 @@ class _Kernel:
         self.tiles = argument("tiles", (size("tiles"),), "int32")
         self.partials = argument("partials", workspace_shapes(plan, count)[1])
         self.out = argument("out", (count, shape.out_width))
-        self.most = max(2 * LANES, 8192 // shape.cache_dim)  # queries in a tile, to stay near L1
+        # Queries in a tile, to stay near L1. A tile is rounded up to whole blocks, so this is too.
+        self.most = _whole_blocks(max(2 * LANES, 8192 // shape.cache_dim))
 
     def run(self) -> None:
         shape, queries = self.shape, self.count * self.plan.group
@@ -124,8 +129,7 @@ class _Kernel:
         with rolled_loop(self.count) as row, when(self._ends_table(row) > 0):
             start, end = first.get(), opaque((row + 1) * self.plan.group)
             even = opaque(tirx.ceildiv(end - start, tirx.ceildiv(end - start, height)))
-            blocks = tirx.ceildiv(even, HELD_QUERIES) * HELD_QUERIES
-            step = opaque(tirx.Select(even > HELD_QUERIES, blocks, even))
+            step = opaque(tirx.Select(even > HELD_QUERIES, _whole_blocks(even), even))
             with rolled_loop(tirx.ceildiv(end - start, step)) as i:
                 tiles.set(tiles.get() + 1)
                 store(
