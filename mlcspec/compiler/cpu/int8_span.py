@@ -135,11 +135,8 @@ class Int8Span(Span):
             slots = (self._slot(position + i) for i in range(lanes))
             keys = [let(load(self.cache, [self.heads[0], at, part * width], width)) for at in slots]
             for j, column in enumerate(v.transposed(keys)):
-                codes = v.fenced(v.as_parts("int8", 4, column))
-                for start in range(0, 4, depth):
-                    own = (4 * i + start + t for i in range(lanes) for t in range(depth))
-                    step = (part * width + j) * (4 // depth) + start // depth
-                    word = self.terms.words(v.pick([codes], own))
+                for k, word in enumerate(self.terms.unpacked(column)):
+                    step = (part * width + j) * (4 // depth) + k
                     store(self._keys.words, [step * SPAN + position], word)
 
     def _read_values(self, first: Expr) -> None:

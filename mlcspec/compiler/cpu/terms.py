@@ -31,6 +31,19 @@ class Terms:
             values = cast(values, self.element)
         return tirx.reinterpret(f"int32x{lanes_of(values) // self.depth}", values)
 
+    def unpacked(self, quads: Expr) -> list[Expr]:
+        """Words of four signed bytes, as the words of successive steps. Each keeps its lane."""
+        if self.depth == 4:
+            return [quads]
+        codes, size = v.fenced(v.as_parts("int8", 4, quads)), 4 // self.depth
+        count, words = lanes_of(codes), []
+        for first in range(0, 4, self.depth):
+            # A code fills each byte of its element, and a shift then extends its sign.
+            filled = v.pick([codes], (i - i % 4 + first + i % 4 // size for i in range(count)))
+            wide = tirx.reinterpret(f"int{8 * size}x{count // size}", v.fenced(filled))
+            words.append(self.words(wide >> like(wide, 8 * size - 8)))
+        return words
+
     def rounded_words(self, values: Expr, bias: int) -> Expr:
         """Of the integers nearest to some floats, plus the bias."""
         whole = values + like(values, v.ROUNDER + bias)
