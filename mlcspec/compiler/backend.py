@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from mlcspec.compiler.ops import Ops
-from mlcspec.host.cxx import build_shared
+from mlcspec.host.cxx import build_object, build_shared
+
+_FLAGS = ("-O2", "-pthread")
 
 
 @dataclass(frozen=True)
@@ -23,4 +26,10 @@ class Backend:
 
 
 def link(output: str, inputs: Sequence[str], compiler: str = "c++") -> None:
-    build_shared("the library", ["-O2", "-pthread", *inputs], output, compiler)
+    build_shared("the library", [*_FLAGS, *inputs], output, compiler)
+
+
+@cache
+def object_code(source: Path, compiler: str) -> bytes:
+    """It takes a third of a small library's time, and a model, its draft and its tower share it."""
+    return build_object("the library", [*_FLAGS, str(source)], compiler)

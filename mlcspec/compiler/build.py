@@ -12,7 +12,7 @@ from tvm import relax
 
 from mlcspec.artifact.library import KvDtype, Manifest
 from mlcspec.artifact.quant_config import QuantConfig
-from mlcspec.compiler.backend import Backend, link
+from mlcspec.compiler.backend import Backend, link, object_code
 from mlcspec.compiler.cpu.backend import cpu_backend
 from mlcspec.compiler.encoder import EncoderGraph
 from mlcspec.compiler.gpu.backend import opencl_backend, vulkan_backend
@@ -107,10 +107,12 @@ def export(executable: Any, backend: Backend, library: Path) -> None:
     compiler = (
         "c++" if backend.machine == platform.machine() else f"{backend.machine}-linux-gnu-g++"
     )
-    sources = [str(path) for path in backend.native_sources]
     with TemporaryDirectory(dir=library.parent) as work:
+        objects = [f"{work}/{source.stem}.o" for source in backend.native_sources]
+        for source, file in zip(backend.native_sources, objects, strict=True):
+            Path(file).write_bytes(object_code(source, compiler))
         executable.export_library(
-            library, fcompile=partial(link, compiler=compiler), addons=sources, workspace_dir=work
+            library, fcompile=partial(link, compiler=compiler), addons=objects, workspace_dir=work
         )
 
 

@@ -5,10 +5,11 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from mlcspec.errors import MlcspecError
 
-_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden")
+_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden")
 
 
 def cxx_command(usual: str = "c++") -> list[str]:
@@ -26,6 +27,16 @@ def build_shared(
     what: str, arguments: Sequence[str], output: Path | str, usual: str = "c++"
 ) -> None:
     """`what` is for messages. `usual` is the compiler, unless CXX names another."""
+    _run(what, ["-shared", *arguments], output, usual)
+
+
+def build_object(what: str, arguments: Sequence[str], usual: str = "c++") -> bytes:
+    with TemporaryDirectory() as folder:
+        _run(what, ["-c", *arguments], output := Path(folder, "built.o"), usual)
+        return output.read_bytes()
+
+
+def _run(what: str, arguments: Sequence[str], output: Path | str, usual: str) -> None:
     command = cxx_command(usual)
     try:
         run = subprocess.run([*command, *_FLAGS, *arguments, "-o", output], capture_output=True)
