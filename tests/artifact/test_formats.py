@@ -108,16 +108,26 @@ def test_a_library_that_cannot_sample_leaves_every_way_to_the_host(version):
 
 
 @pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
-@pytest.mark.parametrize("compiled", ["then", pytest.param("now", marks=pytest.mark.faults)])
 @pytest.mark.parametrize("sample", LOGITS)
-def test_weights_of_mixed_formats_keep_their_meaning(tmp_path, sample, compiled):
-    folder, library = STORED.parent / sample, STORED.parent / f"{sample}.so"
-    if compiled == "now":
-        weights, library = Weights.open(folder), tmp_path / "model.so"
-        compile_model(weights.spec, weights.quant_config, "cpu", library, arch=["portable"])
-    with Engine(folder, "cpu", model_lib=library) as engine:
-        logits = engine.eval([5, 6, 7, 8, 9], logits_all=True)[-1, :6]
-    assert logits == pytest.approx(LOGITS[sample], abs=0.01)
+def test_weights_of_mixed_formats_keep_their_meaning(sample):
+    logits = last_logits(sample, STORED.parent / f"{sample}.so")
+    assert logits[0, :6] == pytest.approx(LOGITS[sample], abs=0.01)
+
+
+@pytest.mark.faults
+@pytest.mark.skipif(not can_load_the_libraries(), reason="needs x86-64 and glibc 2.35")
+@pytest.mark.parametrize("sample", LOGITS)
+def test_a_new_library_reads_them_as_the_stored_one_does(tmp_path, sample):
+    """Sums in another order now and then round an int8 activation the other way."""
+    weights, new = Weights.open(STORED.parent / sample), tmp_path / "model.so"
+    compile_model(weights.spec, weights.quant_config, "cpu", new, arch=["portable"])
+    errors = abs(last_logits(sample, new) - last_logits(sample, STORED.parent / f"{sample}.so"))
+    assert np.median(errors.max(axis=1)) < 1e-4 and errors.max() < 0.1
+
+
+def last_logits(sample, library):
+    with Engine(STORED.parent / sample, "cpu", model_lib=library) as engine:
+        return np.array([engine.eval([*range(first, first + 5)]) for first in range(5, 14)])
 
 
 @pytest.mark.parametrize("setting", [b'"qk_norm', b'"logit_cap'])
