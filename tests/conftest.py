@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import signal
@@ -23,6 +24,10 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpus_in_turn"):
         items[:] = in_turn(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the tests and all that they import
 
 
 def pytest_runtest_setup(item):

@@ -65,6 +65,7 @@ def in_turn(tests):
     Each combination of values still runs, but on one kind alone where that is enough. The engine's
     tests are slow, and add no kernels to the compiler's, so they are thinned further.
     """
+    tests = [test for test in tests if not _is_slow(test)]
     cases = defaultdict(lambda: defaultdict(dict))  # by test, then kind, then values
     for test in tests:
         if (kind := _parameters(test).get("device")) in KINDS:
@@ -80,6 +81,14 @@ def in_turn(tests):
         for kind, chosen in covers.items():
             left_out.update(*(same for case, same in by_kind[kind].items() if case not in chosen))
     return [test for test in tests if test not in left_out]
+
+
+def _is_slow(test):
+    given = [*_parameters(test).values()]
+    return any(
+        kind in given and (not values or any(value in given for value in values))
+        for kind, *values in (mark.args for mark in test.iter_markers("slow_on"))
+    )
 
 
 def _thinned(by_kind, with_vulkan):

@@ -143,6 +143,7 @@ def compiled(build, device, name, slots=SLOTS, path=None):
     return shape, tables, build(device, {"attention": (signature, body)}, arch)
 
 
+@pytest.mark.slow_on("vulkan", "gated", "keys-as-values")
 @on_every_device(SHAPES, quick=QUICK, cpu_only=CPU_ONLY)
 def test_attention_equals_numpy_and_depends_on_logical_order_alone(build, device, name):
     check_prompt_and_tree(*compiled(build, device, name))
@@ -271,6 +272,8 @@ def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build,
         assert run("read", qkv[:, :64], first, dropped).tobytes() == written[first:].tobytes()
 
 
+@pytest.mark.slow_on("vulkan")  # which gets long contexts in test_split_kv.py
+@pytest.mark.slow_on("cuda", "wide-and-windowed")
 @on_every_device(LONG_SHAPES, quick=["phi-3-int8"], cpu_only=CPU_ONLY)
 def test_long_contexts_of_several_sequences(build, device, name):
     """Past 1,024 positions a GPU's splits take several turns, and past 8,192 the CPU's do."""

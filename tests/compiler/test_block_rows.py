@@ -1,6 +1,7 @@
 """A whole model on a block of rows that see one another, large enough for the widest tiles."""
 
 import numpy as np
+import pytest
 from drafting import loop_of, tiny
 
 from mlcspec.runtime.rows import Rows
@@ -8,6 +9,7 @@ from mlcspec.runtime.rows import Rows
 CONTEXT, BLOCK = 5, 131
 
 
+@pytest.mark.slow_on("vulkan")
 def test_a_large_block_has_the_bits_of_its_rows_alone(device):
     with tiny(device=device, quantization="q4", mode="disable") as engine:
         model = loop_of(engine).target

@@ -182,11 +182,14 @@ def test_kept_codes_on_other_cpu_paths(build, path, width):
     check_segments(build, "cpu", KEPT, cpu_path(path), width)
 
 
+@pytest.mark.slow_on("vulkan", "q0f32")
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1", "q0f16", "q0bf16", "q0f32"])
 def test_products_equal_numpy_and_ignore_the_other_rows(build, device, quantization):
     check_products(build, device, quantization)
 
 
+@pytest.mark.slow_on("opencl", "q6")
+@pytest.mark.slow_on("vulkan", "q5", "q8")
 @pytest.mark.parametrize(("quantization", "width"), ROTATED)
 def test_rotated_products_in_scale_groups_of_two_and_four_tiles(build, device, quantization, width):
     check_products(build, device, quantization, width=width)
@@ -218,6 +221,8 @@ def test_avxvnni_gives_the_right_products(build, monkeypatch):
     check_segments(build, "cpu", [*KEPT[:2], "mxfp4"], [path])
 
 
+@pytest.mark.slow_on("opencl", "q4f16_1")
+@pytest.mark.slow_on("vulkan", "q8f16_1")
 @pytest.mark.parametrize("quantization", ["q4f16_1", "q8f16_1"])
 def test_steps_taken_several_at_a_time_with_a_short_last_range(build, device, quantization):
     check_products(build, device, quantization, width=68 * 32)

@@ -17,6 +17,9 @@ class Case:
     def __init__(self, **parameters):
         self.callspec = SimpleNamespace(params=parameters)
 
+    def iter_markers(self, name):
+        return []
+
 
 @pytest.mark.parametrize(
     ("sizes", "runs"), [((), 3), ((4,), 12), ((2, 2), 6), ((5, 3), 16), ((3, 3, 3), 28)]
@@ -49,3 +52,16 @@ def test_the_kinds_share_out_the_engines_cases(monkeypatch, kinds, expected):
     cases = [Case(device=kind, a=value) for kind, value in product(kinds, range(3))]
     kept = [tuple(case.callspec.params.values()) for case in hardware.in_turn(cases)]
     assert {kind: [a for k, a in kept if k == kind] for kind in kinds} == expected
+
+
+@pytest.mark.parametrize(("values", "on_vulkan"), [((), []), ((0, 2), [1])])
+def test_slow_cases_are_left_to_the_other_kinds(monkeypatch, values, on_vulkan):
+    monkeypatch.setattr(hardware, "KINDS", KINDS)
+    monkeypatch.setattr(Case, "iter_markers", lambda *_: [pytest.mark.slow_on("vulkan", *values)])
+    cases = [Case(device=kind, a=value) for kind, value in product(KINDS, range(3))]
+    kept = [tuple(case.callspec.params.values()) for case in hardware.in_turn(cases)]
+    assert [[a for k, a in kept if k == kind] for kind in KINDS] == [
+        [0, 1, 2],
+        on_vulkan,
+        [0, 1, 2],
+    ]
