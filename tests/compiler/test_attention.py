@@ -273,7 +273,7 @@ def test_a_layer_reads_anothers_cache_without_the_slots_before_its_window(build,
 
 
 @pytest.mark.slow_on("vulkan")  # which gets long contexts in test_split_kv.py
-@pytest.mark.slow_on("cuda", "wide-and-windowed")
+@pytest.mark.slow_on("cuda", "wide-and-windowed", "phi-3")
 @on_every_device(LONG_SHAPES, quick=["phi-3-int8"], cpu_only=CPU_ONLY)
 def test_long_contexts_of_several_sequences(build, device, name):
     """Past 1,024 positions a GPU's splits take several turns, and past 8,192 the CPU's do."""

@@ -9,6 +9,7 @@ from mlcspec.runtime.rows import Rows
 CONTEXT, BLOCK = 5, 131
 
 
+@pytest.mark.slow_on("opencl")
 @pytest.mark.slow_on("vulkan")
 def test_a_large_block_has_the_bits_of_its_rows_alone(device):
     with tiny(device=device, quantization="q4", mode="disable") as engine:

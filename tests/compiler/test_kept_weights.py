@@ -30,6 +30,7 @@ def model(request, tmp_path_factory):
         return kept, engine.eval(TOKENS, logits_all=True)
 
 
+@pytest.mark.slow_on("cuda")
 @pytest.mark.slow_on("vulkan")
 @pytest.mark.slow_on("opencl", "dense")
 @pytest.mark.parametrize(

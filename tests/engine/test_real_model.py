@@ -31,9 +31,8 @@ def test_agreement_with_transformers_and_exactness_under_its_4_bit_copy():
     import torch
     from transformers import AutoModelForCausalLM
 
-    with Engine(
-        MODEL, "cpu", quantization="q0bf16", additional_models=[MODEL], overrides=CHAIN
-    ) as engine:
+    draft = {"additional_models": [MODEL], "calibration": "none", "overrides": CHAIN}
+    with Engine(MODEL, "cpu", quantization="q0bf16", **draft) as engine:
         for sampling in ({"temperature": 0.7, "seed": 1}, {"temperature": 0}):
             settings = {"max_tokens": 48, "return_logits": True, **sampling}
             output = engine.generate(CHAT, **settings)

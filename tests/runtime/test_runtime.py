@@ -50,6 +50,7 @@ def test_a_kernel_that_does_not_build_shows_the_drivers_log(gpu, tmp_path):
         model.embed([1])
 
 
+@pytest.mark.slow_on("cuda")
 def test_matrices_over_the_buffer_limit_are_split(gpu, monkeypatch, tmp_path):
     target, whole_backend = prepare(VECTORS / "target", None, gpu, "q4"), BACKENDS[gpu]
 
