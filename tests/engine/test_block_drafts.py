@@ -251,6 +251,15 @@ def test_the_budget_shortens_blocks_where_rows_are_dear(serve):
         assert 4 in sizes_chosen(engine, lambda rows: 1 + 0.25 * (rows - 1))
 
 
+def test_probes_of_a_wrong_block_draft_take_about_a_hundredth_of_the_time(serve):
+    wrong = dictate(np.random.default_rng(0).permutation(256))
+    settings = {"max_tokens": 200, "logits_processor": wrong, **GREEDY}
+    with serve(DRAFTS / "trained") as engine:
+        machine = Machine(engine, 0.15, lambda rows: 0.9 + 0.1 * rows)
+        _, *later = (machine.speed_up(["a"], **settings)[0] for _ in range(5))
+    assert 0.987 < np.mean(later) < 1
+
+
 def test_lookup_goes_on_where_a_block_ends(serve):
     with serve(DRAFTS / "trained") as engine:
         Machine(engine, 0.01, lambda rows: 1 + 0.002 * (rows - 1))

@@ -54,6 +54,14 @@ def test_a_wrong_draft_is_dropped_warned_of_and_taken_up_again(perfect, caplog):
     assert speed_up > 1.3 and sum(map(bool, output.guessed_by[-50:])) > 25
 
 
+def test_a_probe_that_is_right_pays_for_the_next(perfect):
+    machine, wrong = Machine(perfect, 0.25, lambda rows: 0.7 + 0.3 * rows), steer(NOISE.__getitem__)
+    for _ in range(3):
+        perfect.generate("a", max_tokens=250, logits_processor=wrong, **GREEDY)
+    *_, (speed_up, _) = (machine.speed_up(["a"], max_tokens=250, **GREEDY) for _ in range(2))
+    assert speed_up > 1.03  # only a draft that is nearly always right pays here
+
+
 def test_plain_work_saves_up_no_burst_of_probes(perfect):
     machine, wrong = Machine(perfect, draft_share=0.3), steer(NOISE.__getitem__)
     machine.speed_up(["a"], max_tokens=250, logits_processor=wrong, **GREEDY)

@@ -52,6 +52,7 @@ class Budget(Policy):
         self.min_path_prob = max(Policy.min_path_prob, price.cheapest_row)
         self._roots: list[Node] = []
         self._chosen: list[Node] = []
+        self._probing = False
         self._drafting_time = self._stepping_seconds = self._expected = self._saving = 0.0
 
     def run_drafter(self, drafter: Proposer, roots: list[Node]) -> None:
@@ -93,7 +94,8 @@ class Budget(Policy):
         needed = price.plain * (first_row + cost(2 * count) / count)
         self._explain_rest(root.request, backlogs[root], needed)
         hope = saving(_GOOD_HIT_RATE)
-        return [root] if self._pacing.grants_probe(root.request, cost(backlogs[root]), hope) else []
+        self._probing = self._pacing.grants_probe(root.request, cost(backlogs[root]), hope)
+        return [root] if self._probing else []
 
     def frontier(self, newest: list[Node], free: bool) -> list[Node]:
         price = self._price
@@ -144,9 +146,13 @@ class Budget(Policy):
         share = cost(longest := max(steps)) / sum(map(cost, steps))
         self._draft.observe(longest, self._price.passes(seconds) * share)
         self._drafting_time += sum(cost(min(rows, usual)) for rows in steps)
+        if self._probing:
+            self._pacing.settle_probe(-sum(map(cost, steps)))
 
     @contextmanager
     def verifying(self, rows: int, decode_only: bool) -> Iterator[None]:
+        if probed := self._probed():
+            self._pacing.settle_probe(-len(probed) * self._price.row_time(len(self._chosen)))
         start = self._clock()
         yield
         if decode_only:
@@ -156,6 +162,8 @@ class Budget(Policy):
     def observe(self, parent: Node, token: int) -> None:
         self._acceptance.observe(parent, token)
         self._hit_rates.observe(parent, token)
+        if self._probing and parent.children.get(token) in self._probed():
+            self._pacing.settle_probe(1 / self._price.plain)
         if parent.expanded and parent.children:
             best = max(child.chance for child in parent.children.values())
             self._best_chance += _BEST_CHANCE_RATE * (best - self._best_chance)
@@ -176,6 +184,10 @@ class Budget(Policy):
             rests.too_slow(needed)
         else:
             rests.seldom_right(hit_rate, needed)
+
+    def _probed(self) -> list[Node]:
+        """The nodes that have a row only because of a probe."""
+        return [n for n in self._chosen if n.evidence.keys() == {"draft"}] if self._probing else []
 
     def _choose(self) -> None:
         """The nodes so far that are worth their rows, and the accepted tokens expected of them."""

@@ -47,7 +47,8 @@ class Pacing:
     def grants_probe(self, request: Request, cost: float, hope: float) -> bool:
         """Call once in each round in which the draft model does not pay.
 
-        `hope` is the time that it would save on each token, if it proved good.
+        `cost` is the least that a probe takes. `hope` is the time that the draft would save on each
+        token, if it proved good.
         """
         least, most = PROBE_SHARES
         share = min(max(_STAKE * hope * self._price.plain, least), most)
@@ -55,8 +56,12 @@ class Pacing:
         # A long catch-up that even a good draft would not repay has nothing to teach.
         if cost > min(self._probe_credit, max(_MOST_SAVED, hope * self.horizon(request))):
             return False
-        self._probe_credit = min(self._probe_credit - cost, _MOST_SAVED)
+        self._probe_credit = min(self._probe_credit, cost + _MOST_SAVED)
         return True
+
+    def settle_probe(self, time_saved: float) -> None:
+        """A probe that is right pays for the next, so a good draft is soon taken up again."""
+        self._probe_credit += time_saved
 
     def horizon(self, request: Request) -> int:
         """The tokens likely to come yet, going by earlier answers that got this far."""
