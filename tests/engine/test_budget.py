@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 from drafting import GREEDY, Machine, loop_of, tiny
 
+from mlcspec.engine.speculation import timing
 from mlcspec.engine.speculation.budget import Budget
 from mlcspec.engine.speculation.costs import KNOTS, ContextCost, CostCurve
 from mlcspec.engine.speculation.tree import root_of
@@ -86,6 +87,21 @@ def test_a_good_draft_is_dropped_when_rows_become_dear(perfect):
     for _ in range(8):
         perfect.generate("a", max_tokens=250, **GREEDY)
     assert machine.speed_up(["a"], max_tokens=250, **GREEDY)[0] > 0.95
+
+
+def test_a_busy_moment_at_start_up_does_not_silence_a_draft_for_good(perfect):
+    machine = Machine(perfect, 0.2, lambda rows: 0.35 + 0.65 * rows)
+    machine.pass_time = lambda rows: 0.9 + 0.1 * rows
+    for _ in range(6):
+        perfect.generate("a", max_tokens=250, **GREEDY)
+    assert machine.speed_up(["a"], max_tokens=250, **GREEDY)[0] > 1.3
+
+
+def test_a_slow_models_few_rows_are_timed_twice(perfect, monkeypatch):
+    monkeypatch.setattr(timing, "START_UP_SECONDS", 0)
+    readings = iter([1, 3, 5, 2, 1.1, 1.3])
+    costs = timing.measure_costs(loop_of(perfect).target, lambda _: next(readings), 16)
+    assert costs == {1: 1, 2: 1.1, 4: 1.3}
 
 
 def test_no_short_answer_pays_for_reading_its_long_prompt(perfect):

@@ -18,6 +18,7 @@ Clock = Callable[[], float]
 _GOOD_HIT_RATE = 0.8
 _BEST_CHANCE_RATE = 0.05
 _MAX_FRONTIER = 16
+_PROBED_ROWS = 2  # verified whatever they seem to cost, which tests that estimate too
 _USUAL_STEP_ROWS = 8  # for a request. More are catching up, which says nothing of the next round
 
 
@@ -197,6 +198,7 @@ class Budget(Policy):
         nodes = [node for node in best if node.path_prob > Policy.min_path_prob]
         gains = [node.path_prob for node in nodes]
         count = _best_count(gains, price.of_draft_tokens) if gains else 0
+        count = max(count, min(_PROBED_ROWS * self._probing, len(nodes)))
         self._chosen, self._expected = nodes[:count], sum(gains[:count])
         rows_time = count * price.row_time(count) if count else 0.0
         self._saving = self._expected / price.current - rows_time

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 256)
-_SHAPE_RATE = 0.08
+_SHAPE_RATE, _STALE_RATE = 0.08, 0.6
+_STALE_AFTER = 200  # passes of one size, which say nothing of the shape
 _OUTLIER = 0.4  # a stall says little about the next pass, so errors are clipped (in log space)
 
 
@@ -54,6 +55,7 @@ class CostCurve:
         self.scale, self._scale_rate = measured[1], scale_rate
         self.attention = 0.0, 0.0  # see ContextCost.of
         self._last: tuple[int, float, float] | None = None  # rows, cost, and attention's part
+        self._repeats = 0  # of that size
         self._shape: list[float] = []
         for index, rows in enumerate(KNOTS):
             if rows in measured:
@@ -73,13 +75,17 @@ class CostCurve:
 
     def observe(self, rows: int, cost: float) -> None:
         cost = max(cost, 1e-12)
+        self._repeats += 1
         if self._last and self._last[0] != rows:
             last_rows, last_cost, attending = self._last
             last_shape = self._without_context(last_rows) + attending
             error = _error(cost / last_cost, self.shape(rows) / last_shape)
+            rate, staleness, self._repeats = _SHAPE_RATE, min(self._repeats / _STALE_AFTER, 1), 0
+            if rows > last_rows and error < 0:  # rows that seem dear are seldom tried again
+                rate = max(rate, _STALE_RATE * staleness)
             for index, knot in enumerate(KNOTS):  # only the slope between the two was measured
                 share = min(max((knot - last_rows) / (rows - last_rows), 0), 1)
-                self._shape[index] *= math.exp(_SHAPE_RATE * error * share)
+                self._shape[index] *= math.exp(rate * error * share)
             self._make_rising()
         self._last = rows, cost, self._attending(rows)
         self.scale *= math.exp(self._scale_rate * _error(cost, self.cost(rows)))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 from mlcspec.artifact.library import GRAPHS
 from mlcspec.engine.speculation.costs import KNOTS, ContextCost
@@ -12,6 +13,7 @@ from mlcspec.runtime.model import Model
 from mlcspec.runtime.rows import Rows
 
 START_UP_SECONDS = 0.7
+_FEW_ROWS = 4  # their costs decide whether to draft at all, so they are timed twice in any case
 _TOKEN_STEP, _COMMON_TOKENS = 1237, 8191
 LONG_CONTEXT = 4096
 _LEAST_LONG_CONTEXT = 1024  # an engine with a shorter one hardly feels it
@@ -46,10 +48,10 @@ def measure_costs(
             seconds(count)
     deadline = time.perf_counter() + START_UP_SECONDS
     best: dict[int, float] = {}
-    for count in counts * 3:
-        if len(best) >= min(3, len(counts)) and time.perf_counter() > deadline:
-            break
-        best[count] = min(seconds(count), best.get(count, float("inf")))
+    for sweep, count in product(range(3), counts):
+        is_needed = sweep < 2 if count <= _FEW_ROWS else len(best) < min(3, len(counts))
+        if is_needed or time.perf_counter() < deadline:
+            best[count] = min(seconds(count), best.get(count, float("inf")))
     return best
 
 
