@@ -20,7 +20,8 @@ _LONG = {"messages": [user("Go on.")], "seed": 7, "max_tokens": 1900, "stream": 
 _SHAPED = {"frequency_penalty": 0.3, "repetition_penalty": 1.1, "reasoning_effort": "none"}
 _PENALISED = _LONG | _SHAPED | {"ignore_eos": True}
 _SCHEMA = {"type": "json_schema", "schema": _WORDS | {"maxItems": 200}}
-_TOOLS = [tool("walk", strict=True, path=_SCHEMA["schema"])]
+_PATH = _WORDS | {"minItems": 130, "maxItems": 130}  # so that the call ends within the context
+_TOOLS = [tool("walk", strict=True, path=_PATH)]
 LONG_REQUESTS = {
     "a seeded, penalised stream": _PENALISED,
     "JSON": _LONG | _SHAPED | {"response_format": _SCHEMA},
