@@ -198,7 +198,8 @@ class Budget(Policy):
         nodes = [node for node in best if node.path_prob > Policy.min_path_prob]
         gains = [node.path_prob for node in nodes]
         count = _best_count(gains, price.of_draft_tokens) if gains else 0
-        count = max(count, min(_PROBED_ROWS * self._probing, len(nodes)))
+        if self._probing:
+            count = max(count, min(_PROBED_ROWS, len(nodes)))
         self._chosen, self._expected = nodes[:count], sum(gains[:count])
         rows_time = count * price.row_time(count) if count else 0.0
         self._saving = self._expected / price.current - rows_time

@@ -80,9 +80,10 @@ class CostCurve:
             last_rows, last_cost, attending = self._last
             last_shape = self._without_context(last_rows) + attending
             error = _error(cost / last_cost, self.shape(rows) / last_shape)
-            rate, staleness, self._repeats = _SHAPE_RATE, min(self._repeats / _STALE_AFTER, 1), 0
+            rate = _SHAPE_RATE
             if rows > last_rows and error < 0:  # rows that seem dear are seldom tried again
-                rate = max(rate, _STALE_RATE * staleness)
+                rate = max(rate, _STALE_RATE * min(self._repeats / _STALE_AFTER, 1))
+            self._repeats = 0
             for index, knot in enumerate(KNOTS):  # only the slope between the two was measured
                 share = min(max((knot - last_rows) / (rows - last_rows), 0), 1)
                 self._shape[index] *= math.exp(rate * error * share)

@@ -49,7 +49,7 @@ def measure_costs(
     deadline = time.perf_counter() + START_UP_SECONDS
     best: dict[int, float] = {}
     for sweep, count in product(range(3), counts):
-        is_needed = sweep < 2 if count <= _FEW_ROWS else len(best) < min(3, len(counts))
+        is_needed = sweep < 2 if count <= _FEW_ROWS else len(best) < 2  # a slope takes two
         if is_needed or time.perf_counter() < deadline:
             best[count] = min(seconds(count), best.get(count, float("inf")))
     return best
